@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test test-pretrained lint
+
+demo: $(READY)
+	PYTHON=$(BIN)/python bash recipes/demo.sh out/demo
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+# Downloads SmolVLM and DINOv2, checks the adapter on them, and runs the demo at its smallest.
+test-pretrained: $(READY)
+	$(BIN)/python -m pytest -m pretrained
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(READY): requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r requirements.txt
+	touch $@

@@ -1,0 +1,112 @@
+"""Ways to run the scripts and to look at what they leave."""
+
+import importlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from topofuse.fusion import FusionConfig
+from topofuse.geometry import GeometryEncoder
+from topofuse.hub import Weights
+from topofuse.model import Vlm
+from topofuse.samples import about_clip
+from topofuse.sources import open_source
+
+ROOT = Path(__file__).parent.parent
+CPU = torch.device("cpu")
+
+
+def arguments(command, flags):
+    name, *words = command.split()
+    if name != "render_scenes":
+        flags = {"device": "cpu"} | flags
+    for flag, value in flags.items():
+        if value is not None and value is not False:
+            words.append("--" + flag.replace("_", "-"))
+            words += [] if value is True else map(str, value) if isinstance(value, list) else [str(value)]
+    return name, words
+
+
+def script(command, **flags):
+    """Run a script in this process: script("probe layers", basis_rank=9, ...). Returns its --out."""
+    name, words = arguments(command, flags)
+    importlib.import_module(name).main(words)
+    return flags.get("out")
+
+
+def python(*words, ranks=None, check=True, cwd=None):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, *(torchrun if ranks else []), *map(str, words)],
+        capture_output=True, text=True, timeout=400, cwd=cwd, env=os.environ | {"PYTHONPATH": path},
+    )  # fmt: skip
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def in_new_process(commands, ranks=None, check=True):
+    """Run [(command, flags), ...] one after another in one new process, or one torchrun job."""
+    return python(
+        ROOT / "tests/run_scripts.py", json.dumps([arguments(*pair) for pair in commands]), ranks=ranks, check=check
+    )
+
+
+def load(folder, resize=None, dtype="float32", cache_dir=None):
+    return Vlm(open_source(str(folder), resize), CPU, dtype, cache_dir)
+
+
+def fuse(model, geometry, pairs=((1, 0), (2, 1), (3, 2)), trained=True):
+    torch.manual_seed(0)
+    fusion = model.add_fusion(GeometryEncoder(Weights.find(geometry)), FusionConfig(list(pairs), width=16))
+    for parameter in fusion.parameters() if trained else []:
+        torch.nn.init.normal_(parameter, std=0.3)
+    return model
+
+
+def noise(count, size=(96, 64), seed=0):
+    rng = np.random.default_rng(seed)
+    return [Image.fromarray(rng.integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)) for _ in range(count)]
+
+
+def example(model, frames=2, question="Is the red cube behind the blue sphere?", answer="the cyan cube", **options):
+    return about_clip(model.backbone, noise(frames, **options), question, answer)
+
+
+@torch.no_grad()
+def logits(model, *samples):
+    return model.eval()(model.collate(samples or [example(model)]))[0]
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def write_rows(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def subset(data, out, count):
+    """A copy of a data folder with only its first training questions."""
+    shutil.copytree(data, out)
+    write_rows(out / "train.jsonl", rows(data / "train.jsonl")[:count])
+    return out
+
+
+def tensors(run):
+    files = sorted((run / "final").glob("*.safetensors"))
+    assert files
+    return {f"{path.name}/{key}": value for path in files for key, value in load_file(path).items()}
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,71 @@
+import json
+import shutil
+
+import pytest
+
+from helpers import ROOT, python, rows, script, write_rows
+from topofuse import synspat
+from topofuse.errors import UserError
+
+LEFT = synspat.Question("a", None, "Is the red cube to the left of the blue sphere?", "no", "relative_position")
+CLOSER = synspat.Question(
+    "b", None, "Which is closer to the red cube, the blue sphere or the cyan cube?", "the cyan cube", "distance_order"
+)
+
+
+@pytest.mark.parametrize(
+    "question, reply, choice, score",
+    [
+        (LEFT, "No.", "no", 1), (LEFT, " yes, no doubt", "yes", 0), (LEFT, "I do not know", None, 0), (LEFT, "", None, 0),
+        (CLOSER, "Cyan cube.", "cyan cube", 1), (CLOSER, "The red cube is closer to the cyan cube", "cyan cube", 1),
+        (CLOSER, "the blue sphere, not the cyan cube", "blue sphere", 0), (CLOSER, "the cube", None, 0),
+    ],
+)  # fmt: skip
+def test_a_reply_counts_by_the_first_option_it_names(question, reply, choice, score):
+    assert (synspat.choice(question, reply), synspat.score(question, reply)) == (choice, score)
+
+
+def test_results_follow_from_the_predictions_and_a_cut_log_resumes(smolvlm, data, tmp_path):
+    flags = dict(model=smolvlm, benchmark="synspat", data=data, split="train", limit=6, out=tmp_path, max_new_tokens=3)
+    whole = rows(script("evaluate run", **flags) / "predictions.jsonl")
+    questions = rows(data / "train.jsonl")[:6]
+    assert [row["id"] for row in whole] == [row["id"] for row in questions]
+
+    known = [{"id": row["id"], "prediction": row["answer"], "score": 1.0} for row in questions[:3]]
+    with write_rows(tmp_path / "predictions.jsonl", known).open("a") as file:
+        file.write('{"id": "s_')
+    assert rows(script("evaluate run", **flags) / "predictions.jsonl") == known + whole[3:]
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert (results["overall"], results["count"], results["unparsed"], results["partial"]) == (50, 6, 3, True)
+    assert [results["tasks"][kind]["correct"] for kind in ("relative_position", "distance_order")] == [2, 1]
+
+
+def test_question_files_as_other_tools_save_them(data, tmp_path):
+    root = shutil.copytree(data, tmp_path / "data")
+    clean = synspat.read(root, "val")
+    saved = [
+        row | {"image_path": row["image_path"].replace("/", "\\"), "trajectory": "0", "note": 1}
+        for row in rows(root / "val.jsonl")
+    ]
+    (root / "val.jsonl").write_bytes("".join(json.dumps(row) + "\r\n\r\n" for row in saved).encode("utf-8-sig"))
+    assert synspat.read(root, "val") == clean
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [({"question": None}, "'question' is missing"), ({"object_coords": [[0, 1]]}, "object_coords"),
+     ({"image_path": "gone"}, "does not exist"), ({}, "used twice")],
+)  # fmt: skip
+def test_a_bad_row_is_named(data, tmp_path, change, message):
+    root, first = shutil.copytree(data, tmp_path / "data"), rows(data / "val.jsonl")[0]
+    write_rows(root / "val.jsonl", [first, first | {"id": "other" if change else first["id"]} | change])
+    with pytest.raises(UserError, match=rf"val\.jsonl:2: .*{message}"):
+        synspat.read(root, "val")
+
+
+def test_a_mistake_is_one_line_without_a_traceback(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    done = python(ROOT / "render_scenes.py", "--out", tmp_path, check=False)
+    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "holds no dataset.json" in done.stderr
+    done = python(ROOT / "render_scenes.py", "--out", tmp_path, "--scenes", "1", check=False)
+    assert done.returncode == 2 and done.stderr.count("\n") == 1 and "--scenes: must be at least 2" in done.stderr

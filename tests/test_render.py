@@ -1,0 +1,141 @@
+import itertools
+import json
+import math
+import re
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import render_scenes
+from helpers import contents, rows, script
+from topofuse.errors import UserError
+
+SMALL = dict(scenes=20, frames=3, size=64, trajectories=2, questions=5)
+
+
+@pytest.fixture(scope="module")
+def rendered(tmp_path_factory):
+    return script("render_scenes", out=tmp_path_factory.mktemp("render"), workers=1, **SMALL)
+
+
+def scene_of(root, row):
+    return json.loads((root / "scenes" / row["scene_id"] / "scene.json").read_text())
+
+
+def test_the_same_seed_gives_the_same_bytes_for_any_workers(rendered, tmp_path):
+    assert contents(script("render_scenes", out=tmp_path / "a", workers=3, **SMALL)) == contents(rendered)
+    other = script("render_scenes", out=tmp_path / "b", workers=1, seed=1, **SMALL | {"scenes": 2})
+    assert rows(other / "train.jsonl")[0]["object_coords"] != rows(rendered / "train.jsonl")[0]["object_coords"]
+
+
+def test_an_interrupted_render_resumes_and_another_run_is_refused(rendered, tmp_path):
+    out = shutil.copytree(rendered, tmp_path / "moved")
+    scene = next((out / "scenes").iterdir())
+    scene.rename(scene.with_name(".partial-1234"))
+    (out / "val.jsonl").unlink()
+    assert contents(script("render_scenes", out=out, workers=1, **SMALL)) == contents(rendered)
+    with pytest.raises(UserError, match="--seed was 0, now 5"):
+        script("render_scenes", out=out, seed=5, **SMALL)
+    assert contents(out) == contents(rendered)
+
+
+def test_splits_share_no_scene_and_answers_are_balanced(rendered):
+    train, val = rows(rendered / "train.jsonl"), rows(rendered / "val.jsonl")
+    assert (len(train), len(val)) == (180, 20)
+    assert not {row["scene_id"] for row in train} & {row["scene_id"] for row in val}
+    assert len({row["id"] for row in train + val}) == 200
+    assert len({(row["image_path"], row["question"]) for row in train + val}) == 200
+    for split in (train, val):
+        first = Counter((r["kind"], r["answer"] == "yes" or f", {r['answer']} or" in r["question"]) for r in split)
+        assert len(first) == 4 and set(first.values()) == {len(split) // 4}
+    for relation in render_scenes.RELATIONS:
+        answers = Counter(row["answer"] for row in train if f" {relation} " in row["question"])
+        assert answers["yes"] == answers["no"] > 0
+
+
+def test_the_trajectory_does_not_predict_the_answer():
+    for trajectory in range(4):
+        assert 0.4 < np.mean([render_scenes.planned(0, 4 * scene + trajectory)[1] for scene in range(300)]) < 0.6
+
+
+def test_every_answer_follows_from_scene_json(rendered):
+    for row in rows(rendered / "train.jsonl") + rows(rendered / "val.jsonl"):
+        scene = scene_of(rendered, row)
+        where = {thing["name"]: np.array(thing["world_position"]) for thing in scene["objects"]}
+        assert row["object_names"] == list(where) and np.array_equal(row["object_coords"], list(where.values()))
+        if row["kind"] == "relative_position":
+            a, relation, b = re.fullmatch(r"Is the (\w+ \w+) (.+) the (\w+ \w+)\?", row["question"]).groups()
+            fx, fy = scene["trajectories"][row["trajectory"]]["world_to_camera"][0][2][:2]
+            dx, dy, _ = (where[a] - where[b]) / math.hypot(fx, fy)
+            right, ahead = dx * fy - dy * fx, dx * fx + dy * fy
+            margin = {"to the right of": right, "to the left of": -right, "behind": ahead, "in front of": -ahead}[
+                relation
+            ]
+            assert row["answer"] == ("yes" if margin > 0 else "no")
+        else:
+            reference, a, b = re.fullmatch(
+                r"Which is closer to the (.+), the (.+) or the (.+)\?", row["question"]
+            ).groups()
+            margin = math.dist(where[reference], where[b]) - math.dist(where[reference], where[a])
+            assert row["answer"] == f"the {a if margin > 0 else b}" and reference not in (a, b)
+        assert abs(margin) >= 0.3
+        masks = np.stack([Image.open(path) for path in (rendered / row["image_path"]).parent.glob("masks/*.png")])
+        assert all(index + 1 in masks for index, name in enumerate(where) if name in row["question"])
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_placement_and_cameras(seed):
+    rng = np.random.default_rng(seed)
+    solids = render_scenes.place_objects(rng, 3 + seed % 6)
+    assert len({solid.name for solid in solids}) == 3 + seed % 6
+    for a, b in itertools.combinations(solids, 2):
+        reach = sum(s.size * (2**0.5 if s.shape == "cube" else 1) for s in (a, b))
+        assert math.dist(a.world_position[:2], b.world_position[:2]) - reach > 0.2
+    assert all(s.world_position[2] == s.size and max(map(abs, s.world_position[:2])) + s.size <= 4 for s in solids)
+
+    k = seed % 4
+    cameras = render_scenes.free6dof(rng, k, 16)
+    rotations, eyes = cameras[:, :3, :3], np.linalg.inv(cameras)[:, :3, 3]
+    assert np.allclose(rotations @ rotations.mT, np.eye(3)) and np.allclose(np.linalg.det(rotations), 1)
+    roll = np.degrees(np.arctan2(rotations[:, 0, 2], -rotations[:, 1, 2]))
+    assert 5 < np.abs(roll).max() <= 20 + 1e-9
+    assert np.abs(eyes[:, 2] - (2.8 + k)).max() <= 2.0
+    angle = np.degrees(np.unwrap(np.arctan2(eyes[:, 1], eyes[:, 0])))
+    assert abs((angle[0] - 90 * k + 180) % 360 - 180) < 16 and abs(angle[-1] - angle[0] - 220 * (-1) ** k) < 32
+
+
+def marched(scene, k, frame, size):
+    """Index + 1 and depth of the first object along each pixel's ray, by stepping along it."""
+    path = scene["trajectories"][k]
+    v, u = np.mgrid[:size, :size] + 0.5
+    to_world = np.linalg.inv(path["world_to_camera"][frame])
+    rays = np.stack([u, v, np.ones_like(u)], -1) @ np.linalg.inv(path["intrinsics"]).T @ to_world[:3, :3].T
+    mask, depth = np.zeros((size, size), int), np.zeros((size, size))
+    for t in np.arange(20, 0.1, -0.02):
+        for index, thing in enumerate(scene["objects"]):
+            x, y, z = np.abs(to_world[:3, 3] + t * rays - thing["world_position"]).transpose(2, 0, 1)
+            across = np.maximum(x, y) if thing["shape"] == "cube" else np.hypot(x, y)
+            inside = (np.hypot(across, z) if thing["shape"] == "sphere" else np.maximum(across, z)) < thing["size"]
+            mask[inside], depth[inside] = index + 1, t
+    return mask, depth
+
+
+def test_masks_and_colours_agree_with_marched_rays(rendered):
+    for row in rows(rendered / "train.jsonl")[:30:15]:
+        scene, folder = scene_of(rendered, row), (rendered / row["image_path"]).parent
+        mask, image = (np.asarray(Image.open(folder / kind / "001.png")) for kind in ("masks", "frames"))
+        assert (mask != marched(scene, row["trajectory"], 1, 64)[0]).sum() <= 0.01 * (mask > 0).sum()
+        assert set(np.unique(image[mask == 0])) == {155, render_scenes.SHADOW}
+        for index, thing in enumerate(scene["objects"]):
+            pixels, colour = image[mask == index + 1].astype(float), render_scenes.COLORS[thing["color"]]
+            assert (pixels @ colour > 0.999 * np.linalg.norm(pixels, axis=1) * np.linalg.norm(colour)).all()
+
+
+def test_the_smallest_data_set_and_impossible_ones(tmp_path):
+    out = script("render_scenes", out=tmp_path / "two", scenes=2, frames=1, size=32, trajectories=1, workers=1)
+    assert len(rows(out / "train.jsonl")) == len(rows(out / "val.jsonl")) == 5
+    with pytest.raises(UserError, match="--questions 200"):
+        script("render_scenes", out=tmp_path / "many", scenes=2, objects=[3, 3], questions=200, workers=1)

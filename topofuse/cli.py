@@ -1,0 +1,121 @@
+"""Flag types, the flags that several scripts share, and how a script ends."""
+
+import argparse
+import math
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from topofuse.errors import UserError
+
+
+class _Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        # A flag whose default is worked out later says so in its own words.
+        return action.help if action.default is None else super()._get_help_string(action)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, description: str | None = None, **options: object) -> None:
+        # No abbreviations: one that is unique today would stop working when a flag is added.
+        super().__init__(description=description, formatter_class=_Help, allow_abbrev=False, **options)  # type: ignore[arg-type]
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def run(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], float]:
+    """A flag type: a finite int or float from `least` to `most`."""
+
+    def parse(text: str) -> float:
+        value = kind(text)
+        if not least <= value <= most or value == math.inf:
+            bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse names the type in its own messages
+    return parse
+
+
+def layers(text: str) -> list[int]:
+    """A flag type: '13-21', '17' or '3,7-9', zero-based and inclusive."""
+    chosen: set[int] = set()
+    for part in text.split(","):
+        match = re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", part.strip())
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise argparse.ArgumentTypeError(f"write layers as 13-21, 17 or 3,7-9, not {text!r}")
+        chosen.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return sorted(chosen)
+
+
+def resize(text: str) -> str:
+    """A flag type: one of the rules that topofuse.media.Resize implements."""
+    match = re.fullmatch(r"native|crop:(\d+)|area:(\d+)-(\d+)", text)
+    if (
+        not match
+        or (match[1] and not 28 <= int(match[1]) <= 4096)
+        or (match[2] and not 0 < int(match[2]) <= int(match[3]))
+    ):
+        raise argparse.ArgumentTypeError(f"must be native, crop:WIDTH (28 to 4096) or area:MIN-MAX, not {text!r}")
+    return text
+
+
+def add_model_flags(parser: argparse.ArgumentParser, default_resize: str = "native") -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--model", required=True, help="hub id, model folder, or a run or checkpoint folder of either trainer")
+    add(
+        "--resize",
+        type=resize,
+        help=f"native, crop:WIDTH or area:MIN-MAX (default: the checkpoint's, else {default_resize})",
+    )
+    add("--frames", type=number(int, 1), help="most frames per clip, evenly spaced (default: what the data has)")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA where there is one")
+    add(
+        "--dtype",
+        choices=["auto", "float32", "bfloat16"],
+        default="auto",
+        help="auto is bfloat16 on CUDA, else float32",
+    )
+    add("--cache-dir", type=Path, help="folder that keeps vision features for later runs (default: memory only)")
+
+
+def add_lora_flags(add: Callable[..., object]) -> None:
+    add("--lora-rank", type=number(int, 1), default=16, help="rank of each adapter")
+    add("--lora-alpha", type=number(int, 1), default=32, help="an adapter's output is scaled by alpha / rank")
+    add("--lora-dropout", type=number(float, 0, 0.99), default=0.05, help="on each adapter's input")
+
+
+def add_training_flags(parser: argparse.ArgumentParser, **recipe: object) -> None:
+    """`recipe` holds the paper's value for each flag of the first group, so that it stands in the trainer."""
+    add = parser.add_argument_group("optimiser (AdamW, gradients clipped to norm 1)").add_argument
+    add("--steps", type=number(int, 1), help="optimiser steps" + ("" if recipe["steps"] else " (default: one epoch)"))
+    add("--batch-size", type=number(int, 1), help="samples per step, over all ranks")
+    add("--lr", type=number(float, 0), help="peak learning rate")
+    add("--schedule", choices=["constant", "cosine"], help="after the warm-up")
+    add("--warmup", type=number(float, 0), help="steps of linear warm-up; below 1, a share of --steps")
+    add("--weight-decay", type=number(float, 0), help="on matrices, not on biases and norms")
+    add("--save-every", type=number(int, 1), help="steps between checkpoints")
+    parser.set_defaults(**recipe)
+
+    add = parser.add_argument_group("running").add_argument
+    add("--seed", type=number(int, 0), default=0, help="sets the initial weights, the data order and dropout")
+    add("--micro-batch", type=number(int, 1), default=1, help="samples per forward pass on each rank")
+    add("--activation-checkpointing", action="store_true", help="recompute decoder layers to save memory")
+    add("--workers", type=number(int, 0), default=1, help="processes per rank that load samples ahead of the step")
+    add("--keep", type=number(int, 1), default=2, help="newest checkpoints to keep")
+    add("--max-tokens", type=number(int, 2), default=12_800, help="longer samples are skipped and counted")
+    add("--max-skipped", type=number(float, 0, 1), default=0.25, help="stop once this share of the samples is skipped")

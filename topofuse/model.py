@@ -1,0 +1,255 @@
+"""A stock VLM with its LoRA adapters and geometry fusion: loading, the forward pass, greedy decoding and saving."""
+
+import argparse
+import inspect
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from topofuse import folders, hub, samples
+from topofuse.errors import UserError
+from topofuse.fusion import Fusion, FusionConfig, Patches
+from topofuse.geometry import GeometryEncoder
+from topofuse.samples import Objects, Sample
+from topofuse.sources import ADAPTER_FILE, FUSION_FILE, MANIFEST, Source
+from topofuse.vision_cache import VisionCache
+
+
+@dataclass
+class Batch:
+    """Samples padded on the right. Attention is causal, so no real token sees padding and no mask is needed."""
+
+    ids: Tensor  # (B, T)
+    positions: Tensor  # (..., B, T)
+    visual: Tensor  # bool (B, T)
+    vision: Tensor  # (N, D), one row per visual token
+    geometry: list[Patches]  # one per sample, on a fused model
+    predictors: Tensor  # (M,) indices into B*T: the tokens whose next token is in the loss
+    targets: Tensor  # (M,) those next tokens
+    objects: Objects
+
+
+def settle_dtype(args: argparse.Namespace, device: torch.device) -> None:
+    """Replace --dtype auto, so that a run records the dtype it really had."""
+    if args.dtype == "auto":
+        args.dtype = "bfloat16" if device.type == "cuda" else "float32"
+
+
+class Vlm(nn.Module):
+    """Everything starts frozen and in eval mode. A trainer unfreezes what it trains."""
+
+    def __init__(self, source: Source, device: torch.device, dtype: str, cache_dir: Path | None = None) -> None:
+        super().__init__()
+        transformers.logging.disable_progress_bar()
+        self.source, self.backbone = source, source.backbone
+        self.device, self.dtype = device, getattr(torch, dtype)
+        self.stock: Any = source.weights.load(transformers.AutoModelForImageTextToText, device, self.dtype)
+        self.decoder: Any = self.stock.get_submodule(self.backbone.decoder_path)
+        self.vision = VisionCache(self.backbone, self.stock, cache_dir)
+        self.lora: Any = None  # the PeftModel of the newest adapter; it changes `stock` in place
+        self.merged: list[Path] = []  # older adapters, folded into the weights
+        self.fusion: Fusion | None = None
+        self.geometry: GeometryEncoder | None = None
+        self.decoder_trains = False
+
+        for folder in source.adapters:
+            self._load_adapter(folder)
+        if source.geometry and source.fusion and source.fusion_file:
+            fusion, tensors = self.add_fusion(source.geometry, source.fusion), hub.read_tensors(source.fusion_file)
+            hub.check_tensors(source.fusion_file, tensors, fusion.state_dict())
+            fusion.load_state_dict(tensors)
+        self.requires_grad_(False).eval()
+
+    # --- What can be trained ---
+
+    def _merge_adapter(self) -> None:
+        if self.lora is not None:
+            self.lora.merge_and_unload()
+            self.lora = None
+            self.merged.append(self.source.adapters[len(self.merged)])
+
+    def _attach(self, config: Any) -> None:
+        self._merge_adapter()
+        config.base_model_name_or_path = None
+        self.lora = peft.get_peft_model(self.stock, config, autocast_adapter_dtype=False)
+
+    def _load_adapter(self, folder: Path) -> None:
+        folders.read_json(folder / "adapter_config.json")  # or peft would look for it on the hub
+        self._attach(peft.LoraConfig.from_pretrained(str(folder)))
+        tensors = hub.read_tensors(folder / ADAPTER_FILE)
+        hub.check_tensors(folder / ADAPTER_FILE, tensors, self._adapter_tensors())  # peft would only warn
+        peft.set_peft_model_state_dict(self.lora, tensors)
+
+    def _adapter_tensors(self) -> dict[str, Tensor]:
+        return peft.get_peft_model_state_dict(self.lora, save_embedding_layers=False)
+
+    def add_lora(self, layers: Sequence[int], rank: int, alpha: float, dropout: float) -> list[str]:
+        """Trainable adapters on the attention projections of these layers. Returns the adapted modules."""
+        prefix = f"{self.backbone.decoder_path}.layers"
+        targets = [f"{prefix}.{layer}.{name}" for layer in layers for name in self.backbone.lora_targets(layer)]
+        self._merge_adapter()
+        if absent := set(targets) - dict(self.stock.named_modules()).keys():  # peft would skip them in silence
+            raise UserError(f"LoRA targets that match nothing in this model: {', '.join(sorted(absent))}")
+        self._attach(peft.LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=targets))
+        return targets
+
+    def unfreeze_decoder(self) -> None:
+        """The layers, embeddings and output head. The vision tower and its projector stay frozen."""
+        self._merge_adapter()
+        self.decoder.requires_grad_(True)
+        self.stock.lm_head.requires_grad_(True)
+        self.decoder_trains = True
+
+    def add_fusion(self, geometry: GeometryEncoder, config: FusionConfig) -> Fusion:
+        geometry.load(self.device, self.dtype)
+        self.geometry = geometry
+        self.fusion = Fusion(config, geometry.width, self.backbone.width).to(self.device, self.dtype)
+        return self.fusion
+
+    def start_training(self, activation_checkpointing: bool) -> list[nn.Parameter]:
+        """Turn dropout on in the decoder, and return the parameters that train."""
+        if activation_checkpointing:
+            renamed = hasattr(self.decoder, "activation_checkpointing_enable")  # after transformers 5.17
+            enable = getattr(self.decoder, f"{'activation' if renamed else 'gradient'}_checkpointing_enable")
+            enable({"use_reentrant": False})
+            self.decoder.disable_input_require_grads()  # or the backward pass would run through frozen layers too
+        self.decoder.train()
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    # --- Running ---
+
+    def collate(self, batch: Sequence[Sample]) -> Batch:
+        """Pad the samples, move them to the device, and run the frozen encoders on their frames."""
+        ids, answer, visual = (
+            pad_sequence([getattr(sample, name) for sample in batch], batch_first=True)
+            for name in ("ids", "answer", "visual")
+        )
+        positions = self.backbone.positions(self.stock, ids, [sample.grid for sample in batch for _ in sample.frames])
+        answers = answer.flatten().nonzero()[:, 0]
+
+        n = max([len(sample.objects.valid) for sample in batch if sample.objects], default=1)
+        weights, coords = torch.zeros(len(batch), n, ids.shape[1]), torch.zeros(len(batch), n, 3)
+        valid = torch.zeros(len(batch), n, dtype=torch.bool)
+        vision, geometry = [torch.empty(0, self.backbone.width, device=self.device, dtype=self.dtype)], []
+        for b, sample in enumerate(batch):
+            if scene := sample.objects:
+                n, length = scene.weights.shape
+                weights[b, :n, :length], coords[b, :n], valid[b, :n] = scene.weights, scene.coords, scene.valid
+            if sample.frames:
+                vision.append(self.vision(sample.frames))
+            if self.fusion and self.geometry:  # sample by sample: VGGT lets the frames it is given see each other
+                config = self.fusion.config
+                grid = sample.grid[0] * config.merge, sample.grid[1] * config.merge
+                tokens = self.geometry(sample.frames, grid, [layer for layer, _ in config.pairs])
+                geometry.append(Patches(tokens, grid, self.geometry.skip))
+
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(self.device, non_blocking=True)
+
+        return Batch(
+            moved(ids), moved(positions), moved(visual), torch.cat(vision), geometry,
+            moved(answers - 1), moved(ids.flatten()[answers]), Objects(moved(weights), moved(coords), moved(valid)),
+        )  # fmt: skip
+
+    def _decode(self, embeddings: Tensor, positions: Tensor, cache: Any) -> Tensor:
+        # The argument was renamed after transformers 5.17.
+        name = "cache" if "cache" in inspect.signature(self.decoder.forward).parameters else "past_key_values"
+        options = {name: cache, "use_cache": cache is not None}
+        return self.decoder(inputs_embeds=embeddings, position_ids=positions, **options).last_hidden_state
+
+    def states(self, batch: Batch, layers: Sequence[int] = (), cache: Any = None) -> tuple[Tensor, dict[int, Tensor]]:
+        """The final hidden state (B, T, D), and the output of each of `layers`: after fusion, before the final norm."""
+        embeddings = self.decoder.embed_tokens(batch.ids).masked_scatter(batch.visual[..., None], batch.vision)
+        captured: dict[int, Tensor] = {}
+
+        def keep(layer: int, _: nn.Module, inputs: object, output: Tensor) -> None:
+            captured[layer] = output
+
+        with ExitStack() as hooks:
+            if self.fusion:
+                hooks.enter_context(self.fusion.injected(self.decoder.layers, batch.geometry, batch.visual))
+            for layer in layers:
+                hooks.enter_context(self.decoder.layers[layer].register_forward_hook(partial(keep, layer)))
+            return self._decode(embeddings, batch.positions, cache), captured
+
+    def forward(self, batch: Batch, layers: Sequence[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
+        """Float32 logits (M, V) for `batch.targets` and nowhere else, and the output (B, T, D) of each of `layers`."""
+        hidden, captured = self.states(batch, layers)
+        return self.stock.lm_head(hidden.flatten(0, 1).index_select(0, batch.predictors)).float(), captured
+
+    @torch.no_grad()
+    def generate(self, sample: Sample, max_new_tokens: int) -> str:
+        """Plain greedy decoding, whatever the model's generation config says. Geometry enters in the prefill only."""
+        tokenizer = self.backbone.tokenizer
+        end_of_turn = tokenizer.encode(samples.answer_frame(self.backbone)[1], add_special_tokens=False)[0]
+        configured = self.stock.generation_config.eos_token_id
+        stops = {end_of_turn, tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
+
+        batch, cache = self.collate([sample]), transformers.DynamicCache(config=self.decoder.config)
+        hidden, _ = self.states(batch, cache=cache)
+        position = batch.positions[..., -1:]  # a prompt ends in text, so this is its largest position on every axis
+        reply: list[int] = []
+        while (token := self.stock.lm_head(hidden[:, -1:]).argmax(-1)).item() not in stops:
+            reply.append(int(token))
+            if len(reply) == max_new_tokens:
+                break
+            hidden = self._decode(self.decoder.embed_tokens(token), position + len(reply), cache)
+        return tokenizer.decode(reply, skip_special_tokens=True).strip()
+
+    # --- Saving ---
+
+    def save(self, folder: Path, flags: folders.Json) -> None:
+        """Write a folder that `--model` opens. It holds everything tuned, in this run or in those before it."""
+        folder.mkdir(parents=True)
+        source, adapters = self.source, []
+        if self.decoder_trains:
+            self.stock.save_pretrained(folder)
+            self.backbone.processor.save_pretrained(folder)
+            weights = {"paths": ["."]}
+        else:
+            if source.tuned_weights:
+                _inherit(source.weights.folder, folder / "inherited/weights", "*")
+            weights = {"paths": ["inherited/weights"]} if source.tuned_weights else source.weights.reference(folder)
+            for index, older in enumerate(self.merged):
+                adapters.append(f"inherited/adapter-{index}")
+                _inherit(older, folder / adapters[-1], "adapter_*")
+        if self.lora is not None:
+            adapters.append(".")
+            config = self.lora.peft_config["default"]
+            config.base_model_name_or_path = source.weights.hub_id or str(source.weights.folder.resolve())
+            mapping = {"base_model_class": type(self.stock).__name__, "parent_library": type(self.stock).__module__}
+            config.save_pretrained(str(folder), auto_mapping_dict=mapping)
+            save_file({key: value.clone() for key, value in self._adapter_tensors().items()}, folder / ADAPTER_FILE)
+        fusion = None
+        if self.fusion and self.geometry:
+            save_file({key: value.clone() for key, value in self.fusion.state_dict().items()}, folder / FUSION_FILE)
+            fusion = {"geometry": self.geometry.weights.reference(folder), **asdict(self.fusion.config)}
+        manifest = {
+            "format": folders.FORMAT, "versions": folders.versions(), "weights": weights, "origin": source.origin,
+            "tuned_weights": self.decoder_trains or source.tuned_weights, "adapters": adapters, "fusion": fusion,
+            "resize": self.backbone.resize.rule, "flags": flags,
+        }  # fmt: skip
+        folders.write_json(folder / MANIFEST, manifest)
+
+
+def _inherit(older: Path, target: Path, pattern: str) -> None:
+    """Bring files of an earlier run along, as hard links where the file system allows."""
+    target.mkdir(parents=True)
+    for path in older.glob(pattern):
+        if path.is_file() and path.name not in (MANIFEST, FUSION_FILE):
+            try:
+                os.link(path.resolve(), target / path.name)
+            except OSError:
+                shutil.copyfile(path, target / path.name)

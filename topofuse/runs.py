@@ -1,0 +1,108 @@
+"""A trainer's output folder: the log, checkpoints that appear whole, and resuming from them."""
+
+import argparse
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from topofuse import cli, folders, plots, ranks
+from topofuse.errors import UserError
+from topofuse.loader import Step
+from topofuse.model import Vlm
+from topofuse.optimizer import Optimizer
+from topofuse.sources import checkpoints
+
+
+class Run:
+    def __init__(self, args: argparse.Namespace, inputs: dict[str, str]) -> None:
+        self.args, self.out = args, Path(args.out)
+        self.manifest = ranks.first(lambda: folders.claim("run.json", args, inputs))
+        self.finished = (self.out / "final").is_dir()
+        if self.finished:
+            ranks.say(f"{self.out} has already finished")
+        self.log_path = self.out / "metrics.jsonl"
+        self.skipped = 0
+        self.seconds: list[float] = []
+        self.clock = time.perf_counter()
+
+    def resume(self, optimizer: Optimizer) -> int:
+        """Load the newest checkpoint, if any, and drop what was logged after it. Returns the steps done."""
+        done = 0
+        for folder in checkpoints(self.out)[-1:]:
+            done = int(folder.name.removeprefix("step-"))
+            optimizer.load(folder / "optimizer")
+            ranks.say(f"resuming from {folder}")
+        rows = ranks.first(lambda: [row for row in folders.read_log(self.log_path) if row["step"] <= done])
+        ranks.first(lambda: folders.write_rows(self.log_path, rows))
+        self.skipped = sum(name in row["skipped"] for row in rows for name in row["samples"])
+        kernels = "Triton kernels" if optimizer.parameters[0].is_cuda else "PyTorch reference kernels"
+        ranks.say(
+            f"training {sum(map(torch.numel, optimizer.parameters)):,} parameters in {self.args.dtype} with {kernels}"
+            + (f", ZeRO-2 on {ranks.WORLD} ranks" if ranks.UNDER_TORCHRUN else "")
+        )
+        self.clock = time.perf_counter()
+        return done
+
+    def log(self, step: Step, terms: list[dict[str, Tensor]], lr: float, grad_norm: float) -> None:
+        """`terms` has this rank's loss terms for each micro-batch. The log gets their sums over the global batch."""
+        mine = {name: sum(float(part[name]) for part in terms) for name in terms[0]}
+        everyone = ranks.gather(mine)
+        totals = {name: sum(part[name] for part in everyone) for name in mine}
+        if not math.isfinite(totals["loss"] + grad_norm):
+            raise UserError(f"step {step.number}: the loss or gradient is not finite, on {', '.join(step.ids)}")
+
+        self.seconds = [*self.seconds[-49:], time.perf_counter() - self.clock]
+        self.clock = time.perf_counter()
+        left = round(sum(self.seconds) / len(self.seconds) * (self.args.steps - step.number))
+        on_gpu = torch.cuda.is_initialized()
+        memory = (torch.cuda.max_memory_allocated() if on_gpu else psutil.Process().memory_info().rss) / 2**30
+        speed = step.tokens / self.seconds[-1]
+        self.skipped += sum(name in step.skipped for name in step.ids)
+        if ranks.RANK == 0:
+            row = {"step": step.number, **totals, "lr": lr, "grad_norm": grad_norm, "tokens": step.tokens}
+            pace = {"tokens_per_second": round(speed, 1), "memory_gib": round(memory, 2), "seconds_left": left}
+            folders.append_row(self.log_path, row | pace | {"samples": step.ids, "skipped": step.skipped})
+            for name, reason in step.skipped.items():
+                cli.warn(f"skipped {name}: {reason}")
+        losses = "  ".join(f"{name} {value:.4f}" for name, value in totals.items())
+        ranks.say(
+            f"step {step.number}/{self.args.steps}  {losses}  lr {lr:.1e}  grad norm {grad_norm:.2f}  "
+            f"{speed:.0f} tokens/s  {memory:.1f} GiB  {timedelta(seconds=left)} left"
+        )
+        # Judged on at least 100 samples, so that one bad row at the start does not end a long run.
+        drawn = min(self.args.steps * len(step.ids), max(step.number * len(step.ids), 100))
+        if self.skipped > self.args.max_skipped * drawn:
+            raise UserError(
+                f"{self.skipped} samples skipped, over --max-skipped {self.args.max_skipped}; see {self.log_path}"
+            )
+
+    @contextmanager
+    def _saving(self, folder: Path, model: Vlm) -> Iterator[Path]:
+        """Rank 0 writes the model, every rank may add files, and then the folder gets its name."""
+        scratch = folder.with_name(folders.PARTIAL + folder.name)
+        if ranks.RANK == 0:
+            plots.training_curves(folders.read_log(self.log_path), self.out / "curves.png")
+            model.save(scratch, self.manifest["flags"])
+        ranks.barrier()
+        yield scratch
+        ranks.barrier()
+        ranks.first(lambda: scratch.rename(folder))
+
+    def checkpoint(self, step: int, model: Vlm, optimizer: Optimizer) -> None:
+        with self._saving(self.out / "checkpoints" / f"step-{step:07}", model) as folder:
+            optimizer.save(folder / "optimizer")
+        if ranks.RANK == 0:
+            for old in checkpoints(self.out)[: -self.args.keep]:  # renamed first, so that none is ever half there
+                folders.remove(old.rename(old.with_name(folders.PARTIAL + old.name)))
+
+    def finish(self, model: Vlm) -> None:
+        with self._saving(self.out / "final", model):
+            pass
+        ranks.say(f"saved {self.out / 'final'}; {self.skipped} samples skipped; curves in {self.out / 'curves.png'}")

@@ -1,0 +1,45 @@
+"""Chosen frames of a video file. Only they are kept in memory, and the stated length is not trusted."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import av
+from PIL import Image
+
+from topofuse.errors import UserError
+
+
+class Video:
+    def __init__(self, path: Path) -> None:
+        """Count the frames by walking the packets, which decodes nothing."""
+        self.path = path
+        with self._open() as (container, stream):
+            self.rate = float(stream.average_rate or stream.guessed_rate or 1)
+            self.length = sum(1 for packet in container.demux(stream) if packet.size and not packet.is_discard)
+        if not self.length:
+            raise UserError(f"the video {path} has no frames")
+
+    def __len__(self) -> int:
+        return self.length
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
+        try:
+            with av.open(self.path.resolve(), metadata_errors="replace") as container:
+                if not container.streams.video:
+                    raise UserError(f"{self.path} has no video stream")
+                yield container, container.streams.video[0]
+        except av.FFmpegError as error:
+            raise UserError(f"cannot read the video {self.path}: {error.strerror}") from error
+
+    def read(self, indices: Sequence[int]) -> list[Image.Image]:
+        """The frames at these ascending indices, upright."""
+        frames, wanted = [], set(indices)
+        with self._open() as (container, stream):
+            for index, frame in enumerate(container.decode(stream)):
+                if index in wanted:
+                    frames.append(frame.to_image().rotate(frame.rotation, expand=True))
+                if len(frames) == len(wanted):
+                    return frames
+        raise UserError(f"the video {self.path} is damaged: it lists {self.length} frames, and not all of them decode")

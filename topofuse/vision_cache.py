@@ -1,0 +1,65 @@
+"""The frozen vision tower's output per frame, so that a frame goes through the tower once."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from safetensors.torch import save_file
+from torch import Tensor
+
+from topofuse import cli, folders, hub
+from topofuse.backbones import Backbone
+from topofuse.errors import UserError
+
+MEMORY_BYTES = 2**29
+
+
+class VisionCache:
+    """Recent frames stay on the device, and all stay in `folder` if there is one.
+
+    Entries are named by content: pixels, preprocessing, and the tower's own tensors. So a tuned model shares its
+    base model's entries, and nothing can go stale.
+    """
+
+    def __init__(self, backbone: Backbone, model: Any, folder: Path | None) -> None:
+        self.backbone, self.model = backbone, model
+        self.recent: OrderedDict[str, Tensor] = OrderedDict()
+        self.bytes = 0
+        self.folder = folder and folder / f"vision-{self._tower_digest()}"
+
+    def _tower_digest(self) -> str:
+        tensors = (tensor for tower in self.backbone.towers(self.model) for tensor in tower.state_dict().values())
+        weights = [folders.digest(tensor.cpu().flatten().view(torch.uint8).numpy().data) for tensor in tensors]
+        preprocessing = self.backbone.processor.image_processor.to_json_string(), self.backbone.resize.area
+        return folders.digest(weights, preprocessing, str(self.model.dtype), self.model.device.type)
+
+    def _recall(self, key: str) -> Tensor | None:
+        if key in self.recent or not self.folder or not (path := self.folder / f"{key}.safetensors").exists():
+            return self.recent.get(key)
+        try:
+            return hub.read_tensors(path)["features"].to(self.model.device, copy=True)
+        except UserError as error:
+            cli.warn(f"{error}; encoding that frame again")
+            return None
+
+    @torch.no_grad()
+    def __call__(self, frames: Sequence[Image]) -> Tensor:
+        """Frames of one size -> (S * rows * columns, D)."""
+        keys = [folders.digest(frame.size, frame.tobytes()) for frame in frames]
+        found = {key: features for key in keys if (features := self._recall(key)) is not None}
+        missing = {key: frame for key, frame in zip(keys, frames, strict=True) if key not in found}
+        if missing:
+            for key, features in zip(missing, self.backbone.encode(self.model, [*missing.values()]), strict=True):
+                found[key] = features.clone()
+                if self.folder:
+                    with folders.atomic(self.folder / f"{key}.safetensors") as scratch:
+                        save_file({"features": found[key]}, scratch)
+        for key, features in found.items():
+            self.bytes += 0 if self.recent.pop(key, None) is not None else features.nbytes
+            self.recent[key] = features
+        while self.bytes > MEMORY_BYTES:
+            self.bytes -= self.recent.popitem(last=False)[1].nbytes
+        return torch.cat([found[key] for key in keys])
