@@ -98,7 +98,7 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     tasks = {
         kind: accuracy([q for q in questions if q.kind == kind], rows) for kind in sorted({q.kind for q in questions})
     }
-    results = manifest | {
+    results: folders.Json = manifest | {
         "benchmark": args.benchmark, "overall": total["score"], "correct": total["correct"], "count": total["count"],
         "unparsed": total["unparsed"], "chance": 50.0, "partial": len(questions) < len(everything), "tasks": tasks,
         "averaging": "mean over questions", "resize": source.backbone.resize.rule,

@@ -218,7 +218,10 @@ def write_report(report: folders.Json, args: argparse.Namespace) -> None:
         f"With {report['basis_rank']} identity directions removed: {spatial}.",
     ]
     columns = {f"{name} ({view})": metrics[view][name] for name in plots.LATENT_METRICS for view in VIEWS}
-    table = [["layer", *columns], *([layer, *row] for layer, row in enumerate(zip(*columns.values(), strict=True)))]
+    table: list[list[object]] = [
+        ["layer", *columns],
+        *([layer, *row] for layer, row in enumerate(zip(*columns.values(), strict=True))),
+    ]
     plots.layer_curves(report, args.out / "layers.png")
     notes = [f"Warning: {warning}." for warning in report["warnings"]]
     plots.page(

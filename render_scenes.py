@@ -344,9 +344,8 @@ def main(argv: list[str] | None = None) -> None:
     for split, members in (("train", scenes[:-held_out]), ("val", scenes[-held_out:])):
         rows = (row for scene in members for _, row in folders.read_rows(scene / "questions.jsonl"))
         folders.write_rows(args.out / f"{split}.jsonl", rows)
-        print(
-            f"{args.out / split}.jsonl: {len(members) * args.trajectories * args.questions} questions, {len(members)} scenes"
-        )
+        count = len(members) * args.trajectories * args.questions
+        print(f"{args.out / split}.jsonl: {count} questions about {len(members)} scenes")
 
 
 if __name__ == "__main__":

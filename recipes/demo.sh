@@ -5,7 +5,7 @@ set -euo pipefail
 root=$(dirname "$0")/..
 out=${1:-out/demo}
 model=HuggingFaceTB/SmolVLM-256M-Instruct
-steps=${STEPS:-15}
+steps=${STEPS:-10}
 
 run() {
     printf '\n[%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"

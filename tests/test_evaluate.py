@@ -16,7 +16,8 @@ CLOSER = synspat.Question(
 @pytest.mark.parametrize(
     "question, reply, choice, score",
     [
-        (LEFT, "No.", "no", 1), (LEFT, " yes, no doubt", "yes", 0), (LEFT, "I do not know", None, 0), (LEFT, "", None, 0),
+        (LEFT, "No.", "no", 1), (LEFT, " yes, no doubt", "yes", 0), (LEFT, "I do not know", None, 0),
+        (LEFT, "", None, 0),
         (CLOSER, "Cyan cube.", "cyan cube", 1), (CLOSER, "The red cube is closer to the cyan cube", "cyan cube", 1),
         (CLOSER, "the blue sphere, not the cyan cube", "blue sphere", 0), (CLOSER, "the cube", None, 0),
     ],

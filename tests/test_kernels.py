@@ -97,7 +97,8 @@ def check_merge(backend, tokens, weight, grid, s=2, skip=0, eps=1e-6, upstream=N
 
 @dtypes
 @pytest.mark.parametrize(
-    "frames, grid, s, skip, width", [(2, (5, 7), 2, 5, 37), (1, (3, 4), 3, 0, 64), (3, (1, 2), 1, 1, 3), (1, (2, 3), 2, 1, 4099)]
+    "frames, grid, s, skip, width",
+    [(2, (5, 7), 2, 5, 37), (1, (3, 4), 3, 0, 64), (3, (1, 2), 1, 1, 3), (1, (2, 3), 2, 1, 4099)]
 )  # fmt: skip
 def test_merge_equals_float64(backend, dtype, frames, grid, s, skip, width):
     tokens = randn(frames, skip + grid[0] * grid[1], width, dtype=dtype)

@@ -64,7 +64,8 @@ def test_removing_identity_uncovers_a_planted_map_and_invents_none():
     pooled, truth = planted(shuffled=False)
     raw, spatial = (probe.summarise(s, truth, everything) for s in probe.score_layer(pooled, truth, None).values())
     assert raw["ratio"] > 0.95 and spatial["ratio"] < 0.4
-    assert raw["rsa"] < 0.15 and spatial["rsa"] > 0.7 and spatial["position_r2"] > 0.99
+    assert raw["rsa"] < 0.15 and spatial["rsa"] > 0.7
+    assert spatial["position_r2"] > 0.97  # a prototype averages about 60 objects, so 1/60 of position goes with it
 
     pooled, truth = planted(shuffled=True)
     spatial = probe.summarise(probe.score_layer(pooled, truth, None)["spatial"], truth, everything)

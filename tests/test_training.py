@@ -59,7 +59,8 @@ def test_a_trainer_overfits_and_its_output_gives_the_same_logits_in_a_new_proces
     trained, finish = [], runs.Run.finish
     monkeypatch.setattr(runs.Run, "finish", lambda run, model: trained.append(model) or finish(run, model))
     few = subset(data, tmp_path / "few", 4)
-    run = script(name, **flags | dict(data=few, out=tmp_path / "run", steps=70, lr=1e-2, micro_batch=4, frames=1))
+    run = script(name, **flags | dict(data=few, out=tmp_path / "run", steps=100, lr=3e-3, micro_batch=4, frames=1))
+    assert log(run)[-1].get("cross_entropy", log(run)[-1]["loss"]) < 0.1 < 3 < log(run)[0]["loss"]
 
     script("evaluate run", model=run, benchmark="synspat", data=few, split="train", frames=1, out=tmp_path / "eval")
     assert [row["prediction"] for row in rows(tmp_path / "eval/predictions.jsonl")] == [
@@ -182,7 +183,7 @@ def test_a_run_stopped_in_its_second_epoch_ends_where_an_unbroken_one_does(train
     assert sorted(log(whole)[2]["samples"] + log(whole)[3]["samples"]) == sorted(
         r["id"] for r in rows(uneven / "train.jsonl")
     )
-    with pytest.raises(UserError, match="different run.*--lr"):
+    with pytest.raises(UserError, match=r"different run.*--lr"):
         script(name, out=whole, **flags | {"lr": 0.5})
 
 

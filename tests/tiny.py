@@ -49,7 +49,8 @@ def smolvlm():
     config = hf.Idefics3Config(
         text_config=dict(model_type="llama", vocab_size=len(words), pad_token_id=1, eos_token_id=4, **TEXT),
         vision_config=dict(
-            hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, image_size=64, patch_size=4
+            hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, image_size=64,
+            patch_size=4,
         ),
         scale_factor=2, image_token_id=3, pad_token_id=1, tie_word_embeddings=False,
     )  # fmt: skip
@@ -62,7 +63,9 @@ FAMILIES = {"smolvlm": smolvlm}
 def save_vlm(family, folder, seed=0):
     torch.manual_seed(seed)
     config, processor = FAMILIES[family]()
-    hf.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    model = hf.AutoModelForImageTextToText.from_config(config)
+    model.lm_head.weight.data *= 5  # LoRA leaves the head frozen, and it needs room to be confident
+    model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
 

@@ -16,6 +16,7 @@ LATENT_METRICS = {  # key -> (title, the value that means no map)
     "position_r2": ("Held-out position R²", 0.0),
     "effective_rank": ("Effective rank", None),
 }
+STYLE = "body{font:16px sans-serif;max-width:75em;margin:2em auto}img{width:100%}td,th{padding:0 1em;text-align:right}"
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -66,10 +67,10 @@ def page(path: Path, title: str, lines: Sequence[str], image: str, rows: Sequenc
         "<tr>" + "".join(f"<{tag}>{html.escape(cell(value))}</{tag}>" for value in row) + "</tr>"
         for tag, row in zip(tags, rows, strict=True)
     )
-    style = "body{font:16px sans-serif;max-width:75em;margin:2em auto}img{width:100%}td,th{padding:2px 1em;text-align:right}"
     body = "\n".join(f"<p>{html.escape(line)}</p>" for line in lines)
     folders.write_text(
         path,
-        f'<!doctype html>\n<meta charset="utf-8">\n<title>{html.escape(title)}</title>\n<style>{style}</style>\n'
-        f'<h1>{html.escape(title)}</h1>\n{body}\n<img src="{image}" alt="Metrics by layer">\n<table>\n{table}\n</table>\n',
+        f'<!doctype html>\n<meta charset="utf-8">\n<title>{html.escape(title)}</title>\n<style>{STYLE}</style>\n'
+        f"<h1>{html.escape(title)}</h1>\n{body}\n"
+        f'<img src="{image}" alt="Metrics by layer">\n<table>\n{table}\n</table>\n',
     )
