@@ -8,7 +8,7 @@ demo: $(READY)
 	PYTHON=$(BIN)/python bash recipes/demo.sh out/demo
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 # Downloads SmolVLM and DINOv2, checks the adapter on them, and runs the demo at its smallest.
 test-pretrained: $(READY)

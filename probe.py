@@ -4,6 +4,10 @@
 and measures how well the vectors mirror the layout before and after those are removed. It reads a folder from
 render_scenes.py and writes report.json, basis.safetensors (for train_dirichlet.py), layers.png and index.html.
 
+`roi` is Figure C of SpatialStack's supplement. For a box on an image, it maps how similar every patch is to the box,
+at three depths of the geometry encoder and of the vision tower.
+
+    python probe.py roi --image room.jpg --box 120 80 260 200 --out out/roi
     python probe.py layers --model MODEL --data data/synspat --out out/probe
     python probe.py layers --model HuggingFaceTB/SmolVLM-256M-Instruct --data data/small --out out/probe \\
         --basis-rank 9 --threshold 0.15
@@ -13,11 +17,13 @@ Axes: C clips, n objects, L layers, T tokens, D the decoder's width.
 
 import argparse
 import math
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 from sklearn.linear_model import RidgeCV
 from sklearn.metrics import r2_score
@@ -27,11 +33,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from topofuse import cli, folders, hub, plots, ranks, synspat, topology
+from topofuse import cli, folders, hub, media, plots, ranks, synspat, topology
 from topofuse.errors import UserError
+from topofuse.geometry import GeometryEncoder, three_depths
 from topofuse.model import Vlm, settle_dtype
 from topofuse.sources import Source, open_source
 from topofuse.synspat import Clip
+from topofuse.vggt import VGGT
 
 # --- Settings ---
 
@@ -52,6 +60,16 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--threshold", type=cli.number(float, 0, 1), default=0.3, help="share of a token that an object must cover")
     add("--basis-rank", type=cli.number(int, 1), help="identity directions to remove (default: identities - 1)")
     add("--seed", type=cli.number(int, 0), default=0, help="sets the folds")
+
+    roi = commands.add_parser("roi", description=__doc__, help="what each encoder finds similar to a box on an image")
+    cli.add_model_flags(roi, clips=False)
+    add = roi.add_argument
+    add("--geometry", help=f"VGGT or DINOv2 by hub id or folder (default: a fused model's own, else {VGGT})")
+    add("--image", type=Path, required=True, help="an image file")
+    add(
+        "--box", type=cli.number(int, 0), nargs=4, required=True, metavar=("X1", "Y1", "X2", "Y2"), help="in its pixels"
+    )
+    add("--out", type=Path, required=True, help="folder to write")
     return parser.parse_args(argv)
 
 
@@ -275,11 +293,65 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
     write_report(report | {"warnings": find_warnings(report)}, args)
 
 
+# --- What each encoder finds similar to a region ---
+
+
+def similarity(patches: Tensor, region: Image.Image) -> Tensor:
+    """The cosine of every patch (h, w, C) with the mean patch of a 0/1 mask: (h, w)."""
+    patches = patches.float().cpu()
+    weights = topology.coverage([region], 1, (patches.shape[0], patches.shape[1]))[0, 0]  # (h*w,)
+    return torch.cosine_similarity(patches, weights @ patches.flatten(0, 1) / weights.sum(), dim=2)
+
+
+@torch.no_grad()
+def roi(args: argparse.Namespace, device: torch.device) -> None:
+    image, (x1, y1, x2, y2) = media.to_rgb(media.open_image(args.image)), args.box
+    if not (x1 < x2 <= image.width and y1 < y2 <= image.height):
+        raise UserError(f"--box needs X1 < X2 <= {image.width} and Y1 < Y2 <= {image.height}, the size of {args.image}")
+    source = open_source(args.model, args.resize)
+    backbone, mask = source.backbone, Image.new("L", image.size)
+    mask.paste(1, (x1, y1, x2, y2))
+    (view,), (region,) = backbone.resize([image]), backbone.resize([mask], Image.Resampling.NEAREST)
+    if not region.getbbox():
+        raise UserError(f"--resize {backbone.resize.rule} leaves nothing of --box; move it, or use --resize native")
+    own = source.geometry if not args.geometry else None
+    geometry = GeometryEncoder(own.weights if own else hub.Weights.find(args.geometry or VGGT))
+    inputs = {"model": source.digest(), "geometry": geometry.weights.digest, "image": folders.digest(args.image)}
+    folders.claim("roi.json", args, inputs)
+
+    model, grid = Vlm(replace(source, geometry=None), device, args.dtype), backbone.grid(view.size)
+    blocks, states = model.stock.get_submodule(backbone.blocks_path), []
+    depths = sorted(set(three_depths(len(blocks))))
+    with ExitStack() as hooks:
+        for layer in depths:
+            hooks.enter_context(
+                blocks[layer].register_forward_hook(lambda block, inputs, output: states.append(output))
+            )
+        backbone.encode(model.stock, [view])
+    vision = {layer: similarity(backbone.patch_map(x, grid), region) for layer, x in zip(depths, states, strict=True)}
+
+    depths, patches = three_depths(geometry.depth), (2 * grid[0], 2 * grid[1])  # as in fusion
+    geometry.load(device, model.dtype, depths[-1])
+    states = [tokens[0, geometry.skip :].unflatten(0, patches) for tokens in geometry([view], patches, depths)]
+    maps = {
+        "geometry": {layer: similarity(x, region) for layer, x in zip(depths, states, strict=True)},
+        "vision": vision,
+    }
+
+    with folders.atomic(args.out / "similarity.safetensors") as scratch:
+        save_file({f"{name}_{layer}": values for name in maps for layer, values in maps[name].items()}, scratch)
+    plots.similarity_maps(view, np.asarray(region), maps, args.out / "roi.png")
+    print(f"Similarity maps: {args.out / 'roi.png'}")
+
+
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     with ranks.joined(args.device) as device:
         settle_dtype(args, device)
-        layers(args, device)
+        if args.command == "layers":
+            layers(args, device)
+        elif ranks.RANK == 0:
+            roi(args, device)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """Give a VLM a geometry encoder's view of the scene, layer by layer: SpatialStack.
 
-A frozen geometry encoder sees the same pixels as the vision tower. Its features from three depths each go through a
-merger (topofuse/fusion.py) and are added to the visual tokens after decoder layers 0, 1 and 2. The mergers and the
-decoder train on answer cross-entropy. The mergers start at zero, so step 0 is the base model.
+A frozen geometry encoder, VGGT, sees the same pixels as the vision tower. Its features from three depths each go
+through a merger (topofuse/fusion.py) and are added to the visual tokens after decoder layers 0, 1 and 2. The mergers
+and the decoder train on answer cross-entropy. The mergers start at zero, so step 0 is the base model.
 
-Reads folders from render_scenes.py. Writes metrics.jsonl, curves.png, checkpoints/ and final/, which every script
-here opens. The same command again resumes.
+Reads annotation files in the conversation format, and folders from render_scenes.py. Writes metrics.jsonl,
+curves.png, checkpoints/ and final/, which every script here opens. The same command again resumes.
 
-    torchrun --nproc-per-node 8 train_fusion.py --model MODEL --geometry ENCODER --data data/synspat --out out/run
+    torchrun --nproc-per-node 8 train_fusion.py --data spar_234k.json,root=data/media,share=0.6 --out out/run
     python train_fusion.py --model HuggingFaceTB/SmolVLM-256M-Instruct --geometry facebook/dinov2-small \\
         --data data/small --out out/run --lora --lr 2e-4 --batch-size 4 --steps 20
 
@@ -22,31 +22,47 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from topofuse import cli, loader, ranks, synspat
-from topofuse.backbones import Backbone
+from topofuse import cli, dry_run, loader, mix, ranks
 from topofuse.errors import UserError
 from topofuse.fusion import FusionConfig
-from topofuse.geometry import GeometryEncoder
+from topofuse.geometry import GeometryEncoder, three_depths
 from topofuse.hub import Weights
 from topofuse.model import Vlm, settle_dtype
 from topofuse.optimizer import Optimizer, learning_rate
 from topofuse.runs import Run
-from topofuse.samples import Sample, about_clip
 from topofuse.sources import Source, open_source
+from topofuse.vggt import VGGT
 
 # --- Settings: the defaults are Table B's ---
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
-    cli.add_model_flags(parser)
-    add = parser.add_argument_group("files").add_argument
-    add("--data", type=Path, nargs="+", required=True, help="folders from render_scenes.py")
+    cli.add_model_flags(parser, default_resize="crop:518 for Qwen and native for SmolVLM")
+    add = parser.add_argument_group("data").add_argument
+    add(
+        "--data",
+        type=mix.Part.parse,
+        nargs="+",
+        required=True,
+        metavar="SOURCE",
+        help="PATH[,root=FOLDER][,share=0.6]: a .json or .jsonl file of conversations, or a folder of scenes",
+    )
     add("--out", type=Path, required=True, help="folder to write")
+    add("--frame-interval", type=cli.number(float, 1e-3), default=2.0, help="seconds of video for each frame")
+    add("--min-frames", type=cli.number(int, 1), default=4, help="per video; the most is --frames, by default 8")
+    add("--dry-run", action="store_true", help="check the data and write OUT/dry-run/; loads no weights")
 
     add = parser.add_argument_group("method").add_argument
-    add("--geometry", required=True, help="hub id or folder of the geometry encoder, or `none` for the baseline")
-    add("--merger-width", type=cli.number(int, 1), default=4096, help="of each merger's hidden layer")
+    add("--geometry", help=f"VGGT or DINOv2 by hub id or folder, or `none` (default: a fused model's own, else {VGGT})")
+    add(
+        "--pairs",
+        type=cli.layer_pair,
+        nargs="+",
+        metavar="G:D",
+        help="add geometry layer G after decoder layer D, or with -1 before layer 0 (default for VGGT: 11:0 17:1 23:2)",
+    )
+    add("--merger-width", type=cli.number(int, 1), help="of each merger's hidden layer (default: 4096)")
     add("--lora", action="store_true", help="train adapters instead of the whole decoder")
     add("--lora-layers", type=cli.layers, help="with --lora, e.g. 13-21 (default: all)")
     cli.add_lora_flags(add)
@@ -57,23 +73,35 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.lora_layers and not args.lora:
         parser.error("--lora-layers needs --lora")
+    if args.geometry == "none" and args.pairs:
+        parser.error("--pairs has no meaning with --geometry none")
     return args
 
 
-# --- Data ---
-
-
-def load_sample(backbone: Backbone, args: argparse.Namespace, question: synspat.Question) -> Sample:
-    return about_clip(backbone, question.clip.frames(args.frames), question.text, question.answer)
+# --- Which geometry goes where ---
 
 
 def plan_fusion(args: argparse.Namespace, source: Source) -> tuple[GeometryEncoder, FusionConfig] | None:
+    """The encoder and mergers of this run. A model that is fused already goes on training its own."""
+    if source.geometry and source.fusion:
+        own = source.geometry.weights.digest, source.fusion.pairs, source.fusion.width
+        asked = (
+            args.geometry and (args.geometry == "none" or Weights.find(args.geometry).digest),
+            args.pairs,
+            args.merger_width,
+        )
+        if any(wish and wish != fact for wish, fact in zip(asked, own, strict=True)):
+            raise UserError(f"--model {args.model} is fused already; leave out --geometry, --pairs and --merger-width")
+        return source.geometry, source.fusion
     if args.geometry == "none":
         return None
-    geometry = GeometryEncoder(Weights.find(args.geometry))
-    pairs = [(layer, index) for index, layer in enumerate(geometry.default_layers())]
-    source.backbone.check_layers("fusion", [layer for _, layer in pairs])
-    return geometry, FusionConfig(pairs, width=args.merger_width)
+
+    source.backbone.check_layers("--pairs", [layer for _, layer in args.pairs] if args.pairs else [2])
+    geometry = GeometryEncoder(Weights.find(args.geometry or VGGT))
+    pairs = args.pairs or [(layer, index) for index, layer in enumerate(three_depths(geometry.depth))]
+    if max(pairs)[0] >= geometry.depth:
+        raise UserError(f"--pairs names layer {max(pairs)[0]} of {geometry.weights}, which has 0-{geometry.depth - 1}")
+    return geometry, FusionConfig(pairs, width=args.merger_width or FusionConfig.width)
 
 
 # --- Training ---
@@ -81,16 +109,18 @@ def plan_fusion(args: argparse.Namespace, source: Source) -> tuple[GeometryEncod
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
     micro_batches = loader.micro_batch_count(args)
-    rows = [question for folder in args.data for question in synspat.read(folder, "train")]
+    rows = mix.read(args.data, args.seed)
     args.steps = args.steps or math.ceil(len(rows) / args.batch_size)
-    source = open_source(args.model, args.resize)
-    if source.fusion:
-        raise UserError(f"--model {args.model} is fused already")
+    source = open_source(args.model, args.resize, default_resize="paper", backbone_only=args.dry_run)
+    if args.dry_run:
+        ranks.first(lambda: dry_run.check(source.backbone, rows, args))
+        return
+    mix.check_sources(rows, args)
     args.lora_layers = args.lora_layers or list(range(source.backbone.depth))
     source.backbone.check_layers("--lora-layers", args.lora_layers)
     plan = plan_fusion(args, source)
     geometry = plan[0].weights.digest if plan else "none"
-    run = Run(args, {"model": source.digest(), "data": synspat.fingerprint(rows), "geometry": geometry})
+    run = Run(args, {"model": source.digest(), "data": mix.fingerprint(rows), "geometry": geometry})
     if run.finished:
         return
 
@@ -102,10 +132,10 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     else:
         model.unfreeze_decoder()
     if plan:
-        model.add_fusion(*plan)
+        (model.fusion or model.add_fusion(*plan)).requires_grad_(True)
     optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay, micro_batches)
 
-    for step in loader.steps(rows, partial(load_sample, model.backbone, args), args, run.resume(optimizer)):
+    for step in loader.steps(rows, partial(mix.load_sample, model.backbone, args), args, run.resume(optimizer)):
         # The loss is a mean over the answer tokens of the whole global batch.
         terms = []
         for seed, samples in step.micro_batches:

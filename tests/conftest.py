@@ -1,14 +1,19 @@
+import json
 import os
 
 import pytest
 import torch
+from PIL import Image
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must be set before Triton is imported
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and so do the processes that they start
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 pytest.register_assert_rewrite("helpers")
 
 import tiny  # noqa: E402
-from helpers import script  # noqa: E402
+from helpers import conversation, noise, script, write_rows, write_video  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +39,11 @@ def dinov2(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vggt(tmp_path_factory):
+    return tiny.save_vggt(tmp_path_factory.mktemp("vggt"))
+
+
+@pytest.fixture(scope="session")
 def data(tmp_path_factory):
     out = tmp_path_factory.mktemp("scenes with spaces é") / "data"
     script("render_scenes", out=out, scenes=16, frames=2, size=112, trajectories=1, questions=4, workers=1)
@@ -52,3 +62,32 @@ def trainer(request, smolvlm, data, probed, dinov2):
     """Each trainer in turn, with the flags of a short run."""
     own = {"train_dirichlet": dict(probe=probed), "train_fusion": dict(geometry=dinov2, merger_width=16)}[request.param]
     return request.param, dict(model=smolvlm, data=data, steps=4, batch_size=4, lr=1e-3, warmup=1, workers=0, **own)
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """A made-up miniature of the public training mix in its own layouts, and a user's file."""
+    root = tmp_path_factory.mktemp("published")
+    for folder in ("spar", "hound/4410021"):
+        (root / folder).mkdir(parents=True)
+    for index in range(2):
+        Image.new("RGB", (1296, 968), (150, 150 + 20 * index, 150)).save(root / f"spar/{index}.jpg")
+    for index, frame in enumerate(noise(9)):
+        frame.save(root / f"hound/4410021/c01_{index + 1:04}.jpeg")
+    write_video(root / "scannet/videos/room.mp4", 30)
+    dot = {"type": "distance_prediction_oc_mv", "red_point": [[500, 250]], "point_img_idx": [[1]]}
+    box = {"type": "spatial_volume_infer", "red_bbox": [[100, 200, 300, 400]]}
+    files = {
+        "spar.json": [
+            conversation("<image>\n<image>\nHow far?", "1.8", images=["spar/0.jpg", "spar/1.jpg"],
+                         spar_info=json.dumps(dot), id="a"),
+            conversation("<image>\nHow big?", "2", images=["spar/0.jpg"], spar_info=json.dumps(box), id="a"),
+        ],
+        "hound.json": [conversation("<video>\nWhat is it?", "A bag.", video="hound/4410021")],
+        "vlm3r.json": [conversation("<image>\nHow many?", "3", video="videos/room.mp4")],
+    }  # fmt: skip
+    for name, records in files.items():
+        (root / name).write_text(json.dumps(records))
+    turns = conversation("<image>Costs $5 or $6?", "yes", "Why?", "no", image="hound/4410021/c01_0001.jpeg")
+    write_rows(root / "own.jsonl", [conversation("Two and two?", 4), turns])
+    return root

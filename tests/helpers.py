@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -110,3 +111,22 @@ def tensors(run):
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def conversation(*said, **keys):
+    return {"conversations": [{"from": ("human", "gpt")[i % 2], "value": text} for i, text in enumerate(said)], **keys}
+
+
+def write_video(path, count, rate=3, codec="libx264", picture=None, rotation=0):
+    """Frame i is grey at level 8 i, unless there is a picture."""
+    av = pytest.importorskip("av")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, rate, width=64, height=48, pix_fmt="yuv420p")
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for index in range(count):
+            pixels = np.full((48, 64, 3), 8 * index, np.uint8) if picture is None else picture
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        container.mux(stream.encode())
+    return path

@@ -10,12 +10,15 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+import probe
 import tiny
-from helpers import example, fuse, load, logits, noise, python
-from topofuse import samples, topology
+from helpers import example, fuse, load, logits, noise, python, script
+from topofuse import geometry, samples, topology
 from topofuse.errors import UserError
+from topofuse.geometry import three_depths
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
 from topofuse.kernels.window_merge import window_merge
+from topofuse.vggt import load_vggt
 
 assert_close = torch.testing.assert_close
 
@@ -73,21 +76,24 @@ def test_special_tokens_in_text_are_refused(vlm):
 # --- Alignment ---
 
 
-def make_local(model):
-    """Silence attention and positions in both encoders, so that a token depends on its own pixels alone."""
-    for encoder in (*model.backbone.towers(model.stock), model.geometry.model):
+def make_local(*encoders):
+    """Silence attention and positions, so that a token depends on its own pixels alone."""
+    for encoder in encoders:
         for name, parameter in encoder.named_parameters():
             if any(word in name for word in ("attn", "attention", "pos_embed", "position_emb")):
                 parameter.data.zero_()
+    return encoder
 
 
 @pytest.mark.parametrize("resize", ["native", "crop:518"])
 @pytest.mark.parametrize(
     "sizes", [[(518, 392)], [(640, 480)], [(480, 640)], [(20, 20)], [(640, 480), (300, 400)]], ids=str
 )
-def test_a_lit_cell_reaches_the_same_token_everywhere(vlm, dinov2, sizes, resize):
-    model = fuse(load(vlm, resize), dinov2)
-    make_local(model)
+def test_a_lit_cell_reaches_the_same_token_everywhere(vlm, vggt, dinov2, sizes, resize):
+    if sizes == [(20, 20)] and resize != "native":
+        resize = "crop:140"  # at 518 a cell would be a single pixel of this image, too small to light alone
+    model = fuse(load(vlm, resize), vggt if resize == "native" else dinov2)
+    make_local(*model.backbone.towers(model.stock), model.geometry.model)
     backbone = model.backbone
     dark = samples.about_clip(backbone, [Image.new("RGB", size) for size in sizes], "?")
     (gh, gw), (width, height) = dark.grid, sizes[-1]
@@ -95,8 +101,9 @@ def test_a_lit_cell_reaches_the_same_token_everywhere(vlm, dinov2, sizes, resize
     # Where the view lies in the last image, as shares of its sides, by SpatialStack's rule.
     left, top, across, down = 0, 0, 1, 1
     if resize != "native":
-        tall = round(sizes[0][1] * 518 / sizes[0][0] / 14) * 14
-        top, across, down = max(tall - 518, 0) / 2 / tall, dark.frames[0].width / 518, dark.frames[0].height / tall
+        side = int(resize.removeprefix("crop:"))
+        tall = round(sizes[0][1] * side / sizes[0][0] / 14) * 14
+        top, across, down = max(tall - side, 0) / 2 / tall, dark.frames[0].width / side, dark.frames[0].height / tall
     row, column = 0 if gh < 4 else 1, gw - 1
     x0, x1 = (round((left + across * (column + side) / gw) * width) for side in (0.1, 0.9))
     y0, y1 = (round((top + down * (row + side) / gh) * height) for side in (0.1, 0.9))
@@ -117,16 +124,40 @@ def test_a_lit_cell_reaches_the_same_token_everywhere(vlm, dinov2, sizes, resize
     assert topology.mask_pooling(covered, 0.3)[0][0].nonzero().tolist() == [[expected]]
 
 
+def test_roi_maps_are_brightest_where_the_image_looks_like_the_box(vlm, vggt, tmp_path, monkeypatch):
+    build = probe.Vlm
+
+    def local_vlm(*arguments):
+        model = build(*arguments)
+        make_local(*model.backbone.towers(model.stock))
+        return model
+
+    monkeypatch.setattr(probe, "Vlm", local_vlm)
+    monkeypatch.setattr(geometry.vggt, "load_vggt", lambda *args, **options: make_local(load_vggt(*args, **options)))
+    image = Image.new("RGB", (896, 448), "blue")  # two red squares, and the box is on one of them
+    image.paste("red", (224, 0, 448, 224))
+    image.paste("red", (672, 224, 896, 448))
+    image.save(tmp_path / "image.png")
+    flags = dict(model=vlm, geometry=vggt, image=tmp_path / "image.png", out=tmp_path / "roi")
+    maps = load_file(script("probe roi", box=[260, 40, 400, 180], **flags) / "similarity.safetensors")
+    assert {"geometry_1", "geometry_2", "geometry_3", "vision_1"} <= maps.keys()
+    for values in maps.values():
+        red = np.asarray(image.resize(values.shape[::-1], Image.Resampling.NEAREST))[..., 0] > 0
+        assert np.array_equal(values > (values.min() + values.max()) / 2, red)
+    with pytest.raises(UserError, match="X2 <= 896"):
+        script("probe roi", box=[0, 0, 900, 10], **flags)
+
+
 # --- Fusion ---
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_fused_model_starts_as_exactly_the_base_model(vlm, dinov2, dtype):
-    assert torch.equal(logits(fuse(load(vlm, dtype=dtype), dinov2, trained=False)), logits(load(vlm, dtype=dtype)))
+def test_a_fused_model_starts_as_exactly_the_base_model(vlm, vggt, dtype):
+    assert torch.equal(logits(fuse(load(vlm, dtype=dtype), vggt, trained=False)), logits(load(vlm, dtype=dtype)))
 
 
-def test_injection_changes_every_visual_row_and_no_text_row(vlm, dinov2):
-    model, before = fuse(load(vlm), dinov2), []
+def test_injection_changes_every_visual_row_and_no_text_row(vlm, vggt):
+    model, before = fuse(load(vlm), vggt), []
     for layer in range(3):  # registered first, so these see each layer's output before the addition
         model.decoder.layers[layer].register_forward_hook(lambda module, inputs, output: before.append(output))
     batch = model.collate([example(model), example(model, 1)])
@@ -167,8 +198,8 @@ def layer_loop(model, batch):
 
 @pytest.mark.parametrize("pairs", [None, [(1, 0), (2, 1), (3, 2)], [(0, -1), (1, 2), (3, 2)]], ids=str)
 @torch.no_grad()
-def test_logits_and_captured_states_equal_a_loop_over_the_layers(vlm, dinov2, pairs):
-    model = fuse(load(vlm), dinov2, pairs) if pairs else load(vlm)
+def test_logits_and_captured_states_equal_a_loop_over_the_layers(vlm, vggt, pairs):
+    model = fuse(load(vlm), vggt, pairs) if pairs else load(vlm)
     batch = model.collate([example(model), example(model, 1, "Is it?", size=(64, 128))])
     outputs, expected = layer_loop(model, batch)
     actual, states = model(batch, [0, 2, tiny.LAYERS - 1])
@@ -187,18 +218,18 @@ def test_geometry_layers_are_zero_based_block_outputs(smolvlm, dinov2):
     for block, tokens in zip(encoder.model.encoder.layer, encoder(frames, (2, 4), range(4)), strict=True):
         hidden = block(hidden)
         assert_close(tokens, hidden)
-    assert encoder.default_layers() == [1, 2, 3]
+    assert three_depths(12) == [5, 8, 11] and three_depths(24) == [11, 17, 23]
 
 
-def test_samples_together_equal_samples_alone(vlm, dinov2):
-    model = fuse(load(vlm), dinov2)
+def test_samples_together_equal_samples_alone(vlm, vggt):
+    model = fuse(load(vlm), vggt)
     batch = [example(model, 1, "Is it?", "no"), example(model, 3, seed=1, size=(64, 128)), example(model, 0)]
     assert_close(logits(model, *batch), torch.cat([logits(model, sample) for sample in batch]), atol=1e-4, rtol=1e-4)
 
 
 @torch.no_grad()
-def test_cached_generation_equals_uncached_on_a_fused_model(vlm, dinov2):
-    model = fuse(load(vlm), dinov2)
+def test_cached_generation_equals_uncached_on_a_fused_model(vlm, vggt):
+    model = fuse(load(vlm), vggt)
     sample, reply = example(model, answer=None), []
     actual = model.generate(sample, 5)
     for _ in range(5):
@@ -211,15 +242,15 @@ def test_cached_generation_equals_uncached_on_a_fused_model(vlm, dinov2):
 # --- Hooks and LoRA ---
 
 
-def with_lora(folder, geometry=None, checkpointing=False, layers=(1, 2, 3, 4)):
+def with_lora(folder, encoder=None, checkpointing=False, layers=(1, 2, 3, 4)):
     model = load(folder)
     torch.manual_seed(0)
     model.add_lora(layers, 4, 8, 0.0)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.1)
-    if geometry:
-        fuse(model, geometry)
+    if encoder:
+        fuse(model, encoder)
     return model, model.start_training(checkpointing)
 
 
@@ -232,12 +263,12 @@ def loss_terms(model, seed):
     return F.cross_entropy(out, batch.targets), ratio.sum()
 
 
-def test_checkpointing_and_two_forwards_before_one_backward_give_equal_gradients(vlm, dinov2):
-    model, parameters = with_lora(vlm, dinov2)
+def test_checkpointing_and_two_forwards_before_one_backward_give_equal_gradients(vlm, vggt):
+    model, parameters = with_lora(vlm, vggt)
     for seed in (0, 1):
         sum(loss_terms(model, seed)).backward()
     for checkpointing in (False, True):
-        other, others = with_lora(vlm, dinov2, checkpointing)
+        other, others = with_lora(vlm, vggt, checkpointing)
         calls = []
         with other.decoder.layers[2].mlp.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1)):
             (sum(loss_terms(other, 0)) + sum(loss_terms(other, 1))).backward()
@@ -265,15 +296,23 @@ def test_the_ratio_alone_reaches_lora_up_to_its_layer_and_no_further(vlm):
 
 
 ATTENTION = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"]
-ADAPTED = {"smolvlm": [f"model.text_model.layers.{layer}.{name}" for layer in (0, 3) for name in ATTENTION]}
+LINEAR_ATTENTION = ["linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.out_proj"]
+ADAPTED = {
+    "smolvlm": [f"model.text_model.layers.{layer}.{name}" for layer in (0, 3) for name in ATTENTION],
+    "qwen25": [f"model.language_model.layers.{layer}.{name}" for layer in (0, 3) for name in ATTENTION],
+    "qwen35": [f"model.language_model.layers.0.{name}" for name in LINEAR_ATTENTION]
+    + [f"model.language_model.layers.3.{name}" for name in ATTENTION],
+}
 
 
 def test_exactly_the_listed_modules_are_adapted(vlm):
     model, parameters = with_lora(vlm, layers=[0, 3])
     adapted = [name for name, module in model.stock.named_modules() if hasattr(module, "lora_A")]
     assert sorted(adapted) == sorted(ADAPTED[vlm.name]) and len(parameters) == 2 * len(adapted)
-    with pytest.raises(UserError, match=r"match nothing.*layers\.9\."):
-        load(vlm).add_lora([0, 9], 4, 8, 0.0)
+    model = load(vlm)
+    model.backbone.lora_targets = lambda layer: ["mlp.up_proj", "self_attn.qkv"]
+    with pytest.raises(UserError, match=r"match nothing.*layers\.0\.self_attn\.qkv"):
+        model.add_lora([0], 4, 8, 0.0)
 
 
 # --- Saved models ---

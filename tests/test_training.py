@@ -17,6 +17,7 @@ import tiny
 from helpers import (
     ROOT,
     arguments,
+    conversation,
     example,
     in_new_process,
     load,
@@ -48,7 +49,7 @@ def test_the_defaults_are_the_papers():
     assert (h.steps, h.batch_size, h.weight_decay, h.lambda_dir) == (500, 4, 0, 1)
     assert (h.lora_rank, h.lora_alpha, h.lora_dropout) == (16, 32, 0.05)
     assert [optimizer.learning_rate(step, h) for step in (1, 25, 50, 500)] == pytest.approx([2e-6, 5e-5, 1e-4, 1e-4])
-    assert (b.batch_size, b.weight_decay, b.save_every, b.max_tokens, b.merger_width) == (64, 0.01, 1000, 12800, 4096)
+    assert (b.batch_size, b.weight_decay, b.save_every, b.max_tokens) == (64, 0.01, 1000, 12800)
     b = argparse.Namespace(**vars(b) | {"steps": 200})
     expected = [1e-5 / 6, 1e-5, 5e-6, 5e-6 * (1 + math.cos(math.pi * 193 / 194))]
     assert [optimizer.learning_rate(step, b) for step in (1, 6, 104, 200)] == pytest.approx(expected)
@@ -93,16 +94,16 @@ def test_fusion_trains_what_it_should_and_then_needs_its_geometry(smolvlm, dinov
 def test_the_dirichlet_term_lowers_the_ratio_and_the_output_opens_with_plain_peft(smolvlm, data, probed, tmp_path):
     flags = dict(model=smolvlm, data=subset(data, tmp_path / "few", 8), probe=probed, steps=12, batch_size=8)
     flags |= dict(micro_batch=8, lr=5e-3, warmup=0, workers=0)
-    plain, shaped = (log(script("train_dirichlet", out=tmp_path / str(w), lambda_dir=w, **flags)) for w in (0, 30))
+    plain, shaped = (log(script("train_dirichlet", out=tmp_path / str(w), lambda_dir=w, **flags)) for w in (0, 300))
     assert plain[0]["ratio"] == shaped[0]["ratio"] and shaped[-1]["ratio"] < 0.7 * plain[-1]["ratio"]
-    assert all(row["loss"] == pytest.approx(row["cross_entropy"] + 30 * row["ratio"]) for row in shaped)
+    assert all(row["loss"] == pytest.approx(row["cross_entropy"] + 300 * row["ratio"]) for row in shaped)
 
-    ours = load(tmp_path / "30")
+    ours = load(tmp_path / "300")
     stock = transformers.AutoModelForImageTextToText.from_pretrained(smolvlm)
     sample = example(ours, frames=0)
     for theirs in (
-        peft.PeftModel.from_pretrained(stock, tmp_path / "30/final"),
-        peft.AutoPeftModel.from_pretrained(tmp_path / "30/final"),
+        peft.PeftModel.from_pretrained(stock, tmp_path / "300/final"),
+        peft.AutoPeftModel.from_pretrained(tmp_path / "300/final"),
     ):
         torch.testing.assert_close(
             theirs(input_ids=sample.ids[None]).logits[0, :-1][sample.answer[1:]], logits(ours, sample)
@@ -240,7 +241,7 @@ def test_wrong_layers_and_probes_are_refused_before_anything_is_written(smolvlm,
 
 
 @pytest.fixture(scope="module")
-def two_ranks(smolvlm, dinov2, probed, uneven, tmp_path_factory):
+def two_ranks(models, smolvlm, dinov2, vggt, published, probed, uneven, tmp_path_factory):
     """Each case run twice: by one plain process, and by two ranks that accumulate over two micro-batches or more."""
     root = tmp_path_factory.mktemp("zero2")
     shared = dict(model=smolvlm, data=uneven, steps=4, batch_size=4, lr=1e-3, warmup=1, workers=0, save_every=2)
@@ -251,6 +252,11 @@ def two_ranks(smolvlm, dinov2, probed, uneven, tmp_path_factory):
     for case, (name, flags) in list(cases.items()):
         cases[case + "-gradient"] = name, flags | dict(steps=1, save_every=1, batch_size=8)
         cases[case + "-bf16"] = name, flags | dict(dtype="bfloat16")
+    # One sample per rank and step, so a rank meets a text-only sample, and a skipped one, while the other has images.
+    broken = write_rows(root / "broken.jsonl", [conversation("Hi", "no"), conversation("<image>", "no")])
+    mixed = dict(model=models["qwen35"], geometry=vggt, resize="crop:96", batch_size=2, steps=7, max_skipped=0.5)
+    mixed["data"] = [published / "spar.json", published / "hound.json", published / "own.jsonl", broken]
+    cases["mixed"] = "train_fusion", cases["fusion"][1] | mixed
     cases["probe"] = "probe layers", dict(model=smolvlm, data=uneven, threshold=0.1)
     cases["evaluate"] = (
         "evaluate run",
@@ -277,6 +283,31 @@ def test_two_zero2_ranks_end_on_the_weights_of_one_process(two_ranks, case):
     torch.testing.assert_close(zero[zero != 0].sort().values, plain[plain != 0].sort().values, atol=1e-6, rtol=1e-3)
     plain, zero = (log(two_ranks[0] / how / f"{case}-bf16") for how in ("plain", "zero"))
     assert [row["grad_norm"] for row in zero] == pytest.approx([row["grad_norm"] for row in plain], rel=0.03)
+
+
+@needs_deepspeed
+def test_a_rank_with_a_text_only_or_skipped_sample_neither_hangs_nor_drifts(two_ranks):
+    plain, zero = (two_ranks[0] / how / "mixed" for how in ("plain", "zero"))
+    for lone in ("own.jsonl:1", "broken.jsonl:2"):
+        assert any(
+            lone in row["samples"] and any(n[:4] in ("spar", "houn") or n == "own.jsonl:2" for n in row["samples"])
+            for row in log(zero)
+        )
+    torch.testing.assert_close(tensors(zero), tensors(plain), atol=2e-5, rtol=0)
+    assert [row["skipped"] for row in log(zero)] == [row["skipped"] for row in log(plain)]
+
+
+@needs_deepspeed
+def test_one_rank_failing_ends_the_job(smolvlm, data, tmp_path):
+    _, words = arguments(
+        "train_fusion", dict(model=smolvlm, geometry="none", data=data, out=tmp_path / "run", batch_size=2)
+    )
+    (tmp_path / "failing.py").write_text(
+        "import train_fusion\nfrom topofuse import model, ranks\n"
+        "if ranks.RANK == 1:\n    model.Vlm.forward = lambda *_: 1 / 0\ntrain_fusion.main()\n"
+    )
+    done = python(tmp_path / "failing.py", *words, ranks=2, check=False)
+    assert done.returncode != 0 and "ZeroDivisionError" in done.stderr and not (tmp_path / "run/final").exists()
 
 
 @needs_deepspeed

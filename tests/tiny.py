@@ -1,7 +1,11 @@
 """Tiny random-weight instances of the real model and processor classes, saved as model folders."""
 
+import zlib
+
+import numpy as np
 import torch
 import transformers as hf
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from render_scenes import COLORS, RELATIONS, SHAPES
@@ -17,6 +21,19 @@ SMOLVLM_TEMPLATE = (
     "{% set IMAGE = '<image>' %}<|im_start|>{% for m in messages %}{{ m.role | capitalize }}:"
     "{{ '' if m.content[0].type == 'image' else ' ' }}" + PARTS + "{{ '<end_of_utterance>\\n' }}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt else '' }}"
+)
+QWEN_IMAGE = "{% set IMAGE = '<|vision_start|><|image_pad|><|vision_end|>' %}"
+QWEN25_TEMPLATE = QWEN_IMAGE + (
+    "{{ '<|im_start|>system\\nYou are a helpful assistant.<|im_end|>\\n' if messages[0].role != 'system' else '' }}"
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}" + PARTS + "{{ '<|im_end|>\\n' }}{% endfor %}"
+    "{{ '<|im_start|>assistant\\n' if add_generation_prompt else '' }}"
+)
+# It thinks unless told not to, trims each message, and gives only a final answer the empty think block.
+QWEN35_TEMPLATE = QWEN_IMAGE + (
+    "{% set EMPTY = '<think>\\n\\n</think>\\n\\n' %}{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}"
+    "{{ EMPTY if loop.last and m.role == 'assistant' else '' }}{% filter trim %}" + PARTS + "{% endfilter %}"
+    "{{ '<|im_end|>\\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}"
+    "{{ EMPTY if enable_thinking is false else '<think>\\n' }}{% endif %}"
 )
 
 
@@ -57,14 +74,57 @@ def smolvlm():
     return config, hf.Idefics3Processor(images, words, image_seq_len=64, chat_template=SMOLVLM_TEMPLATE)
 
 
-FAMILIES = {"smolvlm": smolvlm}
+def qwen_parts(extra=()):
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
+    words = tokenizer([*special, "<|video_pad|>", *extra], pad_token="<|endoftext|>", eos_token="<|im_end|>")
+    ids = dict(vision_start_token_id=3, vision_end_token_id=4, image_token_id=5, video_token_id=6)
+    return words, ids, TEXT | dict(vocab_size=len(words), bos_token_id=0, eos_token_id=0 if extra else 2)
+
+
+def qwen25():
+    words, ids, text = qwen_parts()
+    config = hf.Qwen2_5_VLConfig(
+        text_config=text | dict(rope_parameters=dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 3, 3])),
+        vision_config=dict(
+            hidden_size=16, intermediate_size=32, depth=4, num_heads=2, out_hidden_size=32, window_size=56,
+            fullatt_block_indexes=[1], tokens_per_second=2,
+        ),
+        tie_word_embeddings=False, **ids,
+    )  # fmt: skip
+    images = hf.Qwen2VLImageProcessor(size={"shortest_edge": 3136, "longest_edge": 12845056})
+    return config, hf.Qwen2_5_VLProcessor(images, words, hf.Qwen2VLVideoProcessor(), chat_template=QWEN25_TEMPLATE)
+
+
+def qwen35():
+    words, ids, text = qwen_parts(["<think>", "</think>"])
+    rope = dict(
+        rope_type="default", rope_theta=1e4, mrope_section=[2, 1, 1], mrope_interleaved=True, partial_rotary_factor=0.25
+    )
+    config = hf.Qwen3_5Config(
+        text_config=text | dict(
+            head_dim=32, linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=8,
+            linear_value_head_dim=8, rope_parameters=rope,
+        ),
+        vision_config=dict(
+            hidden_size=16, intermediate_size=32, depth=4, num_heads=2, out_hidden_size=32, num_position_embeddings=16
+        ),
+        tie_word_embeddings=True, **ids,
+    )  # fmt: skip
+    images = hf.Qwen2VLImageProcessor(
+        size={"shortest_edge": 4096, "longest_edge": 16777216}, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3
+    )
+    return config, hf.Qwen3VLProcessor(images, words, hf.Qwen3VLVideoProcessor(), chat_template=QWEN35_TEMPLATE)
+
+
+FAMILIES = {"smolvlm": smolvlm, "qwen25": qwen25, "qwen35": qwen35}
 
 
 def save_vlm(family, folder, seed=0):
     torch.manual_seed(seed)
     config, processor = FAMILIES[family]()
     model = hf.AutoModelForImageTextToText.from_config(config)
-    model.lm_head.weight.data *= 5  # LoRA leaves the head frozen, and it needs room to be confident
+    if not config.tie_word_embeddings:
+        model.lm_head.weight.data *= 5  # LoRA leaves the head frozen, and it needs room to be confident
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
@@ -74,4 +134,51 @@ def save_dinov2(folder):
     torch.manual_seed(0)
     config = hf.Dinov2Config(hidden_size=12, num_hidden_layers=4, num_attention_heads=2, patch_size=14, image_size=56)
     hf.Dinov2Model(config).save_pretrained(folder)
+    return folder
+
+
+def vggt_shapes(width=64, head=32, mlp=256, stem=2, depth=4, side=5):
+    """The published checkpoint's aggregator keys, at any size."""
+    block = {f"norm{i}.{part}": (width,) for i in (1, 2) for part in ("weight", "bias")}
+    block |= {"ls1.gamma": (width,), "ls2.gamma": (width,)}
+    linears = {
+        "attn.qkv": (3 * width, width),
+        "attn.proj": (width, width),
+        "mlp.fc1": (mlp, width),
+        "mlp.fc2": (width, mlp),
+    }
+    for name, shape in linears.items():
+        block |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    rotary = block | {f"attn.{x}_norm.{part}": (head,) for x in "qk" for part in ("weight", "bias")}
+    stem_shapes = {
+        "cls_token": (1, 1, width), "pos_embed": (1, 1 + side**2, width), "register_tokens": (1, 4, width),
+        "mask_token": (1, width), "patch_embed.proj.weight": (width, 3, 14, 14), "patch_embed.proj.bias": (width,),
+        "norm.weight": (width,), "norm.bias": (width,),
+    } | {f"blocks.{i}.{name}": shape for i in range(stem) for name, shape in block.items()}  # fmt: skip
+    shapes = {"camera_token": (1, 2, 1, width), "register_token": (1, 2, 4, width)}
+    shapes |= {f"patch_embed.{name}": shape for name, shape in stem_shapes.items()}
+    shapes |= {
+        f"{kind}_blocks.{i}.{name}": s
+        for kind in ("frame", "global")
+        for i in range(depth)
+        for name, s in rotary.items()
+    }
+    return {f"aggregator.{name}": shape for name, shape in shapes.items()}
+
+
+def seeded(name):
+    return np.random.RandomState(zlib.crc32(name.encode()))
+
+
+def save_vggt(folder, **sizes):
+    """Weights by the rule that the recorded outputs in tests/data were made with."""
+    tensors = {"camera_head.trunk.weight": torch.zeros(2)}
+    for key, shape in vggt_shapes(**sizes).items():
+        z = seeded(key).standard_normal(shape)
+        if key.endswith(".weight"):
+            z = 1 + 0.1 * z if z.ndim == 1 else z / np.sqrt(np.prod(shape[1:]))
+        else:
+            z = 0.3 + 0.05 * z if key.endswith(".gamma") else 0.05 * z if key.endswith(".bias") else 0.5 * z
+        tensors[key] = torch.from_numpy(z.astype(np.float32))
+    save_file(tensors, folder / "model.safetensors")
     return folder

@@ -62,6 +62,13 @@ def layers(text: str) -> list[int]:
     return sorted(chosen)
 
 
+def layer_pair(text: str) -> tuple[int, int]:
+    """A flag type: GEOMETRY:DECODER, where decoder layer -1 is the input of layer 0."""
+    if not (match := re.fullmatch(r"(\d+):(-1|\d+)", text)):
+        raise argparse.ArgumentTypeError(f"write a pair as 11:0, or as 23:-1 to add before the decoder, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
 def resize(text: str) -> str:
     """A flag type: one of the rules that topofuse.media.Resize implements."""
     match = re.fullmatch(r"native|crop:(\d+)|area:(\d+)-(\d+)", text)
@@ -74,15 +81,18 @@ def resize(text: str) -> str:
     return text
 
 
-def add_model_flags(parser: argparse.ArgumentParser, default_resize: str = "native") -> None:
+def add_model_flags(parser: argparse.ArgumentParser, default_resize: str = "native", clips: bool = True) -> None:
     add = parser.add_argument_group("model").add_argument
-    add("--model", required=True, help="hub id, model folder, or a run or checkpoint folder of either trainer")
+    add(
+        "--model",
+        default="Qwen/Qwen3.5-4B",
+        help="hub id, model folder, or a run or checkpoint folder of either trainer",
+    )
     add(
         "--resize",
         type=resize,
         help=f"native, crop:WIDTH or area:MIN-MAX (default: the checkpoint's, else {default_resize})",
     )
-    add("--frames", type=number(int, 1), help="most frames per clip, evenly spaced (default: what the data has)")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA where there is one")
     add(
         "--dtype",
@@ -90,7 +100,9 @@ def add_model_flags(parser: argparse.ArgumentParser, default_resize: str = "nati
         default="auto",
         help="auto is bfloat16 on CUDA, else float32",
     )
-    add("--cache-dir", type=Path, help="folder that keeps vision features for later runs (default: memory only)")
+    if clips:
+        add("--frames", type=number(int, 1), help="most frames per clip, evenly spaced (default: what the data has)")
+        add("--cache-dir", type=Path, help="folder that keeps vision features for later runs (default: memory only)")
 
 
 def add_lora_flags(add: Callable[..., object]) -> None:
@@ -114,8 +126,12 @@ def add_training_flags(parser: argparse.ArgumentParser, **recipe: object) -> Non
     add = parser.add_argument_group("running").add_argument
     add("--seed", type=number(int, 0), default=0, help="sets the initial weights, the data order and dropout")
     add("--micro-batch", type=number(int, 1), default=1, help="samples per forward pass on each rank")
-    add("--activation-checkpointing", action="store_true", help="recompute decoder layers to save memory")
-    add("--workers", type=number(int, 0), default=1, help="processes per rank that load samples ahead of the step")
+    add(
+        "--activation-checkpointing",
+        action=argparse.BooleanOptionalAction,
+        help="recompute decoder layers to save memory (default: only for a whole decoder on a GPU)",
+    )
+    add("--workers", type=number(int, 0), default=2, help="processes per rank that load samples ahead of the step")
     add("--keep", type=number(int, 1), default=2, help="newest checkpoints to keep")
     add("--max-tokens", type=number(int, 2), default=12_800, help="longer samples are skipped and counted")
     add("--max-skipped", type=number(float, 0, 1), default=0.25, help="stop once this share of the samples is skipped")

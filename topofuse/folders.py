@@ -9,6 +9,7 @@ import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from topofuse.errors import UserError
 
 FORMAT = 1
 PARTIAL = ".partial-"  # prefix of what is still being written
+DRY_RUN = "dry-run"  # the subfolder that a dry run writes
 LIBRARIES = ("torch", "transformers", "peft", "triton", "deepspeed", "numpy", "pillow", "scikit-learn")
 # These change how a result is reached, not what it is, so a run may resume with other values.
 FREE_FLAGS = {"out", "workers", "cache_dir", "device", "save_every", "keep", "micro_batch", "activation_checkpointing",
@@ -47,10 +49,23 @@ def read_json(path: Path) -> Json:
     return _parse(_read_text(path), path, dict)
 
 
-def read_rows(path: Path) -> list[tuple[str, Json]]:
-    """The objects of a JSON Lines file, each with its place ('file:line') for messages."""
+def read_rows(path: Path) -> list[tuple[int, Json]]:
+    """The objects of a JSON Lines file, each with its line number."""
     lines = enumerate(_read_text(path).split("\n"), 1)
-    return [(f"{path}:{n}", _parse(line, f"{path}:{n}", dict)) for n, line in lines if line.strip()]
+    return [(n, _parse(line, f"{path}:{n}", dict)) for n, line in lines if line.strip()]
+
+
+def read_table(path: Path) -> list[tuple[int, Json]]:
+    """Numbered objects from JSON Lines (.jsonl) or from one JSON array (.json)."""
+    if path.suffix.lower() == ".jsonl":
+        return read_rows(path)
+    if path.suffix.lower() != ".json":
+        raise UserError(f"{path} must end in .json (one array of rows) or .jsonl (one row a line)")
+    rows = list(enumerate(_parse(_read_text(path), path, list), 1))
+    for n, row in rows:
+        if not isinstance(row, dict):
+            raise UserError(f"{path}: row {n} must be a JSON object")
+    return rows
 
 
 def read_log(path: Path) -> list[Json]:
@@ -130,6 +145,18 @@ def versions() -> dict[str, str]:
     return {"topofuse": __version__} | {name: installed[0].version for name, installed in found.items() if installed}
 
 
+def describe(args: argparse.Namespace, folder: Path, unrecorded: Collection[str] = ()) -> Json:
+    """What every output folder records: the format, the flags with their paths relative to it, and the versions."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Path):
+            return relative(value, folder)
+        return vars(value) if is_dataclass(value) else float(value)
+
+    flags = {name: value for name, value in vars(args).items() if name not in ("out", *unrecorded)}
+    return {"format": FORMAT, "flags": json.loads(json.dumps(flags, default=plain)), "versions": versions()}
+
+
 def claim(manifest: str, args: argparse.Namespace, inputs: dict[str, str], unrecorded: Collection[str] = ()) -> Json:
     """Make `args.out` the folder of this run, or check that it already is. Returns the manifest.
 
@@ -137,9 +164,8 @@ def claim(manifest: str, args: argparse.Namespace, inputs: dict[str, str], unrec
     their other flags, so a run still resumes after its folder or its inputs have moved.
     """
     out: Path = args.out
-    given = {name: value for name, value in vars(args).items() if name not in ("out", *unrecorded)}
-    flags = json.loads(json.dumps(given, default=lambda path: relative(path, out)))
-    record = {"format": FORMAT, "flags": flags, "inputs": inputs, "versions": versions()}
+    record = describe(args, out, unrecorded) | {"inputs": inputs}
+    flags = record["flags"]
     if (out / manifest).exists():
         stored = read_stored(out / manifest)
         changes = [f"--{name} holds other content" for name in inputs if stored["inputs"].get(name) != inputs[name]]
@@ -151,7 +177,7 @@ def claim(manifest: str, args: argparse.Namespace, inputs: dict[str, str], unrec
         if changes:
             raise UserError(f"--out {out} holds a different run ({'; '.join(changes)}); choose another folder")
         record = stored
-    elif out.is_file() or any(not entry.name.startswith(".") for entry in out.glob("*")):
+    elif out.is_file() or any(entry.name[0] != "." and entry.name != DRY_RUN for entry in out.glob("*")):
         raise UserError(f"--out {out} exists and holds no {manifest}; choose a new or empty folder")
     else:
         write_json(out / manifest, record)

@@ -9,43 +9,54 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import normalize, pil_to_tensor
 from transformers import AutoModel
 
-from topofuse import folders
+from topofuse import vggt
 from topofuse.errors import UserError
 from topofuse.hub import Weights
+from topofuse.vggt import PATCH
 
-PATCH = 14
+
+def three_depths(depth: int) -> list[int]:
+    """The layers at 50, 75 and 100% of an encoder's depth."""
+    return [max(round(depth * share) - 1, 0) for share in (0.5, 0.75, 1)]
 
 
 class GeometryEncoder:
-    """Knows its sizes at once, and reads its weights in `load`."""
+    """VGGT or DINOv2. Knows its sizes at once, and reads its weights in `load`."""
+
+    depth: int
+    width: int
+    skip: int  # special tokens in front of the patches
 
     def __init__(self, weights: Weights) -> None:
-        self.weights = weights
-        path = weights.folder / "config.json"
-        config = folders.read_json(path) if path.is_file() else {}
-        if config.get("model_type") not in ("dinov2", "dinov2_with_registers") or config["patch_size"] != PATCH:
-            raise UserError(f"--geometry {weights} is not a DINOv2 model with {PATCH}-pixel patches")
-        self.depth: int = config["num_hidden_layers"]
-        self.width: int = config["hidden_size"]
-        self.skip: int = 1 + config.get("num_register_tokens", 0)  # special tokens in front of the patches
+        self.weights, config = weights, weights.config()
         self.model: Any = None
+        self.is_vggt = config.get("model_type") not in ("dinov2", "dinov2_with_registers")
+        if not self.is_vggt and config["patch_size"] == PATCH:
+            self.depth, self.width = config["num_hidden_layers"], config["hidden_size"]
+            self.skip = 1 + config.get("num_register_tokens", 0)
+        elif stored := vggt.aggregator_tensors(weights.tensor_files()):
+            sizes = vggt.read_sizes(weights, stored)
+            self.depth, self.width, self.skip = sizes.depth, 2 * sizes.width, vggt.SPECIAL
+        else:
+            raise UserError(f"--geometry {weights} is neither VGGT nor a DINOv2 model with {PATCH}-pixel patches")
 
-    def default_layers(self) -> list[int]:
-        """At 50, 75 and 100% of the depth."""
-        return [max(round(self.depth * share) - 1, 0) for share in (0.5, 0.75, 1)]
-
-    def load(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.model = self.weights.load(AutoModel, device, dtype)
+    def load(self, device: torch.device, dtype: torch.dtype, last_layer: int) -> None:
+        self.device, self.dtype = device, dtype
+        if self.is_vggt:
+            self.model = vggt.load_vggt(self.weights, device=device, dtype=dtype, last_layer=last_layer)
+        else:
+            self.model = self.weights.load(AutoModel, device, dtype)
 
     @torch.no_grad()
     def __call__(self, frames: Sequence[Image.Image], patches: tuple[int, int], layers: Sequence[int]) -> list[Tensor]:
         """The frames of one sample, stretched to (h, w) patches. One (S, skip + h*w, width) tensor per layer."""
         h, w = patches
-        like = next(self.model.parameters())
         if not frames:
-            return [like.new_empty(0, self.skip + h * w, self.width) for _ in layers]
+            return [torch.empty(0, self.skip + h * w, self.width, device=self.device, dtype=self.dtype) for _ in layers]
         stretched = [pil_to_tensor(frame.resize((w * PATCH, h * PATCH), Image.Resampling.BICUBIC)) for frame in frames]
-        images = torch.stack(stretched).to(like.device) / 255  # (S, 3, H, W)
-        images = normalize(images, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]).to(like.dtype)
+        images = torch.stack(stretched).to(self.device, non_blocking=True) / 255  # (S, 3, H, W)
+        if self.is_vggt:
+            return self.model(images, layers)
+        images = normalize(images, list(vggt.MEAN), list(vggt.STD)).to(self.dtype)
         states = self.model(images, output_hidden_states=True).hidden_states
         return [states[layer + 1] for layer in layers]

@@ -1,6 +1,7 @@
 """Folders of pretrained weights, given by path or by hub id, and how a checkpoint refers to them."""
 
 import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,20 @@ from safetensors import SafetensorError, safe_open
 from topofuse import folders
 from topofuse.errors import UserError
 
-FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.safetensors"]  # never code, never a pickle
+SETTINGS_FILES = [
+    "*.json",
+    "*.txt",
+    "*.jinja",
+    "*.model",
+]  # with *.safetensors, all that is fetched: no code, no pickle
+
+
+def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(f"{hub_id} is not a folder, and the hub did not supply it: {reason}") from error
 
 
 @dataclass(frozen=True)
@@ -30,17 +44,18 @@ class Weights:
             return cls(Path(name))
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)):
             raise UserError(f"{name} is neither a folder nor a hub id of the form owner/name")
-        try:
-            folder = huggingface_hub.snapshot_download(
-                str(name), revision=revision, allow_patterns=FILES, ignore_patterns=["*/*"]
-            )
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().splitlines()[0]
-            raise UserError(f"{name} is not a folder, and the hub did not supply it: {reason}") from error
-        return cls(Path(folder), str(name))
+        return cls(_download(str(name), revision, SETTINGS_FILES), str(name))
+
+    @cached_property
+    def complete(self) -> Path:
+        """The folder with its tensors in it. They are downloaded only now, so that mistakes are refused first."""
+        return _download(self.hub_id, self.folder.name, ["*.safetensors"]) if self.hub_id else self.folder
+
+    def config(self) -> folders.Json:
+        return folders.read_json(self.folder / "config.json") if (self.folder / "config.json").is_file() else {}
 
     def tensor_files(self) -> list[Path]:
-        files = sorted(self.folder.glob("model*.safetensors"))
+        files = sorted(self.complete.glob("model*.safetensors"))
         if not files:
             raise UserError(f"{self} holds no model.safetensors; other weight formats are not read")
         return files
@@ -68,20 +83,24 @@ class Weights:
             f"{seen_from} needs the weights that were in {reference['paths'][-1]}; they are gone or changed"
         )
 
-    def load(self, auto_class: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    def load(self, model_class: Any, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
         """A frozen stock model. transformers would fill a missing tensor at random; here that is an error."""
+        self.tensor_files()
         try:
-            model, report = auto_class.from_pretrained(
-                self.folder, dtype=dtype, device_map=device, attn_implementation="sdpa", use_safetensors=True,
-                trust_remote_code=False, output_loading_info=True,
+            model, report = model_class.from_pretrained(
+                None if "state_dict" in options else self.folder, dtype=dtype, device_map=device,
+                attn_implementation="sdpa", use_safetensors=True, output_loading_info=True,
+                ignore_mismatched_sizes=True, **options,
             )  # fmt: skip
         except SafetensorError as error:
             raise UserError(f"the weights in {self} are damaged: {error}") from error
         check_keys(self, report["missing_keys"], report["unexpected_keys"])
+        for key, found, expected in report["mismatched_keys"]:
+            raise UserError(f"{self}: {key} is {tuple(found)}, and should be {tuple(expected)}")
         return model.requires_grad_(False).eval()
 
 
-def check_keys(where: object, missing: Any, unexpected: Any) -> None:
+def check_keys(where: object, missing: Collection[str], unexpected: Collection[str]) -> None:
     problems = [
         f"{kind} tensors {', '.join(sorted(keys)[:5])}" + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
         for kind, keys in (("missing", missing), ("unexpected", unexpected))
@@ -104,8 +123,45 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
         return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
 
 
-def check_tensors(where: object, found: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> None:
-    check_keys(where, expected.keys() - found.keys(), found.keys() - expected.keys())
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor that has not been read yet."""
+
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+
+
+def read_indexed(stored: Mapping[str, StoredTensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    for path in dict.fromkeys(tensor.file for tensor in stored.values()):
+        with open_tensors(path) as file:
+            yield from ((name, file.get_tensor(tensor.key)) for name, tensor in stored.items() if tensor.file == path)
+
+
+def index_tensors(files: Sequence[Path], rename: Callable[[str], str | None]) -> dict[str, StoredTensor]:
+    """The tensors to which `rename` gives a name. Two keys may get one name only if they hold the same values."""
+    index: dict[str, StoredTensor] = {}
+    for path in files:
+        with open_tensors(path) as file:
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                if (name := rename(key)) is None:
+                    continue
+                if name in index and not torch.equal(
+                    dict(read_indexed({name: index[name]}))[name], file.get_tensor(key)
+                ):
+                    raise UserError(f"{path}: {key} and {index[name].key} are the same tensor with different values")
+                index[name] = StoredTensor(path, key, tuple(file.get_slice(key).get_shape()))
+    return index
+
+
+def check_tensors(
+    where: object,
+    found: Mapping[str, torch.Tensor | StoredTensor],
+    expected: Mapping[str, torch.Tensor],
+    prefix: str = "",
+) -> None:
+    missing, unexpected = expected.keys() - found.keys(), found.keys() - expected.keys()
+    check_keys(where, [prefix + key for key in missing], [prefix + key for key in unexpected])
     for key, tensor in expected.items():
-        if found[key].shape != tensor.shape:
-            raise UserError(f"{where}: {key} is {tuple(found[key].shape)}, and should be {tuple(tensor.shape)}")
+        if tuple(found[key].shape) != tuple(tensor.shape):
+            raise UserError(f"{where}: {prefix}{key} is {tuple(found[key].shape)}, and should be {tuple(tensor.shape)}")

@@ -1,12 +1,14 @@
 """Images, frame folders and videos as lists of upright RGB frames, and the resize that comes before any encoder."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from topofuse.errors import UserError
 
@@ -28,13 +30,19 @@ def frame_files(folder: Path) -> list[Path]:
     )
 
 
-def open_image(path: Path) -> Image.Image:
-    """The decoded file, upright, in its own colour mode."""
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
-            return ImageOps.exif_transpose(image)
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+            yield image
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"cannot read the image {path}: {error}") from error
+
+
+def open_image(path: Path) -> Image.Image:
+    """The decoded file, upright, in its own colour mode."""
+    with _opened(path) as image:
+        return ImageOps.exif_transpose(image)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -45,20 +53,53 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def load_frames(path: str | Path, count: int | None) -> list[Image.Image]:
-    """An image, a frame folder or a video as up to `count` evenly spaced, upright RGB frames."""
-    path = Path(path)
-    if count is not None and count < 1:
-        raise UserError(f"count must be at least 1, not {count}")
+class Frames(Protocol):
+    """Something to pick frames from, before any is decoded."""
+
+    rate: float  # frames a second
+
+    def __len__(self) -> int: ...
+
+    def size(self) -> tuple[int, int]:
+        """(width, height) of the first frame, upright."""
+
+    def read(self, indices: Sequence[int]) -> list[Image.Image]:
+        """The frames at these ascending indices, as upright RGB."""
+
+
+@dataclass
+class Stills:
+    files: list[Path]
+    rate: float = 1.0
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def size(self) -> tuple[int, int]:
+        with _opened(self.files[0]) as image:
+            sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return (image.height, image.width) if sideways else image.size
+
+    def read(self, indices: Sequence[int]) -> list[Image.Image]:
+        return [to_rgb(open_image(self.files[index])) for index in indices]
+
+
+def open_frames(path: Path) -> Frames:
     if not path.exists():
         raise UserError(f"{path} does not exist")
-    if not path.is_dir() and path.suffix.lower() not in IMAGE_SUFFIXES:
-        from topofuse.video import Video
+    if path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES:
+        return Stills(frame_files(path) if path.is_dir() else [path])
+    from topofuse.video import open_video
 
-        video = Video(path)
-        return video.read(spaced(len(video), count))
-    files = frame_files(path) if path.is_dir() else [path]
-    return [to_rgb(open_image(files[index])) for index in spaced(len(files), count)]
+    return open_video(path)
+
+
+def load_frames(path: str | Path, count: int | None) -> list[Image.Image]:
+    """An image, a frame folder or a video as up to `count` evenly spaced, upright RGB frames. None means all."""
+    if count is not None and count < 1:
+        raise UserError(f"count must be at least 1, not {count}")
+    frames = open_frames(Path(path))
+    return frames.read(spaced(len(frames), count))
 
 
 @dataclass(frozen=True)
@@ -80,16 +121,30 @@ class Resize:
         match = re.fullmatch(r"area:(\d+)-(\d+)", self.rule)
         return (int(match[1]), int(match[2])) if match else None
 
+    def _plan(self, size: tuple[int, int]) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+        """The size to scale an image to, and the box to keep of that."""
+        if not self.rule.startswith("crop:"):
+            return size, (0, 0, *size)
+        width = max(int(self.rule.removeprefix("crop:")), self.unit)
+        height = max(round(size[1] * (width / size[0]) / 14) * 14, self.unit, 14)
+        top = max(0, (height - width) // 2)
+        return (width, height), (
+            0,
+            top,
+            width // self.unit * self.unit,
+            top + min(height, width) // self.unit * self.unit,
+        )
+
+    def size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """(width, height) of the view of an image of this size."""
+        _, (_, top, right, bottom) = self._plan(size)
+        return right, bottom - top
+
     def __call__(
         self, images: Sequence[Image.Image], resample: Image.Resampling = Image.Resampling.BICUBIC
     ) -> list[Image.Image]:
-        images = [image if image.size == images[0].size else image.resize(images[0].size, resample) for image in images]
-        if not images or not self.rule.startswith("crop:"):
-            return images
-        width = int(self.rule.removeprefix("crop:"))
-        height = max(round(images[0].height * width / images[0].width / 14) * 14, self.unit, 14)
-        top = max(0, (height - width) // 2)
-        right, bottom = (max(side // self.unit, 1) * self.unit for side in (width, min(height, width)))
-        return [
-            image.resize((max(width, right), height), resample).crop((0, top, right, top + bottom)) for image in images
-        ]
+        """Images of other sizes are brought to the first one's."""
+        if not images:
+            return []
+        scaled, box = self._plan(images[0].size)
+        return [image.resize(scaled, resample).crop(box) for image in images]

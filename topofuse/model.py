@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from topofuse import folders, hub, samples
+from topofuse import folders, hub, released, samples
 from topofuse.errors import UserError
 from topofuse.fusion import Fusion, FusionConfig, Patches
 from topofuse.geometry import GeometryEncoder
@@ -55,7 +55,10 @@ class Vlm(nn.Module):
         transformers.logging.disable_progress_bar()
         self.source, self.backbone = source, source.backbone
         self.device, self.dtype = device, getattr(torch, dtype)
-        self.stock: Any = source.weights.load(transformers.AutoModelForImageTextToText, device, self.dtype)
+        if released.settings(source.weights):
+            self.stock: Any = released.load_stock(source.weights, device, self.dtype)
+        else:
+            self.stock = source.weights.load(transformers.AutoModelForImageTextToText, device, self.dtype)
         self.decoder: Any = self.stock.get_submodule(self.backbone.decoder_path)
         self.vision = VisionCache(self.backbone, self.stock, cache_dir)
         self.lora: Any = None  # the PeftModel of the newest adapter; it changes `stock` in place
@@ -66,9 +69,13 @@ class Vlm(nn.Module):
 
         for folder in source.adapters:
             self._load_adapter(folder)
-        if source.geometry and source.fusion and source.fusion_file:
-            fusion, tensors = self.add_fusion(source.geometry, source.fusion), hub.read_tensors(source.fusion_file)
-            hub.check_tensors(source.fusion_file, tensors, fusion.state_dict())
+        if source.geometry and source.fusion:
+            fusion = self.add_fusion(source.geometry, source.fusion)
+            if source.fusion_file:
+                tensors = hub.read_tensors(source.fusion_file)
+                hub.check_tensors(source.fusion_file, tensors, fusion.state_dict())
+            else:
+                tensors = released.fusion_state(source.weights, fusion)
             fusion.load_state_dict(tensors)
         self.requires_grad_(False).eval()
 
@@ -97,6 +104,7 @@ class Vlm(nn.Module):
 
     def add_lora(self, layers: Sequence[int], rank: int, alpha: float, dropout: float) -> list[str]:
         """Trainable adapters on the attention projections of these layers. Returns the adapted modules."""
+        self.backbone.check_layers("--lora-layers", layers)
         prefix = f"{self.backbone.decoder_path}.layers"
         targets = [f"{prefix}.{layer}.{name}" for layer in layers for name in self.backbone.lora_targets(layer)]
         self._merge_adapter()
@@ -113,13 +121,15 @@ class Vlm(nn.Module):
         self.decoder_trains = True
 
     def add_fusion(self, geometry: GeometryEncoder, config: FusionConfig) -> Fusion:
-        geometry.load(self.device, self.dtype)
+        geometry.load(self.device, self.dtype, max(layer for layer, _ in config.pairs))
         self.geometry = geometry
         self.fusion = Fusion(config, geometry.width, self.backbone.width).to(self.device, self.dtype)
         return self.fusion
 
-    def start_training(self, activation_checkpointing: bool) -> list[nn.Parameter]:
+    def start_training(self, activation_checkpointing: bool | None) -> list[nn.Parameter]:
         """Turn dropout on in the decoder, and return the parameters that train."""
+        if activation_checkpointing is None:
+            activation_checkpointing = self.decoder_trains and self.device.type == "cuda"
         if activation_checkpointing:
             renamed = hasattr(self.decoder, "activation_checkpointing_enable")  # after transformers 5.17
             enable = getattr(self.decoder, f"{'activation' if renamed else 'gradient'}_checkpointing_enable")

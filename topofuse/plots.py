@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from PIL.Image import Image
+from torch import Tensor
 
 from topofuse import folders
 
@@ -46,6 +48,37 @@ def layer_curves(report: folders.Json, path: Path) -> None:
         axes.set(title=title, xlabel="decoder layer")
         axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    save(figure, path)
+
+
+def contact_sheet(entries: Sequence[tuple[str, Sequence[Image]]], columns: int, path: Path) -> None:
+    """One row for each (caption, frames)."""
+    heights = [2.5 if frames else 0.7 for _, frames in entries]
+    figure = Figure((13, sum(heights)), layout="constrained")
+    panels = figure.subfigures(len(entries), 1, squeeze=False, height_ratios=heights)[:, 0]
+    for panel, (caption, frames) in zip(panels, entries, strict=True):
+        panel.suptitle(caption, x=0.005, ha="left", fontsize=9, parse_math=False)
+        for index, axes in enumerate(panel.subplots(1, columns, squeeze=False)[0] if frames else []):
+            axes.set_axis_off()
+            if index < len(frames):
+                axes.imshow(frames[index])
+    save(figure, path)
+
+
+def similarity_maps(view: Image, region: np.ndarray, maps: dict[str, dict[int, Tensor]], path: Path) -> None:
+    """The image with its region on top, then a row for each depth with the encoders side by side."""
+    figure = Figure((8, 1 + 4 * min(3.4 * view.height / view.width, 4)), layout="constrained")
+    grid = figure.add_gridspec(4, len(maps))
+    figure.add_subplot(grid[0, :]).imshow(view)
+    for column, (encoder, layers) in enumerate(maps.items()):
+        for row, (layer, values) in enumerate(layers.items(), 1):
+            axes = figure.add_subplot(grid[row, column])
+            figure.colorbar(axes.imshow(values.numpy(), "viridis", extent=(0, view.width, view.height, 0)), shrink=0.8)
+            axes.set_title(f"{encoder}, layer {layer}", fontsize=10)
+    for axes in figure.axes:
+        if axes.images:
+            axes.contour(region, [0.5], colors="red", linewidths=1.2)
+            axes.set_axis_off()
     save(figure, path)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from PIL.Image import Image
@@ -36,7 +37,7 @@ class Sample:
 
 
 def _check_plain(backbone: Backbone, text: str) -> None:
-    for token in (_SLOT, *backbone.tokenizer.get_added_vocab()):
+    for token in (_SLOT, IMAGE, *backbone.tokenizer.get_added_vocab()):
         if token in text and token.strip():
             raise UserError(f"the text {text[:60]!r} contains the special token {token}")
 
@@ -57,6 +58,7 @@ def _render(backbone: Backbone, turns: Sequence[Turn]) -> str:
     )  # fmt: skip
 
 
+@lru_cache(maxsize=4)
 def answer_frame(backbone: Backbone) -> tuple[str, str]:
     """What the template puts between the generation prompt and an answer, and after the answer."""
     prompt, whole = _render(backbone, [("?", None)]), _render(backbone, [("?", _SLOT)])
@@ -66,8 +68,11 @@ def answer_frame(backbone: Backbone) -> tuple[str, str]:
     return lead, closing
 
 
-def tokenize(backbone: Backbone, turns: Sequence[Turn], grid: Grid) -> tuple[Tensor, Tensor]:
+def tokenize(backbone: Backbone, turns: Sequence[Turn], images: int, grid: Grid) -> tuple[Tensor, Tensor]:
     """Ids (T,), and which of them are answers. Turn by turn, so each answer follows the prompt that inference uses."""
+    marked = sum(question.count(IMAGE) for question, _ in turns)
+    if marked != images:
+        raise UserError(f"the text has {marked} {IMAGE} placeholders for {images} images")
     lead, closing = answer_frame(backbone)
     ids: list[int] = []
     answers: list[bool] = []
@@ -88,12 +93,9 @@ def tokenize(backbone: Backbone, turns: Sequence[Turn], grid: Grid) -> tuple[Ten
 
 def conversation(backbone: Backbone, turns: Sequence[Turn], images: Sequence[Image]) -> Sample:
     """User turns hold one IMAGE for each of `images`."""
-    marked = sum(question.count(IMAGE) for question, _ in turns)
-    if marked != len(images):
-        raise UserError(f"the text has {marked} {IMAGE} placeholders for {len(images)} images")
     frames = backbone.resize(images)
     grid = backbone.grid(frames[0].size) if frames else (1, 1)
-    ids, answer = tokenize(backbone, turns, grid)
+    ids, answer = tokenize(backbone, turns, len(frames), grid)
     visual = ids == backbone.config.image_token_id
     if visual.sum() != len(frames) * grid[0] * grid[1]:  # masked_scatter_add relies on this
         raise UserError(

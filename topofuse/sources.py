@@ -6,7 +6,7 @@ A saved folder is stock weights, then LoRA adapters in order, then fusion; its t
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from topofuse import folders
+from topofuse import folders, released
 from topofuse.backbones import Backbone, open_backbone
 from topofuse.errors import UserError
 from topofuse.fusion import FusionConfig
@@ -22,12 +22,17 @@ ADAPTER_FILE = "adapter_model.safetensors"
 class Source:
     backbone: Backbone
     weights: Weights
-    origin: str  # digest of the stock model that all this was tuned from
+    tuned_from: str | None = None
     tuned_weights: bool = False  # `weights` came out of a run, so what is trained on them must carry them along
     adapters: list[Path] = field(default_factory=list)
     geometry: GeometryEncoder | None = None
     fusion: FusionConfig | None = None
-    fusion_file: Path | None = None
+    fusion_file: Path | None = None  # None for mergers that are among `weights`, in SpatialStack's own layout
+
+    @property
+    def origin(self) -> str:
+        """The digest of the pretrained model that all this was tuned from."""
+        return self.tuned_from or self.weights.digest
 
     def digest(self) -> str:
         files = [folder / ADAPTER_FILE for folder in self.adapters] + ([self.fusion_file] if self.fusion_file else [])
@@ -39,7 +44,8 @@ def checkpoints(run: Path) -> list[Path]:
     return sorted((run / "checkpoints").glob("step-*"))
 
 
-def open_source(name: str, resize: str | None, default_resize: str = "native") -> Source:
+def open_source(name: str, resize: str | None, default_resize: str = "native", backbone_only: bool = False) -> Source:
+    """`backbone_only` leaves out the fusion, and then needs no tensor file of a pretrained model."""
     found = Weights.find(name)
     folder = found.folder
     if (folder / "run.json").exists():
@@ -48,18 +54,23 @@ def open_source(name: str, resize: str | None, default_resize: str = "native") -
             raise UserError(f"--model {name} is a run that has not finished; run its command again{hint}")
         folder = folder / "final"
     if not (folder / MANIFEST).exists():
-        if (folder / ADAPTER_FILE).exists() or (folder / FUSION_FILE).exists():
+        if (folder / "adapter_config.json").exists() or (folder / FUSION_FILE).exists() or folder != found.folder:
             raise UserError(f"--model {folder} has tuned weights but no {MANIFEST} to say what they belong to")
-        weights = found if folder == found.folder else Weights(folder)
-        return Source(open_backbone(weights, resize or default_resize), weights, weights.digest)
+        settings = released.settings(found)
+        default_resize = released.evaluation_resize(settings) if settings else default_resize
+        source = Source(open_backbone(found, resize or default_resize), found)
+        if settings and not backbone_only:
+            source.geometry, source.fusion = released.plan_fusion(found, settings)
+        return source
 
+    folder = found.complete / folder.relative_to(found.folder)
     stored = folders.read_stored(folder / MANIFEST)
     try:
         weights = Weights.follow(stored["weights"], folder)
         adapters = [folder / path for path in stored["adapters"]]
         backbone = open_backbone(weights, resize or stored["resize"])
         source = Source(backbone, weights, stored["origin"], stored["tuned_weights"], adapters)
-        if fusion := stored["fusion"]:
+        if (fusion := stored["fusion"]) and not backbone_only:
             source.geometry = GeometryEncoder(Weights.follow(fusion["geometry"], folder))
             source.fusion = FusionConfig([(g, d) for g, d in fusion["pairs"]], fusion["merge"], fusion["width"])
             source.fusion_file = folder / FUSION_FILE

@@ -91,7 +91,8 @@ def read(root: Path, split: str) -> list[Question]:
         path = root / f"{name}.jsonl"
         if not path.is_file():
             raise UserError(f"--data {root} has no {path.name}; give a folder that render_scenes.py has finished")
-        for where, row in folders.read_rows(path):
+        for line, row in folders.read_rows(path):
+            where = f"{path}:{line}"
             question = _question(root, name, where, row)
             if question.id in questions:
                 raise UserError(f"{where}: the id {question.id!r} is used twice")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import av
@@ -14,6 +15,7 @@ class Video:
     def __init__(self, path: Path) -> None:
         """Count the frames by walking the packets, which decodes nothing."""
         self.path = path
+        self._size: tuple[int, int] | None = None
         with self._open() as (container, stream):
             self.rate = float(stream.average_rate or stream.guessed_rate or 1)
             self.length = sum(1 for packet in container.demux(stream) if packet.size and not packet.is_discard)
@@ -22,6 +24,10 @@ class Video:
 
     def __len__(self) -> int:
         return self.length
+
+    def size(self) -> tuple[int, int]:
+        self._size = self._size or self.read([0])[0].size
+        return self._size
 
     @contextmanager
     def _open(self) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
@@ -43,3 +49,14 @@ class Video:
                 if len(frames) == len(wanted):
                     return frames
         raise UserError(f"the video {self.path} is damaged: it lists {self.length} frames, and not all of them decode")
+
+
+@lru_cache(maxsize=4096)
+def _open_version(path: Path, size: int, modified: int) -> Video:
+    return Video(path)
+
+
+def open_video(path: Path) -> Video:
+    """Many rows name one video, and its frames are counted once."""
+    status = path.stat()
+    return _open_version(path.resolve(), status.st_size, status.st_mtime_ns)

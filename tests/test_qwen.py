@@ -1,0 +1,122 @@
+"""The Qwen backbones from training to generation, the ablation flags, and the papers' full sizes."""
+
+import json
+
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file
+
+from helpers import example, load, logits, python, rows, script
+from topofuse import runs
+from topofuse.errors import UserError
+from topofuse.fusion import FusionConfig, Merger
+
+
+def qwen25(width, mlp, layers, heads, kv_heads, vocabulary, tied):
+    text = dict(
+        hidden_size=width, intermediate_size=mlp, num_hidden_layers=layers, num_attention_heads=heads,
+        num_key_value_heads=kv_heads, vocab_size=vocabulary, rms_norm_eps=1e-6,
+        rope_parameters=dict(rope_type="default", rope_theta=1e6, mrope_section=[16, 24, 24]),
+    )  # fmt: skip
+    vision = dict(
+        depth=32, hidden_size=1280, intermediate_size=3420, num_heads=16, out_hidden_size=width, tokens_per_second=2
+    )
+    return hf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=tied)
+
+
+def qwen35():
+    rope = dict(
+        rope_type="default",
+        rope_theta=1e7,
+        mrope_section=[11, 11, 10],
+        mrope_interleaved=True,
+        partial_rotary_factor=0.25,
+    )
+    text = dict(
+        hidden_size=2560, intermediate_size=9216, num_hidden_layers=32, num_attention_heads=16, num_key_value_heads=4,
+        head_dim=256, vocab_size=248320, linear_num_key_heads=16, linear_num_value_heads=32, linear_key_head_dim=128,
+        linear_value_head_dim=128, rope_parameters=rope,
+    )  # fmt: skip
+    vision = dict(
+        depth=24,
+        hidden_size=1024,
+        intermediate_size=4096,
+        num_heads=16,
+        out_hidden_size=2560,
+        num_position_embeddings=2304,
+    )
+    return hf.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=True)
+
+
+def count(module):
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def test_full_size_parameter_counts():
+    with torch.device("meta"):
+        build = hf.AutoModelForImageTextToText.from_config
+        assert count(build(qwen25(2048, 11008, 36, 16, 2, 151936, True))) == 3_754_622_976
+        assert count(build(qwen25(3584, 18944, 28, 28, 4, 152064, False))) == 8_292_166_656
+        model = build(qwen35())
+        assert (count(model), count(model.model.visual)) == (4_539_265_536, 333_514_240)
+        assert count(Merger(FusionConfig([(11, 0)]), 2048, 2560)) == 44_048_896
+
+
+def test_train_save_load_in_a_new_process_and_generate(models, vggt, published, data, tmp_path, monkeypatch):
+    trained, finish = [], runs.Run.finish
+    monkeypatch.setattr(runs.Run, "finish", lambda run, model: trained.append(model) or finish(run, model))
+    flags = dict(geometry=vggt, merger_width=16, resize="crop:140", steps=4, batch_size=6, micro_batch=3, lr=1e-2)
+    flags |= dict(
+        data=[published / name for name in ("spar.json", "hound.json", "own.jsonl")], activation_checkpointing=True
+    )
+    outs = []
+    for family in ("qwen25", "qwen35"):
+        for lora in (False, True):
+            outs.append(
+                script("train_fusion", model=models[family], lora=lora, out=tmp_path / f"{family}-{lora}", **flags)
+            )
+            losses = [row["loss"] for row in rows(outs[-1] / "metrics.jsonl")]
+            assert losses[-1] < losses[0]
+    code = (
+        "import sys, torch, helpers as h; models = [h.load(path) for path in sys.argv[2:]];"
+        "torch.save([(h.logits(m), m.generate(h.example(m, answer=None), 5)) for m in models], sys.argv[1])"
+    )
+    python("-c", code, tmp_path / "outputs.pt", *outs)
+    for model, (values, reply) in zip(trained, torch.load(tmp_path / "outputs.pt"), strict=True):
+        assert torch.equal(values, logits(model)) and reply == model.generate(example(model, answer=None), 5)
+
+
+@pytest.mark.parametrize("family, side", [("qwen25", 7), ("qwen35", 6)])
+def test_probing_and_shaping(models, data, tmp_path, family, side):
+    shared = dict(model=models[family], data=data)
+    probed = script("probe layers", threshold=0.05, resize="area:36864-36864", out=tmp_path / "probe", **shared)
+    run = script("train_dirichlet", probe=probed, steps=2, dtype="bfloat16", workers=0, out=tmp_path / "run", **shared)
+    assert all(0 < row["ratio"] < 1 for row in rows(run / "metrics.jsonl"))
+    assert example(load(run), size=(112, 112)).grid == (side, side)
+
+
+@pytest.mark.parametrize("pairs", [["3:-1"], ["0:4", "2:4", "3:5"], None], ids=str)
+def test_ablations(models, vggt, data, tmp_path, pairs):
+    flags = dict(model=models["qwen35"], data=data, steps=2, batch_size=1, frames=1, lr=1e-2, workers=0)
+    script("train_fusion", geometry=vggt if pairs else "none", pairs=pairs, merger_width=8, out=tmp_path, **flags)
+    model = load(tmp_path)
+    assert model.backbone.resize.rule == "crop:518"
+    if not pairs:
+        assert model.fusion is None and not torch.equal(logits(model), logits(load(models["qwen35"], "crop:518")))
+        return
+    assert [
+        f"{g}:{d}" for g, d in json.loads((tmp_path / "final/topofuse.json").read_text())["fusion"]["pairs"]
+    ] == pairs
+    learnt = [
+        bool(value.any())
+        for key, value in load_file(tmp_path / "final/fusion.safetensors").items()
+        if "down.weight" in key
+    ]
+    assert learnt == [pair != "3:5" for pair in pairs]  # after the last layer, no answer token can see a visual one
+
+
+def test_pairs_outside_either_model_are_refused(smolvlm, vggt, data, tmp_path):
+    for pair, message in (("4:0", "has 0-3"), ("1:6", "layers 0-5")):
+        with pytest.raises(UserError, match=message):
+            script("train_fusion", model=smolvlm, geometry=vggt, pairs=[pair], data=data, out=tmp_path)

@@ -1,0 +1,170 @@
+"""A training mix: annotation files in the conversation format and folders of rendered scenes, each with a share.
+
+Reading a mix parses no row. A row is checked when it is used, and then a bad one is skipped by its id.
+"""
+
+import argparse
+import json
+import math
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+
+from topofuse import folders, marks, media, samples, synspat
+from topofuse.backbones import Backbone
+from topofuse.errors import UserError
+from topofuse.samples import IMAGE, Sample, Turn
+
+VIDEO = "<video>"
+SPEAKERS = {"human": "human", "user": "human", "gpt": "gpt", "assistant": "gpt", "system": "system"}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One SOURCE of --data."""
+
+    path: Path
+    root: Path  # media paths in the rows start here
+    share: Fraction
+
+    @classmethod
+    def parse(cls, text: str) -> "Part":
+        """A flag type: PATH[,root=FOLDER][,share=0.6]"""
+        path, *rest = re.split(r",(root|share)=", text)
+        options = dict(zip(rest[::2], rest[1::2], strict=True))
+        share = options.get("share", "1")
+        if not re.fullmatch(r"(\d*\.)?\d+", share) or not 0 < Fraction(share) <= 1:
+            raise argparse.ArgumentTypeError(f"share must be above 0 and at most 1, as in share=0.6; got {text!r}")
+        return cls(Path(path).expanduser(), Path(options.get("root", Path(path).parent)).expanduser(), Fraction(share))
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    id: str  # source:row number. The `id` in a published row may be missing or repeated.
+    source: str
+    root: Path
+    content: str | synspat.Question  # JSON stays text until it is used: every loader worker holds all rows
+
+
+def read(parts: list[Part], seed: int) -> list[Row]:
+    """floor(rows x share) rows of each part, drawn without replacement."""
+    rows: list[Row] = []
+    names = [part.path.resolve().name for part in parts]
+    for index, (part, name) in enumerate(zip(parts, names, strict=True)):
+        name = name if names.count(name) == 1 else f"{name}#{index + 1}"
+        if part.path.is_dir():
+            prefix = f"{name}:" if len(parts) > 1 else ""  # alone, it logs the same ids as train_dirichlet.py
+            found = [Row(prefix + q.id, name, part.path, q) for q in synspat.read(part.path, "train")]
+        elif not part.path.is_file():
+            raise UserError(f"--data {part.path} does not exist; a source is written PATH[,root=FOLDER][,share=0.6]")
+        elif not part.root.is_dir():
+            raise UserError(f"--data {part.path}: the media root {part.root} is not a folder")
+        else:
+            found = [Row(f"{name}:{n}", name, part.root, json.dumps(row)) for n, row in folders.read_table(part.path)]
+        count = math.floor(len(found) * part.share)
+        if not count:
+            raise UserError(f"--data {part.path}: a share of {float(part.share)} of its {len(found)} rows is no row")
+        rows += [found[i] for i in np.sort(np.random.default_rng([seed, index]).permutation(len(found))[:count])]
+    return rows
+
+
+def fingerprint(rows: list[Row]) -> str:
+    questions = [row.content for row in rows if isinstance(row.content, synspat.Question)]
+    texts = [row.content for row in rows if isinstance(row.content, str)]
+    return folders.digest(texts, synspat.fingerprint(questions) if questions else None)
+
+
+def frame_count(length: int, rate: float, args: argparse.Namespace) -> int:
+    """Section C.1: a frame every few seconds, within bounds. Halves round to the even number."""
+    return min(max(round(length / rate / args.frame_interval), args.min_frames), args.frames or 8)
+
+
+def _turns(conversation: Any) -> list[Turn]:
+    try:
+        said = [(SPEAKERS[turn["from"].lower()], turn["value"]) for turn in conversation]
+    except (TypeError, KeyError, AttributeError) as error:
+        raise UserError('\'conversations\' must be a list of {"from": "human" or "gpt", "value": text}') from error
+    if said and said[0][0] != "human":
+        said = said[1:]
+    if not said or [speaker for speaker, _ in said] != ["human", "gpt"] * (len(said) // 2):
+        raise UserError("'conversations' must alternate between human and gpt, and end with gpt")
+    if not all(isinstance(value, str | int | float) and str(value).strip() for _, value in said):
+        raise UserError("a turn's 'value' is empty or not text")
+    return [(str(question), str(answer)) for (_, question), (_, answer) in zip(said[::2], said[1::2], strict=True)]
+
+
+class Example:
+    """A row with its frames chosen and its placeholders expanded, but nothing decoded yet."""
+
+    def __init__(self, row: Row, args: argparse.Namespace) -> None:
+        self.row = row
+        self.marks: list[marks.Mark] = []
+        if isinstance(row.content, synspat.Question):
+            question, self.task = row.content, row.content.kind
+            self.frames = media.open_frames(question.clip.folder)
+            self.indices = media.spaced(len(self.frames), args.frames)
+            self.turns: list[Turn] = [(IMAGE * len(self.indices) + question.text, question.answer)]
+            return
+
+        record = json.loads(row.content)
+        (first, answer), *later = _turns(record.get("conversations"))
+        images, videos = self._paths(record.get("images") or record.get("image")), self._paths(record.get("video"))
+        if len(videos) + bool(images) > 1:
+            raise UserError("a row takes images or one video, not more")
+        if videos:
+            self.frames = media.open_frames(videos[0])
+            self.indices = media.spaced(len(self.frames), frame_count(len(self.frames), self.frames.rate, args))
+            tag, run = VIDEO if VIDEO in first else IMAGE, IMAGE * len(self.indices)
+            first = first.replace(tag, run) if tag in first else run + first
+        else:  # never subsampled or reordered: questions cite the images by number
+            self.frames, self.indices = media.Stills(images), list(range(len(images)))
+        self.turns = [(first.replace(IMAGE + "\n", IMAGE), answer), *later]
+        if any(VIDEO in question for question, _ in self.turns):
+            raise UserError(f"{VIDEO} belongs in the first turn of a row that has a 'video'")
+
+        self.task = str(record.get("question_type") or ("video" if videos else "images" if images else "text"))
+        if record.get("spar_info"):
+            self.task, self.marks = marks.parse(record["spar_info"], len(self.indices))
+
+    def _paths(self, value: Any) -> list[Path]:
+        names = [value] if value and not isinstance(value, list) else value or []
+        if not all(isinstance(name, str) for name in names):
+            raise UserError(f"media paths must be text, not {value!r}")
+        paths = [self.row.root / name.replace("\\", "/") for name in names]
+        if missing := [path for path in paths if not path.exists()]:
+            raise MissingMedia(f"{missing[0]} does not exist")
+        return paths
+
+    def images(self) -> list[Image]:
+        images = self.frames.read(self.indices)
+        for mark in self.marks:
+            marks.paint(images[mark.image], mark)
+        return images
+
+
+class MissingMedia(UserError):
+    pass
+
+
+def load_sample(backbone: Backbone, args: argparse.Namespace, row: Row) -> Sample:
+    example = Example(row, args)
+    return samples.conversation(backbone, example.turns, example.images())
+
+
+def check_sources(rows: list[Row], args: argparse.Namespace) -> None:
+    """Refuse a source if none of its first rows can be used, which is what a wrong media root looks like."""
+    for source in dict.fromkeys(row.source for row in rows):
+        problems = []
+        for row in [row for row in rows if row.source == source][:20]:
+            try:
+                Example(row, args)
+                break
+            except UserError as error:
+                problems.append(f"{row.id}: {error}")
+        else:
+            raise UserError(f"{problems[0]}. None of the first rows of {source} can be used; check its root=")
