@@ -14,9 +14,10 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from topofuse import cli, folders, plots, ranks, synspat
+from topofuse import cli, decoding, folders, plots, ranks, synspat
+from topofuse.ledger import Ledger
 from topofuse.model import Vlm, settle_dtype
-from topofuse.samples import about_clip
+from topofuse.samples import about_clip, ask_again
 from topofuse.sources import Source, open_source
 from topofuse.synspat import Question
 
@@ -34,7 +35,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--out", type=Path, required=True, help="folder to write")
     add("--split", choices=["train", "val", "all"], default="val", help="`all` suits a folder from another seed")
     add("--limit", type=cli.number(int, 1), help="keep the first N questions (default: all)")
-    add("--max-new-tokens", type=cli.number(int, 1), default=16, help="longest reply")
+    add("--max-new-tokens", type=cli.number(int, 1), help="longest reply (default: 16; 512 for the cogmap baseline)")
     add("--seed", type=cli.number(int, 0), default=0, help="recorded only; greedy decoding draws nothing")
     return parser.parse_args(argv)
 
@@ -42,23 +43,15 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 # --- Answering ---
 
 
-def collect(out: Path, questions: list[Question]) -> dict[str, folders.Json]:
-    """Join the ranks' logs into predictions.jsonl, in the benchmark's order. Returns the rows by id."""
-    parts = sorted(out.glob("predictions.rank*.jsonl"))
-    rows = {row["id"]: row for path in (out / "predictions.jsonl", *parts) for row in folders.read_log(path)}
-    folders.write_rows(out / "predictions.jsonl", [rows[q.id] for q in questions if q.id in rows])
-    for path in parts:
-        path.unlink()
-    return rows
-
-
-def answer(source: Source, questions: list[Question], args: argparse.Namespace, device: torch.device) -> None:
+def answer(
+    source: Source, questions: list[Question], ledger: Ledger, args: argparse.Namespace, device: torch.device
+) -> None:
     model = Vlm(source, device, args.dtype, args.cache_dir)
-    log = args.out / (f"predictions.rank{ranks.RANK}.jsonl" if ranks.RANK else "predictions.jsonl")
-    for question in tqdm(questions, "answering", unit="question", disable=ranks.RANK > 0):
-        sample = about_clip(model.backbone, question.clip.frames(args.frames), question.text)
-        reply = model.generate(sample, args.max_new_tokens)
-        folders.append_row(log, {"id": question.id, "prediction": reply, "score": synspat.score(question, reply)})
+    for clip, asked in tqdm(synspat.by_clip(questions).items(), "answering", unit="clip", disable=ranks.RANK > 0):
+        seen = about_clip(model.backbone, clip.frames(args.frames), "")
+        prompts = [ask_again(model.backbone, seen, question.text) for question in asked]
+        for question, reply in zip(asked, decoding.generate_shared(model, prompts, args.max_new_tokens), strict=True):
+            ledger.append({"id": question.id, "prediction": reply, "score": synspat.score(question, reply)})
 
 
 # --- Scoring ---
@@ -81,19 +74,19 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     questions = everything[: args.limit]
     for question in questions:
         synspat.score(question, "")  # a question that cannot be scored is refused before the model loads
-    source = open_source(args.model, args.resize)
+    source = open_source(args.model, args.resize, args.clips_as)
+    args.max_new_tokens = args.max_new_tokens or synspat.reply_tokens(source.baseline)
     inputs = {"model": source.digest(), "data": synspat.fingerprint(questions)}
-    manifest = ranks.first(lambda: folders.claim("eval.json", args, inputs))
+    manifest = ranks.claim("eval.json", args, inputs)
 
-    done = ranks.first(lambda: collect(args.out, questions))
+    ledger = Ledger(args.out / "predictions.jsonl", [question.id for question in questions])
     scenes = set([*dict.fromkeys(q.clip.scene_id for q in questions)][ranks.RANK :: ranks.WORLD])
-    if todo := [q for q in questions if q.clip.scene_id in scenes and q.id not in done]:
-        answer(source, todo, args, device)
-    ranks.barrier()
+    if todo := [q for q in questions if q.clip.scene_id in scenes and q.id not in ledger.done]:
+        answer(source, todo, ledger, args, device)
+    rows = ledger.collect()
     if ranks.RANK > 0:
         return
 
-    rows = collect(args.out, questions)
     total = accuracy(questions, rows)
     tasks = {
         kind: accuracy([q for q in questions if q.kind == kind], rows) for kind in sorted({q.kind for q in questions})

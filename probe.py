@@ -1,14 +1,13 @@
-"""Find where a VLM keeps the 3D layout of a scene: Section 4 of the topology paper.
+"""Find where a VLM keeps the 3D layout of a scene, and whether it uses it: Sections 3 and 4 of the topology paper.
 
-`layers` pools each object's visual tokens at every decoder layer, fits the directions that encode which object it is,
-and measures how well the vectors mirror the layout before and after those are removed. It reads a folder from
-render_scenes.py and writes report.json, basis.safetensors (for train_dirichlet.py), layers.png and index.html.
+layers          pool each object's tokens at every decoder layer, fit the directions that say which object it is, and
+                measure what the vectors encode before and after those are removed. Its folder feeds train_dirichlet.py.
+steer           push an object's tokens along a position probe's axis, and watch later layers and the answer
+counterfactual  swap the objects' colours, or their places, and count the answers that flip
+compare         put several `layers` folders on one plot, with paired differences
+roi             for a box on an image, map what the geometry encoder and the vision tower find similar to it
 
-`roi` is Figure C of SpatialStack's supplement. For a box on an image, it maps how similar every patch is to the box,
-at three depths of the geometry encoder and of the vision tower.
-
-    python probe.py roi --image room.jpg --box 120 80 260 200 --out out/roi
-    python probe.py layers --model MODEL --data data/synspat --out out/probe
+    python probe.py layers --model Qwen/Qwen2.5-VL-7B-Instruct --data data/synspat --out out/probe
     python probe.py layers --model HuggingFaceTB/SmolVLM-256M-Instruct --data data/small --out out/probe \\
         --basis-rank 9 --threshold 0.15
 
@@ -16,291 +15,534 @@ Axes: C clips, n objects, L layers, T tokens, D the decoder's width.
 """
 
 import argparse
-import math
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.numpy import load_file as load_arrays
+from safetensors.numpy import save_file as save_arrays
 from safetensors.torch import save_file
-from sklearn.linear_model import RidgeCV
-from sklearn.metrics import r2_score
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from scipy.linalg import orthogonal_procrustes
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from topofuse import cli, folders, hub, media, plots, ranks, synspat, topology
+from topofuse import activations, cli, decoding, folders, media, pooling, probe_reports, ranks, samples, stats, synspat
+from topofuse.backbones import overlap
 from topofuse.errors import UserError
+from topofuse.folders import Json
 from topofuse.geometry import GeometryEncoder, three_depths
+from topofuse.hub import Weights
+from topofuse.ledger import Ledger
 from topofuse.model import Vlm, settle_dtype
-from topofuse.sources import Source, open_source
-from topofuse.synspat import Clip
+from topofuse.sources import open_source
+from topofuse.synspat import Clip, Question
+from topofuse.topology import Truth, identity_basis, map_metrics, probe_metrics, remove_basis, ridge
 from topofuse.vggt import VGGT
 
 # --- Settings ---
 
 FOLDS = 5
 LORA_BAND, LOSS_BAND = 9, 5  # layers, as in Appendix H
-VIEWS = ("raw", "spatial")  # before and after the identity basis is removed
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    layers = commands.add_parser("layers", description=__doc__, help="metrics and the identity basis at every layer")
-    cli.add_model_flags(layers)
-    add = layers.add_argument
-    add("--data", type=Path, required=True, help="folder from render_scenes.py")
-    add("--out", type=Path, required=True, help="folder to write")
-    add("--split", choices=["train", "val", "all"], default="all", help="scenes to plot; the report has all three")
-    add("--threshold", type=cli.number(float, 0, 1), default=0.3, help="share of a token that an object must cover")
-    add("--basis-rank", type=cli.number(int, 1), help="identity directions to remove (default: identities - 1)")
-    add("--seed", type=cli.number(int, 0), default=0, help="sets the folds")
 
-    roi = commands.add_parser("roi", description=__doc__, help="what each encoder finds similar to a box on an image")
-    cli.add_model_flags(roi, clips=False)
-    add = roi.add_argument
+    def command(name: str, purpose: str, model: bool = True, scenes: bool = True) -> Callable[..., object]:
+        sub = commands.add_parser(name, description=purpose, help=purpose)
+        sub.add_argument("--out", type=Path, required=True, help="folder to write")
+        if model:
+            cli.add_model_flags(sub, clips=scenes)
+        if scenes:
+            sub.add_argument("--data", type=Path, required=True, help="folder from render_scenes.py")
+            sub.add_argument("--seed", type=cli.number(int, 0), default=0, help="sets the folds and random directions")
+        return sub.add_argument
+
+    add = command("layers", "metrics and the identity basis at every layer")
+    add("--split", choices=["train", "val", "all"], default="all", help="scenes to show; report.json has all three")
+    cli.add_pooling_flags(add)
+    add("--basis", choices=["prototypes", "logistic"], default="prototypes", help="Eq. 5 or Appendix I.2")
+    add("--basis-rank", type=cli.number(int, 1), help="identity directions to remove (default: all, 23 or 9)")
+    add("--rank-sweep", type=cli.number(int, 1), nargs="*", default=[2, 4, 8, 9, 11, 16, 23], help="ranks to try too")
+    add("--probe", type=Path, help="also score with this probe's basis, such as the base model's")
+    add("--activations", type=Path, metavar="PROBE", help="analyse that folder's vectors again; needs no model")
+    add("--show", nargs="*", metavar="SCENE", help="ids of scenes to draw (default: two validation scenes)")
+
+    add = command("steer", "does the model read the probe's direction?")
+    add("--probe", type=Path, required=True, help="folder from `layers` on this model and data")
+    add("--layer", type=cli.number(int, 0), help="push at its input (default: the best position probe, not the last)")
+    add("--axis", choices=["x", "y", "right", "ahead"], default="x", help="of the world, or of the first camera")
+    add(
+        "--alphas",
+        type=cli.number(float, -100, 100),
+        nargs="+",
+        default=[-0.3, -0.15, 0.15, 0.3],
+        help="in scene widths",
+    )
+    add("--scenes", type=cli.number(int, 1), default=5, help="held-out scenes")
+    add("--objects", type=cli.number(int, 1), default=3, help="per scene")
+    add("--trajectory", type=cli.number(int, 0), default=0, help="world axes hold within one trajectory index")
+
+    command("counterfactual", "do answers follow colours or places? Needs render_scenes.py --counterfactuals")
+
+    add = command("compare", "paired differences from the first probe", model=False, scenes=False)
+    add("arms", nargs="+", metavar="PROBE", help="a folder, or NAME=FOLDER,FOLDER,... for the seeds of one arm")
+    add("--split", choices=["train", "val", "all"], default="val", help="tuned models have seen the training scenes")
+    add(
+        "--view",
+        choices=list(probe_reports.VIEWS),
+        default="spatial",
+        help="which basis is removed: none, own, --probe's",
+    )
+    add("--layers", type=cli.layers, help="to average in the table (default: the first probe's loss layers)")
+
+    add = command("roi", "Figure C of SpatialStack's supplement", scenes=False)
     add("--geometry", help=f"VGGT or DINOv2 by hub id or folder (default: a fused model's own, else {VGGT})")
     add("--image", type=Path, required=True, help="an image file")
     add(
         "--box", type=cli.number(int, 0), nargs=4, required=True, metavar=("X1", "Y1", "X2", "Y2"), help="in its pixels"
     )
-    add("--out", type=Path, required=True, help="folder to write")
     return parser.parse_args(argv)
 
 
-# --- One vector per object and layer ---
+# --- layers ---
 
 
-def vectors_file(out: Path, clip: Clip) -> Path:
-    return out / "activations" / f"{folders.digest(clip.scene_id, clip.trajectory)}.safetensors"
+def extract(
+    args: argparse.Namespace, clips: list[Clip], inputs: dict[str, str], device: torch.device
+) -> tuple[Json, Json]:
+    """Store every clip's object vectors, one forward pass each. Returns the manifest, and how they were made."""
+    settings = {name: getattr(args, name) for name in ("pool", "threshold", "frames", "resize", "clips_as")}
+    if args.activations:
+        older = activations.read_report(args.activations)
+        if older["inputs"]["data"] != inputs["data"]:
+            raise UserError(f"--activations {args.activations} was made from other --data")
+        for name, value in settings.items():
+            if value not in (None, "mask", 0.3, older["extraction"][name]):
+                raise UserError(
+                    f"--activations holds vectors made with {name} {older['extraction'][name]}, not {value}"
+                )
+        args.activations, made = activations.stored_in(args.activations, older), older["extraction"]
+        inputs |= {"model": older["inputs"]["model"], "activations": folders.digest(made)}
+    else:
+        source = open_source(args.model, args.resize, args.clips_as)
+        inputs["model"], backbone = source.digest(), source.backbone
+        made = settings | {"resize": backbone.resize.rule, "clips_as": backbone.clips_as, "depth": backbone.depth}
+        made |= {"model": source.weights.hub_id if source.weights.hub_id == args.model else Path(args.model).name}
+        made |= {"origin": source.origin, "tuned": source.tuned_from is not None}
+    if args.probe and any(activations.read_report(args.probe)["extraction"][k] != made[k] for k in ("origin", "pool")):
+        raise UserError(f"--probe {args.probe} was made for another model or pooling")
+    manifest = ranks.claim("probe.json", args, inputs)
+
+    todo = [clip for clip in clips[ranks.RANK :: ranks.WORLD] if not activations.path(args.out, clip).exists()]
+    if todo and not args.activations:
+        model = Vlm(source, device, args.dtype, args.cache_dir)
+        for clip in tqdm(todo, "pooling", unit="clip", disable=ranks.RANK > 0):
+            # No question: it would come after the tokens that are pooled, and attention is causal.
+            sample = pooling.scene_sample(backbone, clip, args.frames, args.pool, args.threshold)
+            activations.write(args.out, clip, *model.pool_objects(sample, range(backbone.depth)))
+    ranks.barrier()
+    return manifest, made
 
 
-@torch.no_grad()
-def extract(source: Source, clips: list[Clip], args: argparse.Namespace, device: torch.device) -> None:
-    """One forward pass per clip. The frames come first and attention is causal, so no question could change them."""
-    todo = [clip for clip in clips[ranks.RANK :: ranks.WORLD] if not vectors_file(args.out, clip).exists()]
-    if not todo:
-        return
-    model = Vlm(source, device, args.dtype, args.cache_dir)
-    for clip in tqdm(todo, "pooling", unit="clip", disable=ranks.RANK > 0):
-        batch = model.collate([topology.scene_sample(model.backbone, clip, args.frames, args.threshold)])
-        _, states = model.states(batch, range(model.backbone.depth))
-        pooled = torch.cat([batch.objects.weights @ state.float() for state in states.values()])  # (L, n, D)
-        with folders.atomic(vectors_file(args.out, clip)) as scratch:
-            clip_id = {"scene_id": clip.scene_id, "trajectory": str(clip.trajectory)}
-            save_file({"pooled": pooled, "valid": batch.objects.valid[0]}, scratch, clip_id)
-
-
-def read_vectors(out: Path, clips: list[Clip], key: str, index: int | slice) -> Tensor:
-    """One slice of every clip's file, padded to the most objects. Only one layer is in memory at a time."""
-    parts = []
-    for clip in clips:
-        with hub.open_tensors(vectors_file(out, clip)) as file:
-            parts.append(file.get_slice(key)[index].clone())
-    return pad_sequence(parts, batch_first=True)
-
-
-@dataclass
-class Truth:
-    """What is known about the clips without the model, apart from `valid`."""
-
-    valid: Tensor  # bool (C, n)
-    identity: Tensor  # (C, n): one number for each name
-    coords: Tensor  # (C, n, 3), in the world
-    floor: Tensor  # (C, n, 2), right of the first camera and ahead of it
-    fold: Tensor  # (C,): training scenes are dealt into FOLDS folds, and validation scenes are -1
-
-
-def gather_truth(clips: list[Clip], args: argparse.Namespace) -> Truth:
-    names = sorted({name for clip in clips for name in clip.names})
-    scenes = sorted({clip.scene_id for clip in clips if clip.split == "train"})
-    fold = dict(zip(scenes, (np.random.default_rng(args.seed).permutation(len(scenes)) % FOLDS).tolist(), strict=True))
-    if shared := [clip.scene_id for clip in clips if clip.split == "val" and clip.scene_id in fold]:
-        raise UserError(f"--data {args.data}: scene {shared[0]} is in both train.jsonl and val.jsonl")
-    return Truth(
-        read_vectors(args.out, clips, "valid", slice(None)),
-        pad_sequence([torch.tensor([names.index(name) for name in clip.names]) for clip in clips], batch_first=True),
-        pad_sequence([torch.tensor(clip.coords) for clip in clips], batch_first=True),
-        pad_sequence(
-            [torch.tensor(synspat.floor_axes(np.array(clip.coords), clip.first_camera())) for clip in clips], True
-        ),
-        torch.tensor([fold.get(clip.scene_id, -1) for clip in clips]),
-    )
-
-
-# --- Identity and position ---
-
-
-def identity_basis(vectors: Tensor, identity: Tensor, rank: int | None) -> Tensor:
-    """Eq. 4-5. Layouts are random, so an identity's mean over scenes keeps what it is and loses where it was.
-
-    (N, D), (N,) -> orthonormal (D, k): the leading directions of the centred means.
-    """
-    prototypes = torch.stack([vectors[identity == name].double().mean(0) for name in identity.unique()])  # (K, D)
-    directions = torch.linalg.svd(prototypes - prototypes.mean(0), full_matrices=False).Vh
-    return directions[: min(len(prototypes) - 1, rank or len(prototypes))].T.float().contiguous()
-
-
-def predict_position(known: Tensor, known_floor: Tensor, unknown: Tensor) -> Tensor:
-    """A ridge probe fitted across scenes. Its penalty is tuned, as layers differ a thousandfold in scale."""
-    ridge = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-1, 6, 15))).fit(known.double(), known_floor)
-    return torch.from_numpy(ridge.predict(unknown.double()))
-
-
-def score_layer(pooled: Tensor, truth: Truth, rank: int | None) -> dict[str, dict[str, Tensor]]:
-    """For each view, every clip's metrics (C,) and predicted positions (C, n, 2), from object vectors (C, n, D).
+def score_layer(
+    pooled: Tensor, truth: Truth, fold: Tensor, bases: Callable[[Tensor], dict[str, Tensor | None]]
+) -> dict[str, dict[str, Tensor]]:
+    """Each metric's (C, 2) tally from vectors (C, n, D), under each basis that `bases` fits on the objects it is given.
 
     No clip is scored with a basis or probe that has seen its scene: those come from the training scenes of the other
-    folds. On its own scenes a basis also removes position, which it has mistaken for identity.
+    folds. Validation scenes are fold -1. On its own scenes a basis also removes position, mistaking it for identity.
     """
-    unknown = torch.full((len(pooled),), torch.nan)
-    scores = {
-        view: {name: unknown.clone() for name in plots.LATENT_METRICS if name != "position_r2"}
-        | {"position": torch.full_like(truth.floor, torch.nan)}
-        for view in VIEWS
-    }
-    for fold in truth.fold.unique():
-        held = truth.fold == fold
-        fit, test = truth.valid & (~held & (truth.fold >= 0))[:, None], truth.valid & held[:, None]  # (C, n)
+    scores: dict[str, dict[str, Tensor]] = defaultdict(
+        lambda: defaultdict(lambda: pooled.new_zeros(len(pooled), 2).double())
+    )
+    for index in fold.unique():
+        held = fold == index
+        fit, test = truth.valid & (~held & (fold >= 0))[:, None], truth.valid & held[:, None]  # (C, n)
         if fit.sum() < 3 or not test.any():
             continue
-        for view, basis in zip(VIEWS, (None, identity_basis(pooled[fit], truth.identity[fit], rank)), strict=True):
-            for name, values in topology.map_metrics(
-                pooled[held], truth.coords[held], truth.valid[held], basis
-            ).items():
-                scores[view][name][held] = values
-            z = topology.remove_basis(pooled, basis)
-            scores[view]["position"][test] = predict_position(z[fit], truth.floor[fit], z[test])
+        for view, basis in bases(fit).items():
+            for name, tally in map_metrics(pooled[held], truth.coords[held], truth.valid[held], basis).items():
+                scores[view][name][held] = tally
+            for name, tally in probe_metrics(remove_basis(pooled, basis), truth, fit, test).items():
+                scores[view][name] += tally
     return scores
 
 
-def summarise(scores: dict[str, Tensor], truth: Truth, chosen: Tensor) -> dict[str, float | None]:
-    """Means over the chosen clips, and R^2 over their objects. None where there is too little to go on."""
-    means = {name: float(values[chosen].nanmean()) for name, values in scores.items() if name != "position"}
-    predicted = chosen[:, None] & scores["position"].isfinite().all(2)
-    enough = predicted.sum() >= 3
-    means["position_r2"] = r2_score(truth.floor[predicted], scores["position"][predicted]) if enough else math.nan
-    return {name: value if math.isfinite(value) else None for name, value in means.items()}
-
-
-def propose_band(ratios: list[float | None]) -> tuple[list[int], list[int]]:
+def propose_band(ratios: np.ndarray) -> tuple[list[int], list[int]]:
     """The LoRA band and the loss layers, both centred where the loss layers' mean ratio is lowest (Section 5.3)."""
-    values, depth = np.nan_to_num(np.array(ratios, float), nan=1.0), len(ratios)
+    values, depth = np.nan_to_num(ratios, nan=1.0), len(ratios)
     lora, loss = min(LORA_BAND, depth), min(LOSS_BAND, depth)
     margin = (lora - loss) // 2
     start = min(range(depth - lora + 1), key=lambda first: values[first + margin : first + margin + loss].mean())
     return list(range(start, start + lora)), list(range(start + margin, start + margin + loss))
 
 
-# --- The report ---
+def recovered_map(z: Tensor, true: np.ndarray) -> np.ndarray:
+    """Eq. 7 for one scene: the first two components of (n, D), laid over the true places (n, 2) without bending."""
+    u, s, _ = torch.linalg.svd((z - z.mean(0)).double(), full_matrices=False)
+    points = (u * s)[:, :2].numpy()
+    turn, fit = orthogonal_procrustes(points, true - true.mean(0))
+    return points @ turn * fit / max((points**2).sum(), 1e-30) + true.mean(0)
 
 
-def at_loss_layers(report: folders.Json, split: str, view: str, name: str) -> float | None:
-    values = [report["metrics"][split][view][name][layer] for layer in report["loss_layers"]]
-    return None if None in values else float(np.mean(values))
-
-
-def find_warnings(report: folders.Json) -> list[str]:
+def find_warnings(report: Json) -> list[str]:
     warnings = []
     if report["valid_share"] < 0.7:
-        warnings.append(f"only {report['valid_share']:.0%} of the objects cover enough of a token; lower --threshold")
-    before, after = (at_loss_layers(report, "all", view, "position_r2") for view in VIEWS)
+        warnings.append(f"only {report['valid_share']:.0%} of the objects could be pooled; lower --threshold")
+    before, after = (report["summary"]["all"][view]["position_r2"]["value"] for view in ("raw", "spatial"))
     if before is not None and after is not None and after < before - 0.01:
         warnings.append(
             f"removing the basis lowers position R² from {before:.2f} to {after:.2f}, so it erases position too; "
             "use more scenes or a lower --basis-rank (colour and shape alone span 9 directions)"
         )
-    for split, metrics in report["metrics"].items():
-        if lacking := [name for name, values in metrics["spatial"].items() if None in values]:
+    for split, views in report["summary"].items():
+        if lacking := [name for name, result in views["spatial"].items() if result["value"] is None]:
             warnings.append(f"too few valid objects in the split {split!r} for {', '.join(lacking)}; reported as null")
     return warnings
 
 
-def write_report(report: folders.Json, args: argparse.Namespace) -> None:
-    metrics, lora, loss = report["metrics"][args.split], report["lora_layers"], report["loss_layers"]
-    raw, spatial = (
-        ", ".join(
-            f"{name} {plots.cell(at_loss_layers(report, args.split, view, name))}" for name in plots.LATENT_METRICS
-        )
-        for view in VIEWS
-    )
-    lines = [
-        f"{metrics['scenes']} scenes ({args.split}); {report['valid_share']:.0%} of all objects are valid.",
-        f"Proposed: --lora-layers {lora[0]}-{lora[-1]} --loss-layers {loss[0]}-{loss[-1]}",
-        f"At the loss layers, raw: {raw}.",
-        f"With {report['basis_rank']} identity directions removed: {spatial}.",
-    ]
-    columns = {f"{name} ({view})": metrics[view][name] for name in plots.LATENT_METRICS for view in VIEWS}
-    table: list[list[object]] = [
-        ["layer", *columns],
-        *([layer, *row] for layer, row in enumerate(zip(*columns.values(), strict=True))),
-    ]
-    plots.layer_curves(report, args.out / "layers.png")
-    notes = [f"Warning: {warning}." for warning in report["warnings"]]
-    plots.page(
-        args.out / "index.html", f"Latent scene topology of {Path(args.model).name}", lines + notes, "layers.png", table
-    )
-    folders.write_json(args.out / "report.json", report)
-    print("\n".join([*lines, f"Report: {args.out / 'index.html'}"]))
-    for warning in report["warnings"]:
-        cli.warn(warning)
-
-
 def layers(args: argparse.Namespace, device: torch.device) -> None:
     questions = synspat.read(args.data, "all")
-    clips = list({(q.clip.scene_id, q.clip.trajectory): q.clip for q in questions}.values())
-    source = open_source(args.model, args.resize)
-    inputs = {"model": source.digest(), "data": synspat.fingerprint(questions)}
-    manifest = ranks.first(lambda: folders.claim("probe.json", args, inputs))
-    extract(source, clips, args, device)
-    ranks.barrier()
+    clips = list(synspat.by_clip(questions))
+    scenes = {clip.scene_id: clip.split for clip in clips}
+    if unknown := set(args.show or []) - scenes.keys():
+        raise UserError(f"--show: {args.data} has no scene {min(unknown)}")
+    other = activations.read_report(args.probe) and activations.read_bases(args.probe) if args.probe else []
+    inputs = {"data": synspat.fingerprint(questions), "probe": folders.digest(*(b.numpy().tobytes() for b in other))}
+    manifest, made = extract(args, clips, inputs, device)
     if ranks.RANK > 0:
         return
 
-    truth = gather_truth(clips, args)
-    splits = {"train": truth.fold >= 0, "val": truth.fold < 0, "all": torch.ones(len(clips), dtype=torch.bool)}
-    training = truth.valid & splits["train"][:, None]
-    if len(truth.identity[training].unique()) < 2:
-        raise UserError(f"almost no training object covers --threshold {args.threshold} of a token; lower it")
-    metrics: folders.Json = {
-        split: {"scenes": len({clip.scene_id for clip, keep in zip(clips, chosen, strict=True) if keep})}
-        | {view: {name: [] for name in plots.LATENT_METRICS} for view in VIEWS}
-        for split, chosen in splits.items()
-    }
-    bases = {}
-    for layer in tqdm(range(source.backbone.depth), "scoring", unit="layer"):
-        pooled = read_vectors(args.out, clips, "pooled", layer)  # (C, n, D)
-        bases[f"layer_{layer}"] = identity_basis(pooled[training], truth.identity[training], args.basis_rank)
-        for view, scores in score_layer(pooled, truth, args.basis_rank).items():
-            for split, chosen in splits.items():
-                for name, value in summarise(scores, truth, chosen).items():
-                    metrics[split][view][name].append(value)
-    with folders.atomic(args.out / "basis.safetensors") as scratch:
-        save_file(bases, scratch)
+    store, number = args.activations or args.out, {scene: index for index, scene in enumerate(scenes)}
+    truth = Truth.of(clips, activations.read(store, clips, None).to(device))
+    is_val = np.array([split == "val" for split in scenes.values()])
+    splits = {"train": ~is_val, "val": is_val, "all": is_val | ~is_val}
+    dealt = np.full(len(scenes), -1)
+    dealt[~is_val] = np.random.default_rng(args.seed).permutation(len(scenes) - is_val.sum()) % FOLDS
+    scene_of = torch.tensor([number[clip.scene_id] for clip in clips], device=device)
+    fold = torch.from_numpy(dealt).to(device)[scene_of]
+    training = truth.valid & (fold >= 0)[:, None]
+    if training.sum() < 3:
+        raise UserError(f"almost no training object covers --threshold {made['threshold']} of a token; lower it")
 
-    lora_layers, loss_layers = propose_band(metrics["train"]["spatial"]["ratio"])
+    def by_scene(scores: dict[str, Tensor], name: str) -> np.ndarray:  # (C, 2) -> (scenes, 2)
+        return scores[name].new_zeros(len(scenes), 2).index_add(0, scene_of, scores[name]).cpu().numpy()
+
+    def fitted(pooled: Tensor, fit: Tensor, rank: int | None) -> Tensor:
+        return identity_basis(pooled[fit], truth.color[fit], truth.shape[fit], args.basis, rank)
+
+    views = ["raw", "spatial", "other"][: 3 if other else 2]
+    names = [*probe_reports.METRICS, *(f"world_r2_t{k}" for k in truth.trajectory.unique().tolist())]
+    tallies = {view: {name: np.zeros((made["depth"], len(scenes), 2)) for name in names} for view in views}
+    bases = []
+    for layer in tqdm(range(made["depth"]), "scoring", unit="layer"):
+        pooled = activations.read(store, clips, layer).to(device)  # (C, n, D); one layer at a time
+        bases.append(fitted(pooled, training, args.basis_rank).cpu())
+
+        def each_view(fit: Tensor, pooled: Tensor = pooled, layer: int = layer) -> dict[str, Tensor | None]:
+            theirs = {"other": other[layer].to(device)} if other else {}
+            return {"raw": None, "spatial": fitted(pooled, fit, args.basis_rank), **theirs}
+
+        for view, scores in score_layer(pooled, truth, fold, each_view).items():
+            for name in names:
+                tallies[view][name][layer] = by_scene(scores, name)
+    lora_layers, loss_layers = propose_band(stats.quotients(tallies["spatial"]["ratio"], 1.0 * ~is_val))
+
+    # Appendix E.1: the same scores at the band's centre, with fewer and more directions removed.
+    centre = loss_layers[len(loss_layers) // 2]
+    pooled = activations.read(store, clips, centre).to(device)
+    tried = sorted({min(rank, fitted(pooled, training, None).shape[1]) for rank in args.rank_sweep})
+
+    def each_rank(fit: Tensor) -> dict[str, Tensor | None]:
+        whole = fitted(pooled, fit, None)
+        return {str(rank): whole[:, :rank] for rank in tried}
+
+    swept, chosen = score_layer(pooled, truth, fold, each_rank), splits[args.split]
+    sweep = {name: [stats.estimate(by_scene(swept[str(rank)], name)[chosen]) for rank in tried] for name in names}
+
+    def for_all(describe: Callable[[np.ndarray], object]) -> Json:  # of an (L, scenes, 2) tally
+        return {
+            split: {view: {name: describe(tally[:, keep]) for name, tally in tallies[view].items()} for view in views}
+            for split, keep in splits.items()
+        }
+
     report = manifest | {
-        "origin": source.origin, "resize": source.backbone.resize.rule, "split": args.split,
+        "extraction": made, "split": args.split, "scenes": {split: int(keep.sum()) for split, keep in splits.items()},
         "valid_share": int(truth.valid.sum()) / sum(len(clip.names) for clip in clips),
-        "basis_rank": bases["layer_0"].shape[1], "lora_layers": lora_layers, "loss_layers": loss_layers,
-        "metrics": metrics,
+        "basis_rank": bases[centre].shape[1], "lora_layers": lora_layers, "loss_layers": loss_layers,
+        "summary": for_all(lambda tally: stats.estimate(tally[loss_layers])),
+        "metrics": for_all(lambda tally: [stats.estimate(layer) for layer in tally]),
+        "rank_sweep": {"layer": centre, "ranks": tried, "metrics": sweep} if tried else None, "scene_splits": scenes,
     }  # fmt: skip
-    write_report(report | {"warnings": find_warnings(report)}, args)
+    report["warnings"] = find_warnings(report)
+    with folders.atomic(args.out / "basis.safetensors") as scratch:
+        save_file({f"layer_{layer}": basis for layer, basis in enumerate(bases)}, scratch)
+    with folders.atomic(args.out / "scores.safetensors") as scratch:
+        save_arrays({f"{view}/{name}": tallies[view][name] for view in views for name in names}, scratch)
+    folders.write_json(args.out / "report.json", report)
+
+    figures: dict[str, Path] = {}
+    for index in sorted(range(len(clips)), key=lambda i: (clips[i].split != "val", -int(truth.valid[i].sum()))):
+        clip, valid = clips[index], truth.valid[index].nonzero()[:, 0].tolist()
+        wanted = len(figures) < 2 if args.show is None else clip.scene_id in args.show
+        if wanted and clip.scene_id not in figures and len(valid) >= 3:
+            vectors = (
+                remove_basis(activations.read(store, [clip], i)[0, valid], basis) for i, basis in enumerate(bases)
+            )
+            maps = [recovered_map(z, np.array(clip.coords)[valid, :2]) for z in vectors]
+            path = args.out / f"scene-{number[clip.scene_id]}.png"
+            figures[clip.scene_id] = probe_reports.scene_maps(clip, clip.frames(made["frames"]), valid, maps, path)
+    probe_reports.layers_page(args.out, report, figures)
 
 
-# --- What each encoder finds similar to a region ---
+# --- steer: Appendix C ---
 
 
-def similarity(patches: Tensor, region: Image.Image) -> Tensor:
+def steering_question(clip: Clip, axis: str, pushed: int, other: int) -> str:
+    """A question that a push along +axis makes more true: the first camera's relation that is nearest to that axis."""
+    step = np.array([[0.0, 0, 0], [axis == "x", axis == "y", 0]])
+    moved = np.diff(synspat.floor_axes(step, clip.first_camera()[1]), axis=0)[0] + [axis == "right", axis == "ahead"]
+    relation = max(synspat.RELATIONS, key=lambda name: moved[synspat.RELATIONS[name][0]] * synspat.RELATIONS[name][1])
+    return f"Is the {clip.names[pushed]} {relation} the {clip.names[other]}?"
+
+
+@torch.no_grad()
+def pushed_pass(
+    model: Vlm, sample: samples.Sample, index: int, pushes: Tensor, later: list[int]
+) -> tuple[Tensor, Tensor]:
+    """Add each of `pushes` (P, D) to one object's tokens at the input of layer later[0].
+
+    Returns the object's vector at the output of each later layer (layers, P, D), and logit(yes) - logit(no) (P,).
+    """
+    batch = model.collate([sample] * len(pushes))
+    weights = batch.objects.weights[:, index, None]  # (P, 1, T)
+    added = ((weights.mT > 0) * pushes.to(model.device)[:, None]).to(model.dtype)  # (P, T, D)
+    with model.decoder.layers[later[0]].register_forward_pre_hook(lambda _, inputs: (inputs[0] + added, *inputs[1:])):
+        hidden, states = model.states(batch, later)
+    logits, lead = model.stock.lm_head(hidden[:, -1]).float(), samples.answer_frame(model.backbone)[0]
+    yes, no = (
+        logits[
+            :, list({model.backbone.tokenizer.encode(lead + w, add_special_tokens=False)[0] for w in words})
+        ].logsumexp(1)
+        for words in (("yes", "Yes"), ("no", "No"))
+    )
+    return torch.stack([(weights @ states[layer].float())[:, 0] for layer in later]).cpu(), (yes - no).cpu()
+
+
+def steer(args: argparse.Namespace, device: torch.device) -> None:
+    questions, probed = synspat.read(args.data, "all"), activations.read_report(args.probe)
+    made, store = probed["extraction"], activations.stored_in(args.probe, probed)
+    source = open_source(args.model, args.resize, args.clips_as, defaults=(made["resize"], made["clips_as"]))
+    inputs = {"model": source.digest(), "data": synspat.fingerprint(questions)}
+    if any(probed["inputs"][name] != inputs[name] for name in inputs) or args.frames not in (None, made["frames"]):
+        raise UserError(f"--probe {args.probe} was made for another model, preprocessing or --data")
+    clips = [clip for clip in synspat.by_clip(questions) if clip.trajectory == args.trajectory]
+    if len(clips) < args.scenes + 3:
+        raise UserError(
+            f"trajectory {args.trajectory} has {len(clips)} clips; --scenes {args.scenes} leaves too few to fit on"
+        )
+    in_world, args.alphas = args.axis in ("x", "y"), sorted(set(args.alphas))
+    if args.layer is None:
+        scores = probed["metrics"]["train"]["raw"][f"world_r2_t{args.trajectory}" if in_world else "position_r2"]
+        args.layer = max(range(max(len(scores) - 1, 1)), key=lambda layer: scores[layer]["value"] or -np.inf)
+    source.backbone.check_layers("--layer", [args.layer])
+    manifest = ranks.claim("steer.json", args, inputs | {"probe": folders.digest(made)})
+
+    # Probes for coordinates that are centred in each scene and divided by its width. The last scenes are held out.
+    truth, axis = Truth.of(clips, activations.read(store, clips, None)), int(args.axis in ("y", "ahead"))
+    targets = torch.zeros(*truth.valid.shape, 3)
+    for c, clip in enumerate(clips):
+        xyz = (truth.coords if in_world else torch.cat([truth.floor, truth.coords[..., 2:]], 2))[c, : len(clip.names)]
+        targets[c, : len(xyz)] = (xyz - xyz.mean(0)) / (xyz.amax(0) - xyz.amin(0)).max()
+    held = torch.arange(len(clips)) >= len(clips) - args.scenes
+    fit = truth.valid & (~held & torch.tensor([clip.split == "train" for clip in clips]))[:, None]
+    later = list(range(args.layer, made["depth"]))
+    probes = [ridge(activations.read(store, clips, i)[fit].to(device), targets[fit].to(device)) for i in later]
+    readers = torch.stack([weights.cpu() for weights, _ in probes])  # (layers, D, 3)
+    inverse = torch.linalg.pinv(readers[0])  # (3, D): row a moves readout a by one, and the others not at all
+
+    trials = {
+        f"{clips[c].scene_id}/{clips[c].names[i]}": (c, i, valid[(k + 1) % len(valid)])
+        for c in held.nonzero()[:, 0].tolist()
+        for valid in [truth.valid[c].nonzero()[:, 0].tolist()]
+        for k, i in enumerate(valid[: args.objects] if len(valid) > 1 else [])
+    }
+    if not trials:
+        raise UserError(f"no held-out scene has two valid objects in {args.probe}; lower its --threshold")
+    ledger, alphas = Ledger(args.out / "trials.jsonl", list(trials)), torch.tensor(args.alphas)
+    todo = [name for name in list(trials)[ranks.RANK :: ranks.WORLD] if name not in ledger.done]
+    model = Vlm(source, device, args.dtype, args.cache_dir)
+    for name in tqdm(todo, "steering", unit="object", disable=ranks.RANK > 0):
+        c, index, other = trials[name]
+        noise = torch.from_numpy(np.random.default_rng([args.seed, c, index]).standard_normal(len(inverse[0])))
+        null = noise - noise @ readers[0] @ inverse  # the control: as long, and unreadable to this layer's probe
+        directions = torch.stack([inverse[axis], null * inverse[axis].norm() / null.norm()])
+        pushes = torch.cat([0 * null[None], (directions[:, None] * alphas[:, None]).flatten(0, 1)])  # (1 + 2A, D)
+        question = steering_question(clips[c], args.axis, index, other)
+        sample = pooling.scene_sample(
+            model.backbone, clips[c], made["frames"], made["pool"], made["threshold"], question
+        )
+        vectors, margin = pushed_pass(model, sample, index, pushes.float(), later)
+        shift = ((vectors[:, 1:] - vectors[:, :1]).double() @ readers).unflatten(1, (2, -1))  # (layers, 2, A, 3)
+        change = {
+            "readout": shift.permute(1, 2, 0, 3).tolist(),
+            "margin": (margin[1:] - margin[0]).view(2, -1).tolist(),
+        }
+        ledger.append({"id": name, "scene_id": clips[c].scene_id, "question": question} | change)
+    rows = list(ledger.collect().values())
+    if ranks.RANK > 0:
+        return
+
+    readout, margins = (
+        np.array([r["readout"] for r in rows]),
+        np.array([r["margin"] for r in rows]),
+    )  # (trials, 2, A, ...)
+    scenes, a = [row["scene_id"] for row in rows], np.array(args.alphas)
+
+    def mean(values: np.ndarray) -> Json:
+        return stats.estimate(stats.tally(scenes, values))
+
+    def slope(values: np.ndarray) -> Json:  # of (trials, A) against the push, through zero
+        return mean(values @ a / max(a @ a, 1e-30))
+
+    effects = {
+        direction: {
+            "readout_by_alpha": [mean(values) for values in readout[:, d, :, 0, axis].T],
+            "margin_by_alpha": [mean(values) for values in margins[:, d].T],
+            "slope_by_layer": [slope(readout[:, d, :, i, axis]) for i in range(len(later))],
+            "off_axis_slope": slope(readout[:, d, :, 0, 1 - axis]),
+            "sign_share": mean((readout[:, d, :, 0, axis] * a > 0).mean(1)),
+            "margin_slope": slope(margins[:, d]),
+        }
+        for d, direction in enumerate(("axis", "null"))
+    }
+    test = truth.valid & held[:, None]
+    predicted = activations.read(store, clips, args.layer)[test].double() @ readers[0] + probes[0][1].cpu()
+    r2 = 1 - (predicted - targets[test])[:, axis].square().sum() / targets[test][:, axis].square().sum()
+    report = manifest | {
+        "layer": args.layer, "layers": later, "axis": args.axis, "alphas": args.alphas, "trials": len(rows),
+        "scenes": len(set(scenes)), "probe_r2": stats.finite(r2), "effects": effects,
+        "margin_slope_over_control": slope(margins[:, 0] - margins[:, 1]),
+    }  # fmt: skip
+    folders.write_json(args.out / "results.json", report)
+    probe_reports.steer_page(args.out, report)
+
+
+# --- counterfactual: Appendix B ---
+
+
+def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
+    if not (args.data / "counterfactuals.jsonl").is_file():
+        raise UserError(f"--data {args.data} has no swapped scenes; render it with --counterfactuals 50")
+    asked: dict[str, Question] = {}
+    facts = synspat.read_file(args.data / "counterfactuals.jsonl", "val", asked)
+    source = open_source(args.model, args.resize, args.clips_as)
+    inputs = {"model": source.digest(), "data": synspat.fingerprint(list(asked.values()))}
+    manifest = ranks.claim("counterfactual.json", args, inputs)
+    ledger = Ledger(args.out / "replies.jsonl", list(asked))
+    clips = list(synspat.by_clip(asked.values()).items())[ranks.RANK :: ranks.WORLD]
+    model = Vlm(source, device, args.dtype, args.cache_dir)
+    for clip, questions in tqdm(clips, "answering", unit="clip", disable=ranks.RANK > 0):
+        if any(question.id not in ledger.done for question in questions):
+            seen = samples.about_clip(model.backbone, clip.frames(args.frames), "")
+            prompts = [samples.ask_again(model.backbone, seen, question.text) for question in questions]
+            replies = decoding.generate_shared(model, prompts, synspat.reply_tokens(source.baseline))
+            for question, reply in zip(questions, replies, strict=True):
+                ledger.append({"id": question.id, "reply": reply, "choice": synspat.choice(question, reply)})
+    done = ledger.collect()
+    if ranks.RANK > 0:
+        return
+
+    # A flip is a change of option (yes or no; first or second), so that it can be counted across changed names.
+    groups: dict[str, dict[str, Json]] = defaultdict(dict)
+    for fact, question in zip(facts, asked.values(), strict=True):
+        truth = synspat.choice(question, question.answer)
+        groups[fact["original_id"]][fact["variant"]] = fact | done[question.id] | {"truth": truth}
+    events = [
+        {
+            "color_flip": g["color_swap"]["choice"] != g["original"]["choice"],
+            "missing_object": g["color_swap"]["answer"] == "none",
+            "color_flip_remapped": g["color_swap_remapped"]["choice"] != g["original"]["choice"],
+            "position_flip": g["position_swap"]["choice"] != g["original"]["choice"],
+            "position_true_flip": g["position_swap"]["truth"] != g["original"]["truth"],
+            "accuracy": g["original"]["choice"] == g["original"]["truth"],
+            "first_option": g["original"]["choice"] == 0,
+            "unparsed": g["original"]["choice"] is None,
+        }
+        for g in groups.values()
+    ]
+    scenes, kinds = (np.array([g["original"][key] for g in groups.values()]) for key in ("scene_id", "kind"))
+    rates = {
+        kind: {
+            key: stats.estimate(stats.tally(scenes[keep], np.array([e[key] for e in events])[keep]))
+            for key in events[0]
+        }
+        for kind in [*sorted(set(kinds.tolist())), "all"]
+        for keep in [(kinds == kind) | (kind == "all")]
+    }
+    report = manifest | {"questions": len(groups), "scenes": len(set(scenes)), "rates": rates}
+    folders.write_json(args.out / "results.json", report)
+    probe_reports.counterfactual_page(args.out, report)
+
+
+# --- compare ---
+
+
+def compare(args: argparse.Namespace) -> None:
+    arms = cli.arms(args.arms)
+    reports = {folder: activations.read_report(folder) for seeds in arms.values() for folder in seeds}
+    first = next(iter(reports.values()))
+    for folder, report in reports.items():
+        if (report["inputs"]["data"], report["extraction"]["depth"]) != (
+            first["inputs"]["data"],
+            first["extraction"]["depth"],
+        ):
+            raise UserError(f"{folder} differs from the first probe in its --data or its number of layers")
+        if args.view not in report["summary"]["all"]:
+            raise UserError(f"--view other: {folder} was made without --probe")
+    chosen = args.layers or first["loss_layers"]
+    if max(chosen) >= first["extraction"]["depth"]:
+        raise UserError(f"--layers names layer {max(chosen)}, and the probes have {first['extraction']['depth']}")
+    content = folders.digest(list(arms), *(folder / "scores.safetensors" for folder in reports))
+    manifest = folders.claim("compare.json", args, {"arms": content})
+
+    keep = np.array([args.split in ("all", split) for split in first["scene_splits"].values()])
+    draws, results, baseline = stats.resamples(int(keep.sum())), {}, {}
+    for name, seeds in arms.items():
+        stored = [load_arrays(folder / "scores.safetensors") for folder in seeds]
+        results[name] = arm = {"seeds": len(seeds), "curves": {}, "summary": {}, "difference": {}}
+        for metric in probe_reports.METRICS:
+            tally = np.stack([arrays[f"{args.view}/{metric}"][:, keep] for arrays in stored])  # (seeds, L, scenes, 2)
+            values = stats.quotients(tally[:, chosen], draws).mean(1)  # (seeds, draws)
+            arm["curves"][metric] = [stats.estimate(layer) for layer in tally.swapaxes(0, 1)]
+            arm["summary"][metric] = stats.estimate(tally[:, chosen])
+            arm["difference"][metric] = stats.paired(values, baseline.setdefault(metric, values), keep.sum())
+    report = manifest | {
+        "split": args.split,
+        "view": args.view,
+        "layers": chosen,
+        "scenes": int(keep.sum()),
+        "arms": results,
+    }
+    folders.write_json(args.out / "results.json", report)
+    probe_reports.compare_page(args.out, report)
+
+
+# --- roi ---
+
+
+def similarity(patches: Tensor, region: Image.Image, seen: float) -> Tensor:
     """The cosine of every patch (h, w, C) with the mean patch of a 0/1 mask: (h, w)."""
-    patches = patches.float().cpu()
-    weights = topology.coverage([region], 1, (patches.shape[0], patches.shape[1]))[0, 0]  # (h*w,)
-    return torch.cosine_similarity(patches, weights @ patches.flatten(0, 1) / weights.sum(), dim=2)
+    patches, mask = patches.float().cpu(), torch.tensor(np.asarray(region)).float()
+    weights = overlap(patches.shape[0], region.height, seen) @ mask @ overlap(patches.shape[1], region.width, seen).T
+    return torch.cosine_similarity(patches, (weights[..., None] * patches).sum((0, 1)), dim=2)
 
 
 @torch.no_grad()
@@ -311,47 +553,47 @@ def roi(args: argparse.Namespace, device: torch.device) -> None:
     source = open_source(args.model, args.resize)
     backbone, mask = source.backbone, Image.new("L", image.size)
     mask.paste(1, (x1, y1, x2, y2))
-    (view,), (region,) = backbone.resize([image]), backbone.resize([mask], Image.Resampling.NEAREST)
+    (view,), (region,) = backbone.view([image], False), backbone.view([mask], False, masks=True)
     if not region.getbbox():
         raise UserError(f"--resize {backbone.resize.rule} leaves nothing of --box; move it, or use --resize native")
     own = source.geometry if not args.geometry else None
-    geometry = GeometryEncoder(own.weights if own else hub.Weights.find(args.geometry or VGGT))
+    geometry = GeometryEncoder(own.weights if own else Weights.find(args.geometry or VGGT))
     inputs = {"model": source.digest(), "geometry": geometry.weights.digest, "image": folders.digest(args.image)}
     folders.claim("roi.json", args, inputs)
 
-    model, grid = Vlm(replace(source, geometry=None), device, args.dtype), backbone.grid(view.size)
+    model, layout = Vlm(replace(source, geometry=None), device, args.dtype), backbone.layout(view.size, 1, False)
     blocks, states = model.stock.get_submodule(backbone.blocks_path), []
     depths = sorted(set(three_depths(len(blocks))))
     with ExitStack() as hooks:
         for layer in depths:
-            hooks.enter_context(
-                blocks[layer].register_forward_hook(lambda block, inputs, output: states.append(output))
-            )
-        backbone.encode(model.stock, [view])
-    vision = {layer: similarity(backbone.patch_map(x, grid), region) for layer, x in zip(depths, states, strict=True)}
-
-    depths, patches = three_depths(geometry.depth), (2 * grid[0], 2 * grid[1])  # as in fusion
-    geometry.load(device, model.dtype, depths[-1])
-    states = [tokens[0, geometry.skip :].unflatten(0, patches) for tokens in geometry([view], patches, depths)]
-    maps = {
-        "geometry": {layer: similarity(x, region) for layer, x in zip(depths, states, strict=True)},
-        "vision": vision,
+            hooks.enter_context(blocks[layer].register_forward_hook(lambda _, inputs, output: states.append(output)))
+        backbone.encode(model.stock, [view], layout)
+    features = {
+        "geometry": {},
+        "vision": {i: backbone.patch_map(x, layout) for i, x in zip(depths, states, strict=True)},
     }
 
+    depths, patches = three_depths(geometry.depth), (2 * layout.grid[0], 2 * layout.grid[1])  # as in fusion
+    geometry.load(device, model.dtype, depths[-1])
+    for layer, tokens in zip(depths, geometry([view], patches, depths, backbone.seen), strict=True):
+        features["geometry"][layer] = tokens[0, geometry.skip :].unflatten(0, patches)
+    maps = {
+        name: {i: similarity(x, region, backbone.seen) for i, x in found.items()} for name, found in features.items()
+    }
     with folders.atomic(args.out / "similarity.safetensors") as scratch:
         save_file({f"{name}_{layer}": values for name in maps for layer, values in maps[name].items()}, scratch)
-    plots.similarity_maps(view, np.asarray(region), maps, args.out / "roi.png")
+    probe_reports.similarity_maps(view, np.asarray(region), maps, args.out / "roi.png")
     print(f"Similarity maps: {args.out / 'roi.png'}")
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
+    if args.command == "compare":
+        return compare(args)
     with ranks.joined(args.device) as device:
         settle_dtype(args, device)
-        if args.command == "layers":
-            layers(args, device)
-        elif ranks.RANK == 0:
-            roi(args, device)
+        if args.command != "roi" or ranks.RANK == 0:
+            {"layers": layers, "steer": steer, "counterfactual": counterfactual, "roi": roi}[args.command](args, device)
 
 
 if __name__ == "__main__":

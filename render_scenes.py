@@ -1,8 +1,8 @@
 """Render synthetic 3D scenes with questions about them: Appendix A of the topology paper.
 
-Cubes, spheres and cylinders stand on a floor, and a camera flies past them with six degrees of freedom. Rays give
-exact occlusion and masks. Writes DATA/scenes/<id>/ (scene.json, and frames and masks per trajectory), and the
-questions in DATA/train.jsonl and DATA/val.jsonl, which share no scene.
+Cubes, spheres and cylinders stand on a floor, and a camera flies round them or walks among them. Rays give exact
+occlusion, masks and depth. Writes DATA/scenes/<id>/ (scene.json, and frames and masks per trajectory), the questions
+in DATA/train.jsonl and DATA/val.jsonl, which share no scene, and contact_sheet.png to look at.
 
     python render_scenes.py --out data/synspat --scenes 1000
     python render_scenes.py --out data/small --scenes 16 --frames 2 --trajectories 1
@@ -12,37 +12,33 @@ import argparse
 import itertools
 import math
 import os
+import re
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 from tqdm import tqdm
 
-from topofuse import cli, folders
+from topofuse import cli, folders, media, plots, synspat
 from topofuse.errors import UserError
-from topofuse.synspat import floor_axes
+from topofuse.raycast import Solid, intrinsics, render
+from topofuse.synspat import COLORS, RELATIONS, eye_of, floor_axes, project
 
 # --- Settings ---
 
-COLORS = {
-    "red": (220, 50, 50), "green": (60, 180, 75), "blue": (60, 90, 220), "yellow": (230, 210, 50),
-    "cyan": (70, 200, 220), "magenta": (200, 80, 200), "orange": (240, 140, 40), "purple": (130, 70, 180),
-}  # fmt: skip
 SHAPES = ("cube", "sphere", "cylinder")
 SIZES = (0.4, 0.6, 0.8)  # radius or half-edge
 FLOOR = 4.0  # objects stay within [-FLOOR, FLOOR] in x and y
 GAP = 0.2  # least distance between two objects, edge to edge
-FIELD_OF_VIEW = math.radians(60)
-BACKGROUND, SHADOW = 155, 118
-LIGHT = np.array([0.35, 0.55, 1.0]) / math.hypot(0.35, 0.55, 1.0)  # towards the sun
 NEAR_TIE = 0.3  # no question turns on a smaller difference than this
-VISIBLE = 2e-4  # share of a frame that an object must fill to count as shown
-# Phrase -> (axis in the first camera's floor frame, the sign of a - b that makes the answer yes)
-RELATIONS = {"to the left of": (0, -1), "to the right of": (0, 1), "in front of": (1, -1), "behind": (1, 1)}
-ATTEMPTS = 100
+ANCHORS = {
+    "circle8": [(2.4 * math.cos(k * math.pi / 4), 2.4 * math.sin(k * math.pi / 4)) for k in range(8)],
+    "grid3x3": [(1.6 * x, 1.6 * y) for x in (-1, 0, 1) for y in (-1, 0, 1)],
+}
+SCENE_ATTEMPTS, PATH_ATTEMPTS = 100, 40
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -53,13 +49,32 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--frames", type=cli.number(int, 1, 1000), default=16, help="frames per trajectory")
     add("--size", type=cli.number(int, 16, 4096), default=448, help="side of a frame in pixels")
     add("--trajectories", type=cli.number(int, 1, 64), default=4, help="camera paths per scene")
-    add("--objects", type=cli.number(int, 3, 24), nargs=2, default=[3, 8], metavar=("MIN", "MAX"), help="per scene")
+    add("--camera", choices=["free6dof", "orbit", "walk"], default="free6dof", help="how the camera moves")
+    add("--layout", choices=["random", *ANCHORS], default="random", help="where objects stand")
+    add(
+        "--objects",
+        type=cli.number(int, 3, 24),
+        nargs=2,
+        metavar=("MIN", "MAX"),
+        help="per scene (default: 3 to 8, or one on every anchor of a layout)",
+    )
+    add("--depth", action="store_true", help="also write 16-bit depth, in thousandths of a unit")
+    add(
+        "--counterfactuals",
+        type=cli.number(int, 0),
+        default=0,
+        help="scenes to render again, colours or places swapped",
+    )
     add("--questions", type=cli.number(int, 1, 1000), default=5, help="per clip: one trajectory of one scene")
     add("--seed", type=cli.number(int, 0), default=0, help="the same seed gives the same files")
     add(
         "--workers", type=cli.number(int, 0), default=os.cpu_count(), help="processes; the output does not depend on it"
     )
     args = parser.parse_args(argv)
+    room = len(ANCHORS.get(args.layout, []))
+    args.objects = args.objects or ([room, room] if room else [3, 8])
+    if room and args.objects[1] > room:
+        parser.error(f"--layout {args.layout} has room for {room} objects")
     if args.objects[0] > args.objects[1]:
         parser.error("--objects takes MIN and then MAX")
     return args
@@ -68,27 +83,20 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 # --- Objects ---
 
 
-@dataclass(frozen=True)
-class Solid:
-    name: str
-    shape: str
-    color: str
-    size: float
-    world_position: tuple[float, float, float]  # of the centre; z is up
-
-
 def reach(shape: str, size: float) -> float:
     """The radius of the footprint. A cube's is at its corners."""
     return size * math.sqrt(2) if shape == "cube" else size
 
 
-def place_objects(rng: np.random.Generator, count: int) -> list[Solid] | None:
-    """Distinct colour-shape pairs at uniformly random places, or None if the floor fills up first."""
-    identities = list(itertools.product(COLORS, SHAPES))
+def place_objects(rng: np.random.Generator, count: int, layout: str) -> list[Solid] | None:
+    """Distinct colour-shape pairs, on anchors or at uniformly random places. None if the floor fills up first."""
+    identities, anchors = list(itertools.product(COLORS, SHAPES)), ANCHORS.get(layout)
+    room = (math.dist(*anchors[:2]) - GAP) / 2 if anchors else math.inf
     solids: list[Solid] = []
     for index in rng.permutation(len(identities))[:count]:
-        (color, shape), size = identities[index], float(rng.choice(SIZES))
-        spots = rng.uniform(size - FLOOR, FLOOR - size, (200, 2)).round(3)
+        color, shape = identities[index]
+        size = float(rng.choice([size for size in SIZES if reach(shape, size) < room]))
+        spots = (rng.permutation(anchors) if anchors else rng.uniform(size - FLOOR, FLOOR - size, (200, 2))).round(3)
         for other in solids:
             least = reach(shape, size) + reach(other.shape, other.size) + GAP
             spots = spots[np.linalg.norm(spots - other.world_position[:2], axis=1) > least]
@@ -98,17 +106,16 @@ def place_objects(rng: np.random.Generator, count: int) -> list[Solid] | None:
     return solids
 
 
+def clearance(solids: list[Solid], points: np.ndarray) -> np.ndarray:
+    """The distance on the floor from each point (m, 2) to the edge of each object: (m, n)."""
+    return np.linalg.norm(points[:, None] - positions(solids)[:, :2], axis=2) - [reach(s.shape, s.size) for s in solids]
+
+
 def positions(solids: list[Solid]) -> np.ndarray:
     return np.array([solid.world_position for solid in solids])  # (n, 3)
 
 
 # --- Cameras ---
-
-
-def intrinsics(size: int) -> np.ndarray:
-    """Pixel (row, column) covers [column, column + 1] x [row, row + 1]."""
-    focal = size / 2 / math.tan(FIELD_OF_VIEW / 2)
-    return np.array([[focal, 0, size / 2], [0, focal, size / 2], [0, 0, 1]])
 
 
 def look_at(eye: np.ndarray, target: np.ndarray, roll: float) -> np.ndarray:
@@ -130,108 +137,70 @@ def smooth_noise(rng: np.random.Generator, time: np.ndarray, peak: float) -> np.
     return peak * wave[: len(time)] / np.abs(wave).max()
 
 
-def free6dof(rng: np.random.Generator, trajectory: int, frames: int) -> np.ndarray:
-    """An arc of 220 degrees on which the eye, the look-at point and the roll all drift. Returns (frames, 4, 4)."""
+def aim(eye: np.ndarray, target: np.ndarray, roll: float, solids: list[Solid]) -> np.ndarray:
+    """Look at the target. If that shows no object's centre, repair it by sliding towards the nearest object."""
+    centres = positions(solids)
+    nearest = centres[np.linalg.norm(centres - target, axis=1).argmin()]
+    for share in (0, 0.25, 0.5, 0.75, 1):
+        camera = look_at(eye, target + share * (nearest - target), roll)
+        x, y, depth = project(centres, intrinsics(2), camera).T
+        if ((depth > 0) & (np.abs(x - 1) < 1) & (np.abs(y - 1) < 1)).any():
+            break
+    return camera
+
+
+def fly(rng: np.random.Generator, solids: list[Solid], trajectory: int, frames: int, free: bool) -> np.ndarray:
+    """Orbit: a level arc of 180 degrees. Free6DoF: one of 220, on which eye, look-at point and roll all drift."""
     time, k = np.linspace(0, 1, frames), trajectory % 4
-    noise = partial(smooth_noise, rng, time)
-    angle = np.radians(90 * k + (-1) ** k * 220 * time)
-    radius, altitude = 7.5 + k + noise(1.0), 2.8 + k + noise(0.8)
+
+    def noise(peak: float) -> np.ndarray:
+        return smooth_noise(rng, time, peak * free)
+
+    angle = np.radians(90 * k + (-1) ** k * (220 if free else 180) * time)
+    radius, altitude = (7.5 + k, 2.8 + k) if free else (rng.choice([8.0, 9.0]), rng.choice([3.5, 4.5]))
+    radius, altitude = radius + noise(1.0), altitude + noise(0.8)
     eye = np.stack([radius * np.cos(angle), radius * np.sin(angle), altitude], 1)
     eye += np.stack([noise(1.2) for _ in "xyz"], 1)
     target = np.stack([noise(1.5), noise(1.5), 0.5 + noise(0.4)], 1)
-    return np.stack([look_at(*pose) for pose in zip(eye, target, np.radians(noise(20)), strict=True)])
+    return np.stack([aim(e, t, roll, solids) for e, t, roll in zip(eye, target, np.radians(noise(20)), strict=True)])
 
 
-def eye_of(camera: np.ndarray) -> np.ndarray:
-    return -camera[:3, :3].T @ camera[:3, 3]
+def walk(rng: np.random.Generator, solids: list[Solid], frames: int) -> np.ndarray | None:
+    """A person among the objects, at eye height 1.5. A step that would come within 0.6 of an object or 0.3 of the
+    floor's edge is repaired by the smallest turn that frees it. None if no turn of up to 90 degrees does."""
+
+    def free(points: np.ndarray) -> np.ndarray:
+        return (clearance(solids, points).min(1) > 0.6) & (np.abs(points).max(1) < FLOOR - 0.3)
+
+    def bearing(point: np.ndarray) -> float:
+        return math.atan2(*(positions(solids)[:, :2].mean(0) - point)[::-1])
+
+    starts = rng.uniform(-FLOOR, FLOOR, (200, 2))
+    if not free(starts).any():
+        return None
+    noise = partial(smooth_noise, rng, np.linspace(0, 1, frames))
+    speed, drift, pitch = 0.5 + noise(0.25), np.radians(noise(25)), np.radians(noise(12))
+    place, cameras = starts[free(starts)][0], []
+    yaw = bearing(place)
+    turns = np.radians(sorted(range(-90, 91, 10), key=abs))
+    for frame in range(frames):
+        if frame:
+            # A pull towards the objects, within the 25 degrees, keeps the walker from ending up facing the void.
+            pull = 0.3 * math.remainder(bearing(place) - yaw, 2 * math.pi)
+            yaws = yaw + np.clip(drift[frame] + pull, *np.radians([-25, 25])) + turns * math.copysign(1, -pull)
+            steps = speed[frame] * np.stack([np.cos(yaws), np.sin(yaws)], 1)
+            possible = np.flatnonzero(free(place + steps) & free(place + steps / 2))
+            if not len(possible):
+                return None
+            place, yaw = place + steps[possible[0]], yaws[possible[0]]
+        eye = np.append(place, 1.5)
+        cameras.append(look_at(eye, eye + np.array([math.cos(yaw), math.sin(yaw), math.tan(pitch[frame])]), 0))
+    return np.stack(cameras)
 
 
-def project(points: np.ndarray, camera: np.ndarray, size: int) -> np.ndarray:
-    """World points (n, 3) as (n, 3): pixel x, pixel y and depth."""
-    seen = (points @ camera[:3, :3].T + camera[:3, 3]) @ intrinsics(size).T
-    return np.column_stack([seen[:, :2] / seen[:, 2:], seen[:, 2]])
-
-
-def is_good_path(cameras: np.ndarray, solids: list[Solid], size: int) -> bool:
-    """Every frame has an object's centre in view, and the eye is inside no object."""
-    centres, sizes = positions(solids), np.array([solid.size for solid in solids])
-    for camera in cameras:
-        x, y, depth = project(centres, camera, size).T
-        in_view = (depth > 0) & (x > 0) & (x < size) & (y > 0) & (y < size)
-        if not in_view.any() or (np.abs(centres - eye_of(camera)).max(1) < sizes + GAP).any():
-            return False
-    return True
-
-
-# --- Ray casting ---
-
-
-def intersect(solid: Solid, origin: np.ndarray, direction: np.ndarray) -> np.ndarray:
-    """The t at which origin + t * direction enters the solid, or inf. Both are (3, ...) and broadcast.
-
-    Every shape is an intersection of slabs and one round part, so a ray is inside it between the latest entry and
-    the earliest exit.
-    """
-    origin = origin - np.array(solid.world_position, np.float32)[:, None, None]
-    round_axes = {"cube": 0, "cylinder": 2, "sphere": 3}[solid.shape]
-    enter, leave = np.float32(0), np.float32(np.inf)
-    with np.errstate(divide="ignore", invalid="ignore"):  # a miss comes out as inf or NaN
-        if round_axes:
-            o, d = origin[:round_axes], direction[:round_axes]
-            a, b, c = (d * d).sum(0), (o * d).sum(0), (o * o).sum(0) - solid.size**2
-            root = np.sqrt(b * b - a * c)
-            enter, leave = np.maximum(enter, (-b - root) / a), (-b + root) / a
-        for o, d in zip(origin[round_axes:], direction[round_axes:], strict=True):
-            near, far = (-solid.size - o) / d, (solid.size - o) / d
-            enter, leave = np.maximum(enter, np.minimum(near, far)), np.minimum(leave, np.maximum(near, far))
-    return np.where(enter < leave, enter, np.inf)
-
-
-def shade(solid: Solid, points: np.ndarray) -> np.ndarray:
-    """The colours (m, 3) of surface points (m, 3). Light wraps round, so that faces turned from it still differ."""
-    normal = (points - solid.world_position) / solid.size
-    if solid.shape == "cube":
-        normal = np.sign(normal) * (np.abs(normal).argmax(1)[:, None] == np.arange(3))
-    elif solid.shape == "cylinder":
-        normal = np.where(normal[:, 2:] > np.hypot(normal[:, :1], normal[:, 1:2]), (0, 0, 1), normal * (1, 1, 0))
-    return ((0.72 + 0.33 * normal @ LIGHT)[:, None] * COLORS[solid.color]).clip(0, 255).astype(np.uint8)
-
-
-def window(corners: np.ndarray, camera: np.ndarray, size: int) -> tuple[slice, slice]:
-    """The rows and columns in which the hull of these points can appear."""
-    x, y, depth = project(corners, camera, size).T
-    if depth.min() <= 0:
-        return (slice(0, size if depth.max() > 0 else 0),) * 2
-    rows, columns = (slice(*np.clip([np.floor(v.min()), np.ceil(v.max())], 0, size).astype(int)) for v in (y, x))
-    return rows, columns
-
-
-def render(solids: list[Solid], camera: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """One frame (size, size, 3) and its mask (size, size). Rays are cast only where an object or shadow can fall."""
-    eye = eye_of(camera).astype(np.float32)[:, None, None]
-    to_world = (camera[:3, :3].T @ np.linalg.inv(intrinsics(size))).astype(np.float32)[..., None, None]
-    centres = np.arange(size, dtype=np.float32) + 0.5
-
-    def rays(rows: slice, columns: slice) -> np.ndarray:  # (3, h, w), of camera depth 1, so that t is depth
-        return to_world[:, 0] * centres[columns] + (to_world[:, 1] * centres[rows, None] + to_world[:, 2])
-
-    image, mask = np.full((size, size, 3), BACKGROUND, np.uint8), np.zeros((size, size), np.uint8)
-    depth = np.full((size, size), np.inf, np.float32)
-    boxes = [solid.world_position + solid.size * np.array([*itertools.product((-1, 1), repeat=3)]) for solid in solids]
-    for solid, box in zip(solids, boxes, strict=True):
-        area = window(box - box[:, 2:] * LIGHT / LIGHT[2], camera, size)
-        direction = rays(*area)
-        floor = eye - direction * eye[2] / np.minimum(direction[2], -1e-6)
-        dark = np.isfinite(intersect(solid, floor, LIGHT.astype(np.float32)[:, None, None])) & (direction[2] < -1e-6)
-        image[area][dark] = SHADOW
-    for index, (solid, box) in enumerate(zip(solids, boxes, strict=True)):
-        area = window(box, camera, size)
-        direction = rays(*area)
-        t = intersect(solid, eye, direction)
-        nearest = t < depth[area]
-        depth[area][nearest], mask[area][nearest] = t[nearest], index + 1
-        image[area][nearest] = shade(solid, (eye[:, 0] + direction[:, nearest] * t[nearest]).T)
-    return image, mask
+def is_outside(cameras: np.ndarray, solids: list[Solid]) -> bool:
+    eyes, sizes = np.stack([eye_of(camera) for camera in cameras]), np.array([solid.size for solid in solids])
+    return bool((np.abs(eyes[:, None] - positions(solids)).max(2) > sizes + 0.05).all())
 
 
 # --- Questions ---
@@ -284,36 +253,67 @@ def ask(
 # --- One scene ---
 
 
+def film(args: argparse.Namespace, solids: list[Solid], cameras: np.ndarray, folder: Path) -> list[Solid]:
+    """Write one clip. Returns the objects that some frame shows."""
+    shown = np.zeros(len(solids), bool)
+    for frame, camera in enumerate(cameras):
+        image, mask, depth = render(solids, camera, args.size)
+        shown |= synspat.shown_in(mask, len(solids))
+        pictures = {"frames": image, "masks": mask}
+        if args.depth:  # 0 stands for the sky, and for floor beyond what 16 bits hold
+            pictures["depth"] = np.where(depth < 65.535, np.round(depth * 1000), 0).astype(np.uint16)
+        for kind, pixels in pictures.items():
+            (folder / kind).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / kind / f"{frame:03}.png", compress_level=1)
+    return list(itertools.compress(solids, shown))
+
+
+def describe(solids: list[Solid], image_path: str) -> folders.Json:
+    return {
+        "image_path": image_path,
+        "object_names": [s.name for s in solids],
+        "object_coords": positions(solids).tolist(),
+    }
+
+
+def write_scene(folder: Path, solids: list[Solid], paths: list[np.ndarray], size: int) -> None:
+    trajectories = [{"intrinsics": intrinsics(size).tolist(), "world_to_camera": path.tolist()} for path in paths]
+    folders.write_json(folder / "scene.json", {"objects": [*map(asdict, solids)], "trajectories": trajectories})
+
+
+def read_scene(folder: Path) -> tuple[list[Solid], list[np.ndarray], list[folders.Json]]:
+    """Its objects, its camera paths, and the questions about its first clip."""
+    scene, rows = folders.read_json(folder / "scene.json"), folders.read_rows(folder / "questions.jsonl")
+    paths = [np.array(trajectory["world_to_camera"]) for trajectory in scene["trajectories"]]
+    return [Solid(**thing) for thing in scene["objects"]], paths, [row for _, row in rows if row["trajectory"] == 0]
+
+
 def draw_scene(args: argparse.Namespace, index: int, rng: np.random.Generator, scene_id: str, folder: Path) -> bool:
     """One attempt at scene number `index`. False means that it has to be drawn again."""
-    solids = place_objects(rng, int(rng.integers(args.objects[0], args.objects[1] + 1)))
+    solids = place_objects(rng, int(rng.integers(args.objects[0], args.objects[1] + 1)), args.layout)
     if solids is None:
         return False
-    trajectories, rows = [], []
+    paths, rows = [], []
     for k in range(args.trajectories):
-        paths = (free6dof(rng, k, args.frames) for _ in range(ATTEMPTS))
-        cameras = next((path for path in paths if is_good_path(path, solids, args.size)), None)
         first_slot = (index * args.trajectories + k) * args.questions
         plan = [planned(args.seed, first_slot + j) for j in range(args.questions)]
-        if cameras is None or ask(rng, solids, cameras[0], plan) is None:  # found out before any ray is cast
+        for _ in range(PATH_ATTEMPTS):
+            free = args.camera == "free6dof"
+            cameras = (
+                walk(rng, solids, args.frames) if args.camera == "walk" else fly(rng, solids, k, args.frames, free)
+            )
+            if cameras is None or not is_outside(cameras, solids):
+                continue
+            if ask(rng, solids, cameras[0], plan) is None:  # found out before any ray is cast
+                return False
+            if questions := ask(rng, film(args, solids, cameras, folder / f"t{k}"), cameras[0], plan):
+                break
+        else:
             return False
-
-        shown = np.zeros(len(solids), bool)
-        for frame, camera in enumerate(cameras):
-            image, mask = render(solids, camera, args.size)
-            shown |= np.bincount(mask[mask > 0], minlength=len(solids) + 1)[1:] > VISIBLE * mask.size
-            for kind, pixels in (("frames", image), ("masks", mask)):
-                (folder / f"t{k}" / kind).mkdir(parents=True, exist_ok=True)
-                Image.fromarray(pixels).save(folder / f"t{k}" / kind / f"{frame:03}.png", compress_level=1)
-
-        questions = ask(rng, list(itertools.compress(solids, shown)), cameras[0], plan)
-        if questions is None:
-            return False
-        clip = {"scene_id": scene_id, "trajectory": k, "image_path": f"scenes/{scene_id}/t{k}/frames"}
-        layout = {"object_names": [solid.name for solid in solids], "object_coords": positions(solids).tolist()}
-        rows += [{"id": f"{scene_id}_t{k}_q{j}"} | clip | question | layout for j, question in enumerate(questions)]
-        trajectories.append({"intrinsics": intrinsics(args.size).tolist(), "world_to_camera": cameras.tolist()})
-    folders.write_json(folder / "scene.json", {"objects": [*map(asdict, solids)], "trajectories": trajectories})
+        clip = {"scene_id": scene_id, "trajectory": k} | describe(solids, f"scenes/{scene_id}/t{k}/frames")
+        rows += [{"id": f"{scene_id}_t{k}_q{j}"} | question | clip for j, question in enumerate(questions)]
+        paths.append(cameras)
+    write_scene(folder, solids, paths, args.size)
     folders.write_rows(folder / "questions.jsonl", rows)
     return True
 
@@ -325,27 +325,134 @@ def make_scene(args: argparse.Namespace, index: int) -> Path:
     if not folder.exists():
         rng = np.random.default_rng([args.seed, 0, index])
         with folders.atomic(folder) as scratch:
-            if not any(draw_scene(args, index, rng, scene_id, scratch) for _ in range(ATTEMPTS)):
+            if not any(draw_scene(args, index, rng, scene_id, scratch) for _ in range(SCENE_ATTEMPTS)):
                 raise UserError(
-                    f"after {ATTEMPTS} attempts, no scene of --objects {args.objects[0]} {args.objects[1]} fits the "
-                    f"floor and allows --questions {args.questions} distinct questions; change one of the two"
+                    f"after {SCENE_ATTEMPTS} attempts, no scene of --objects {args.objects[0]} {args.objects[1]} fits the "
+                    f"floor with --camera {args.camera} and allows --questions {args.questions}; change one of them"
                 )
     return folder
+
+
+# --- Counterfactuals: the same first trajectory, with colours or places swapped ---
+
+
+def swap(rng: np.random.Generator, solids: list[Solid], cameras: np.ndarray, variant: str) -> list[Solid] | None:
+    """No object keeps its colour, or its place. Redrawn while names repeat or objects meet each other or the eye."""
+    for _ in range(1000):
+        pairs = [(solid, solids[i]) for solid, i in zip(solids, rng.permutation(len(solids)), strict=True)]
+        if variant == "color_swap":
+            new = [replace(own, color=other.color, name=f"{other.color} {own.shape}") for own, other in pairs]
+            if all(own.color != other.color for own, other in pairs) and len({s.name for s in new}) == len(new):
+                return new
+        elif all(own is not other for own, other in pairs):
+            new = [replace(own, world_position=(*other.world_position[:2], own.size)) for own, other in pairs]
+            gaps = clearance(new, positions(new)[:, :2]).T - [reach(solid.shape, solid.size) for solid in new]
+            if (gaps[~np.eye(len(new), dtype=bool)] > 0).all() and is_outside(cameras, new):
+                return new
+    return None
+
+
+def true_answer(question: str, solids: list[Solid], camera: np.ndarray) -> str:
+    """'none' if the question names an object that the scene lacks."""
+    match = synspat.RELATION_QUESTION.fullmatch(question) or synspat.DISTANCE_QUESTION.fullmatch(question)
+    assert match is not None
+    where = {solid.name: np.array(solid.world_position) for solid in solids}
+    if any(part not in where and part not in RELATIONS for part in match.groups()):
+        return "none"
+    if match[2] not in RELATIONS:
+        return "the " + min(match.groups()[1:], key=lambda name: math.dist(where[name], where[match[1]]))
+    (axis, sign), (a, b) = RELATIONS[match[2]], floor_axes(np.stack([where[match[1]], where[match[3]]]), camera)
+    return "yes" if sign * (a - b)[axis] > 0 else "no"
+
+
+def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[folders.Json]:
+    """Four rows for each question about the scene's first clip, or none if the scene allows no swap."""
+    solids, (cameras, *_), questions = read_scene(folder)
+    rng = np.random.default_rng([args.seed, 2, int(folder.name[2:], 16)])
+    recoloured, moved = (swap(rng, solids, cameras, variant) for variant in ("color_swap", "position_swap"))
+    if len(solids) < 4 or not recoloured or not moved:
+        return []
+    rows = []
+    for variant, changed in (("original", solids), ("color_swap", recoloured), ("position_swap", moved)):
+        place = f"scenes/{folder.name}" if changed is solids else f"counterfactuals/{folder.name}_{variant}"
+        if not (args.out / place).exists():
+            with folders.atomic(args.out / place) as scratch:
+                film(args, changed, cameras, scratch / "t0")
+                write_scene(scratch, changed, [cameras], args.size)
+        renamed = {old.name: new.name for old, new in zip(solids, changed, strict=True)}
+        for row in questions:
+            wordings = {variant: row["question"]}
+            if changed is recoloured:  # the same objects under their new names
+                wordings["color_swap_remapped"] = "".join(
+                    renamed.get(s, s) for s in re.split(f"({'|'.join(renamed)})", row["question"])
+                )
+            for name, text in wordings.items():
+                ids = {"id": f"{row['id']}_{name}", "original_id": row["id"], "variant": name}
+                asked = {"question": text, "answer": true_answer(text, changed, cameras[0])}
+                rows.append(row | ids | asked | describe(changed, f"{place}/t0/frames"))
+    return rows
+
+
+# --- A look at the data ---
+
+
+def top_view(solids: list[Solid], cameras: np.ndarray, size: int = 448) -> Image.Image:
+    """The floor from above, x to the right and y up, with the camera's path. The big dot is its first frame."""
+    eyes = np.stack([eye_of(camera)[:2] for camera in cameras])
+    scale = np.array([1, -1]) * size / 2.1 / max(FLOOR, np.abs(eyes).max())
+    image = Image.new("RGB", (size, size), "white")
+    draw = ImageDraw.Draw(image)
+
+    def square(centre: np.ndarray, half: float) -> list[float]:
+        return [*(size / 2 + centre * scale - half * scale[0]), *(size / 2 + centre * scale + half * scale[0])]
+
+    draw.rectangle(square(np.zeros(2), FLOOR), "gainsboro")
+    for solid in solids:
+        outline = "black" if solid.shape == "cylinder" else None
+        shape = draw.rectangle if solid.shape == "cube" else draw.ellipse
+        shape(square(np.array(solid.world_position[:2]), solid.size), COLORS[solid.color], outline, 2)
+    for frame, (eye, camera) in enumerate(zip(eyes, cameras, strict=True)):
+        draw.ellipse(square(eye, (3 if frame else 8) / scale[0]), "black")
+        draw.line([*(size / 2 + eye * scale), *(size / 2 + eye * scale + camera[2, :2] * (20, -20))], "black", 2)
+    return image
+
+
+def contact_sheet(scenes: list[Path], path: Path) -> None:
+    entries = []
+    for folder in scenes[:6]:
+        solids, (cameras, *_), rows = read_scene(folder)
+        caption = "\n".join([folder.name, *(f"{row['question']}  -> {row['answer']}" for row in rows[:5])])
+        entries.append((caption, [top_view(solids, cameras), *media.load_frames(folder / "t0/frames", 5)]))
+    plots.contact_sheet(entries, 6, path)
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     folders.claim("dataset.json", args, {}, unrecorded=["workers"])
+    swapped: list[list[folders.Json]] = []
     with ProcessPoolExecutor(max(1, min(args.workers, args.scenes))) as pool:
-        finished = (pool.map if args.workers > 1 else map)(partial(make_scene, args), range(args.scenes))
-        scenes = list(tqdm(finished, "rendering", args.scenes, unit="scene"))
+        each = pool.map if args.workers > 1 else map
+        scenes = list(tqdm(each(partial(make_scene, args), range(args.scenes)), "rendering", args.scenes, unit="scene"))
+        untried = scenes[::-1]  # validation scenes first
+        while untried and (wanted := args.counterfactuals - len(swapped)):
+            results = each(partial(make_counterfactual, args), untried[:wanted])
+            swapped += filter(None, tqdm(results, "swapping", len(untried[:wanted]), unit="scene", leave=False))
+            untried = untried[wanted:]
+    if swapped:
+        folders.write_rows(args.out / "counterfactuals.jsonl", itertools.chain(*swapped))
+    if len(swapped) < args.counterfactuals:
+        cli.warn(
+            f"only {len(swapped)} scenes have four objects and allow both swaps, of {args.counterfactuals} asked for"
+        )
 
+    contact_sheet(scenes, args.out / "contact_sheet.png")
     held_out = max(1, args.scenes // 10)
     for split, members in (("train", scenes[:-held_out]), ("val", scenes[-held_out:])):
         rows = (row for scene in members for _, row in folders.read_rows(scene / "questions.jsonl"))
         folders.write_rows(args.out / f"{split}.jsonl", rows)
         count = len(members) * args.trajectories * args.questions
         print(f"{args.out / split}.jsonl: {count} questions about {len(members)} scenes")
+    print(f"Contact sheet: {args.out / 'contact_sheet.png'}")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ from topofuse.vggt import VGGT
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
-    cli.add_model_flags(parser, default_resize="crop:518 for Qwen and native for SmolVLM")
+    cli.add_model_flags(parser, default_resize="crop:518 for Qwen and native for the others")
     add = parser.add_argument_group("data").add_argument
     add(
         "--data",
@@ -73,6 +73,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.lora_layers and not args.lora:
         parser.error("--lora-layers needs --lora")
+    if args.clips_as == "video":
+        parser.error("--clips-as video: fusion, and the baseline that matches it, take frames as a list of images")
     if args.geometry == "none" and args.pairs:
         parser.error("--pairs has no meaning with --geometry none")
     return args
@@ -111,7 +113,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     micro_batches = loader.micro_batch_count(args)
     rows = mix.read(args.data, args.seed)
     args.steps = args.steps or math.ceil(len(rows) / args.batch_size)
-    source = open_source(args.model, args.resize, default_resize="paper", backbone_only=args.dry_run)
+    source = open_source(args.model, args.resize, "images", defaults=("paper", "images"), backbone_only=args.dry_run)
     if args.dry_run:
         ranks.first(lambda: dry_run.check(source.backbone, rows, args))
         return

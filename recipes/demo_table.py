@@ -11,7 +11,7 @@ METRICS = {"ratio": "ratio", "rsa": "RSA", "effective_rank": "eff. rank", "posit
 
 def main(out: Path) -> None:
     reports = {arm: json.loads((out / f"probe-{arm}/report.json").read_text()) for arm in ARMS}
-    layers, scenes = reports["base"]["loss_layers"], reports["base"]["metrics"]["val"]["scenes"]
+    layers, scenes = reports["base"]["loss_layers"], reports["base"]["scenes"]["val"]
     print(
         f"\nOn {scenes} held-out scenes. Latent metrics: mean of layers {layers[0]}-{layers[-1]}, identity removed.\n"
     )
@@ -20,7 +20,7 @@ def main(out: Path) -> None:
         results = json.loads((out / f"eval-{arm}/results.json").read_text())
         cells = [f"{arm:10}", f"{results['overall']:.1f}% ({results['correct']}/{results['count']})".rjust(16)]
         for name in METRICS:
-            values = [reports[arm]["metrics"]["val"]["spatial"][name][layer] for layer in layers]
+            values = [reports[arm]["metrics"]["val"]["spatial"][name][layer]["value"] for layer in layers]
             cells.append(("n/a" if None in values else f"{statistics.mean(values):.3f}").rjust(13))
         print("".join(cells))
     print("\nChance is 50% accuracy, a ratio of 1 (lower is better), and an RSA and R2 of 0.")

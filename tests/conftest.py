@@ -60,7 +60,9 @@ def probed(tmp_path_factory, smolvlm, data):
 @pytest.fixture(params=["train_dirichlet", "train_fusion"])
 def trainer(request, smolvlm, data, probed, dinov2):
     """Each trainer in turn, with the flags of a short run."""
-    own = {"train_dirichlet": dict(probe=probed), "train_fusion": dict(geometry=dinov2, merger_width=16)}[request.param]
+    own = {"train_dirichlet": dict(probe=probed, eval_every=0), "train_fusion": dict(geometry=dinov2, merger_width=16)}[
+        request.param
+    ]
     return request.param, dict(model=smolvlm, data=data, steps=4, batch_size=4, lr=1e-3, warmup=1, workers=0, **own)
 
 

@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from topofuse.decoding import generate
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import GeometryEncoder
 from topofuse.hub import Weights
@@ -27,7 +28,7 @@ CPU = torch.device("cpu")
 
 def arguments(command, flags):
     name, *words = command.split()
-    if name != "render_scenes":
+    if name != "render_scenes" and words[:1] not in (["compare"], ["score"]):
         flags = {"device": "cpu"} | flags
     for flag, value in flags.items():
         if value is not None and value is not False:
@@ -61,12 +62,13 @@ def in_new_process(commands, ranks=None, check=True):
     )
 
 
-def load(folder, resize=None, dtype="float32", cache_dir=None):
-    return Vlm(open_source(str(folder), resize), CPU, dtype, cache_dir)
+def load(folder, resize=None, dtype="float32", cache_dir=None, clips_as=None):
+    return Vlm(open_source(str(folder), resize, clips_as), CPU, dtype, cache_dir)
 
 
 def fuse(model, geometry, pairs=((1, 0), (2, 1), (3, 2)), trained=True):
     torch.manual_seed(0)
+    model.backbone.clips_as = "images"
     fusion = model.add_fusion(GeometryEncoder(Weights.find(geometry)), FusionConfig(list(pairs), width=16))
     for parameter in fusion.parameters() if trained else []:
         torch.nn.init.normal_(parameter, std=0.3)
@@ -85,6 +87,10 @@ def example(model, frames=2, question="Is the red cube behind the blue sphere?",
 @torch.no_grad()
 def logits(model, *samples):
     return model.eval()(model.collate(samples or [example(model)]))[0]
+
+
+def reply(model, sample=None, tokens=5):
+    return generate(model, [sample or example(model, answer=None)], tokens)[0]
 
 
 def rows(path):

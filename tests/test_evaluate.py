@@ -20,9 +20,11 @@ CLOSER = synspat.Question(
         (LEFT, "", None, 0),
         (CLOSER, "Cyan cube.", "cyan cube", 1), (CLOSER, "The red cube is closer to the cyan cube", "cyan cube", 1),
         (CLOSER, "the blue sphere, not the cyan cube", "blue sphere", 0), (CLOSER, "the cube", None, 0),
+        (CLOSER, "blue sphere: (1.0, 7.5, 0.4)\ncyan cube: (-1.0, 6.5, 0.4)\nthe cyan cube", "cyan cube", 1),
     ],
 )  # fmt: skip
 def test_a_reply_counts_by_the_first_option_it_names(question, reply, choice, score):
+    choice = {"yes": 0, "no": 1, "blue sphere": 0, "cyan cube": 1}.get(choice)
     assert (synspat.choice(question, reply), synspat.score(question, reply)) == (choice, score)
 
 

@@ -26,7 +26,7 @@ def test_an_image_comes_out_upright_in_rgb_on_white(tmp_path):
     Image.new("RGB", (30, 10)).save(tmp_path / "phone.jpg", exif=exif)
     Image.new("RGBA", (4, 4), (255, 0, 0, 0)).save(tmp_path / "clear.png")
     Image.fromarray(np.full((4, 4), 0x8080, np.uint16)).save(tmp_path / "deep.png")
-    assert load_frames(tmp_path / "phone.jpg", 8)[0].size == open_frames(tmp_path / "phone.jpg").size() == (10, 30)
+    assert load_frames(tmp_path / "phone.jpg", 8)[0].size == open_frames(tmp_path / "phone.jpg").size(0) == (10, 30)
     assert load_frames(tmp_path / "clear.png", 1)[0].getpixel((0, 0)) == (255, 255, 255)
     assert load_frames(tmp_path / "deep.png", 1)[0].getpixel((0, 0)) == (128, 128, 128)
 

@@ -49,7 +49,7 @@ def test_placeholders(published):
 
 @pytest.mark.parametrize("family, opening, tokens", [("qwen25", "", 252), ("qwen35", "<think>\n\n</think>\n\n", 192)])
 def test_the_chat_layout_and_what_is_supervised(models, published, family, opening, tokens):
-    backbone = open_source(str(models[family]), None, "paper").backbone
+    backbone = open_source(str(models[family]), defaults=("paper", "images")).backbone
     record = conversation("<image>\nHow far?", 1.8, "Sure?", "Yes.\\n", images=["spar/0.jpg"])
     record["conversations"].insert(0, {"from": "gpt", "value": "dropped"})
     sample = mix.load_sample(backbone, ARGS, mix.Row("a", "a", published, json.dumps(record)))
@@ -63,7 +63,7 @@ def test_the_chat_layout_and_what_is_supervised(models, published, family, openi
 
 
 def test_marks_are_painted_before_the_resize(models, published):
-    backbone = open_source(str(models["qwen35"]), None, "paper").backbone
+    backbone = open_source(str(models["qwen35"]), defaults=("paper", "images")).backbone
     frames = mix.load_sample(backbone, ARGS, read(published / "spar.json")[0]).frames
     red = [x for x in range(512) if frames[1].getpixel((x, 98))[1] < 60]
     assert (red[0] + red[-1]) / 2 == pytest.approx(259, abs=1) and len(red) == pytest.approx(41 * 518 / 1296, abs=2)

@@ -1,5 +1,6 @@
-"""The backbone adapters, fusion, hooks and saved models, on tiny random weights."""
+"""Fusion, hooks and saved models, on tiny random weights."""
 
+import dataclasses
 import shutil
 
 import numpy as np
@@ -7,145 +8,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from PIL import Image
 from safetensors.torch import load_file, save_file
 
-import probe
 import tiny
-from helpers import example, fuse, load, logits, noise, python, script
-from topofuse import geometry, samples, topology
+from helpers import example, fuse, load, logits, noise, python
+from topofuse import decoding
+from topofuse.backbones import Layout
 from topofuse.errors import UserError
 from topofuse.geometry import three_depths
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.kernels.window_merge import window_merge
-from topofuse.vggt import load_vggt
 
 assert_close = torch.testing.assert_close
-
-
-def stock_inputs(model, images, question, answer=None):
-    """What a user of transformers alone would feed the model."""
-    said = [("system", model.backbone.system), ("user", question), ("assistant", answer)]
-    messages = [
-        {
-            "role": role,
-            "content": [{"type": "image"}] * len(images) * (role == "user") + [{"type": "text", "text": text}],
-        }
-        for role, text in said
-        if text
-    ]
-    processor = model.backbone.processor
-    text = processor.apply_chat_template(messages, add_generation_prompt=not answer, enable_thinking=False)
-    options = {"do_image_splitting": False} if model.stock.config.model_type == "idefics3" else {}
-    return processor(text=text, images=images, return_tensors="pt", **options)
-
-
-def check_against_stock(model, images):
-    sample = samples.about_clip(model.backbone, images, "Which is closer?", "the red cube")
-    inputs = stock_inputs(model, images, "Which is closer?", "the red cube")
-    assert sample.ids.tolist() == inputs["input_ids"][0].tolist()
-    answer = model.backbone.tokenizer.decode(sample.ids[sample.answer])
-    assert answer in (" the red cube<end_of_utterance>\n", "the red cube<|im_end|>\n")
-    with torch.no_grad():
-        assert_close(
-            logits(model, sample), model.stock(**inputs).logits[0, :-1][sample.answer[1:]], atol=2e-4, rtol=1e-4
-        )
-
-    inputs = stock_inputs(model, images, "Which is closer?")
-    reply = model.stock.generate(**inputs, do_sample=False, repetition_penalty=1.0, max_new_tokens=6)
-    expected = model.backbone.tokenizer.decode(reply[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    assert model.generate(samples.about_clip(model.backbone, images, "Which is closer?"), 6) == expected.strip() != ""
-
-
-def test_ids_logits_and_replies_equal_the_stock_path(vlm):
-    check_against_stock(load(vlm), noise(2))
-
-
-@pytest.mark.pretrained
-def test_the_real_smolvlm_equals_its_stock_path():
-    check_against_stock(load("HuggingFaceTB/SmolVLM-256M-Instruct"), noise(1))
-
-
-def test_special_tokens_in_text_are_refused(vlm):
-    backbone = load(vlm).backbone
-    for question, answer in (("a <|im_start|> b", "yes"), ("what?", "<|im_end|>"), ("<image> again", "yes")):
-        with pytest.raises(UserError, match=r"special token|placeholders"):
-            samples.about_clip(backbone, noise(1), question, answer)
-
-
-# --- Alignment ---
-
-
-def make_local(*encoders):
-    """Silence attention and positions, so that a token depends on its own pixels alone."""
-    for encoder in encoders:
-        for name, parameter in encoder.named_parameters():
-            if any(word in name for word in ("attn", "attention", "pos_embed", "position_emb")):
-                parameter.data.zero_()
-    return encoder
-
-
-@pytest.mark.parametrize("resize", ["native", "crop:518"])
-@pytest.mark.parametrize(
-    "sizes", [[(518, 392)], [(640, 480)], [(480, 640)], [(20, 20)], [(640, 480), (300, 400)]], ids=str
-)
-def test_a_lit_cell_reaches_the_same_token_everywhere(vlm, vggt, dinov2, sizes, resize):
-    if sizes == [(20, 20)] and resize != "native":
-        resize = "crop:140"  # at 518 a cell would be a single pixel of this image, too small to light alone
-    model = fuse(load(vlm, resize), vggt if resize == "native" else dinov2)
-    make_local(*model.backbone.towers(model.stock), model.geometry.model)
-    backbone = model.backbone
-    dark = samples.about_clip(backbone, [Image.new("RGB", size) for size in sizes], "?")
-    (gh, gw), (width, height) = dark.grid, sizes[-1]
-
-    # Where the view lies in the last image, as shares of its sides, by SpatialStack's rule.
-    left, top, across, down = 0, 0, 1, 1
-    if resize != "native":
-        side = int(resize.removeprefix("crop:"))
-        tall = round(sizes[0][1] * side / sizes[0][0] / 14) * 14
-        top, across, down = max(tall - side, 0) / 2 / tall, dark.frames[0].width / side, dark.frames[0].height / tall
-    row, column = 0 if gh < 4 else 1, gw - 1
-    x0, x1 = (round((left + across * (column + side) / gw) * width) for side in (0.1, 0.9))
-    y0, y1 = (round((top + down * (row + side) / gh) * height) for side in (0.1, 0.9))
-    masks = [Image.new("L", size) for size in sizes]
-    masks[-1].paste(1, (x0, y0, x1, y1))
-    lit = samples.about_clip(backbone, [mask.point(lambda v: 255 * v).convert("RGB") for mask in masks], "?")
-    expected = (len(sizes) - 1) * gh * gw + row * gw + column
-
-    before, after = model.collate([dark]), model.collate([lit])
-    assert (after.vision - before.vision).norm(dim=1).argmax() == expected
-    windows = [
-        window_merge(patches.tokens[0], torch.ones(model.geometry.width), patches.grid, skip=patches.skip)
-        for patches in (before.geometry[0], after.geometry[0])
-    ]
-    assert len(windows[0]) == len(after.vision) == lit.visual.sum()
-    assert (windows[1] - windows[0]).norm(dim=1).argmax() == expected
-    covered = topology.coverage(backbone.resize(masks, Image.Resampling.NEAREST), 1, lit.grid)
-    assert topology.mask_pooling(covered, 0.3)[0][0].nonzero().tolist() == [[expected]]
-
-
-def test_roi_maps_are_brightest_where_the_image_looks_like_the_box(vlm, vggt, tmp_path, monkeypatch):
-    build = probe.Vlm
-
-    def local_vlm(*arguments):
-        model = build(*arguments)
-        make_local(*model.backbone.towers(model.stock))
-        return model
-
-    monkeypatch.setattr(probe, "Vlm", local_vlm)
-    monkeypatch.setattr(geometry.vggt, "load_vggt", lambda *args, **options: make_local(load_vggt(*args, **options)))
-    image = Image.new("RGB", (896, 448), "blue")  # two red squares, and the box is on one of them
-    image.paste("red", (224, 0, 448, 224))
-    image.paste("red", (672, 224, 896, 448))
-    image.save(tmp_path / "image.png")
-    flags = dict(model=vlm, geometry=vggt, image=tmp_path / "image.png", out=tmp_path / "roi")
-    maps = load_file(script("probe roi", box=[260, 40, 400, 180], **flags) / "similarity.safetensors")
-    assert {"geometry_1", "geometry_2", "geometry_3", "vision_1"} <= maps.keys()
-    for values in maps.values():
-        red = np.asarray(image.resize(values.shape[::-1], Image.Resampling.NEAREST))[..., 0] > 0
-        assert np.array_equal(values > (values.min() + values.max()) / 2, red)
-    with pytest.raises(UserError, match="X2 <= 896"):
-        script("probe roi", box=[0, 0, 900, 10], **flags)
 
 
 # --- Fusion ---
@@ -153,7 +26,9 @@ def test_roi_maps_are_brightest_where_the_image_looks_like_the_box(vlm, vggt, tm
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_fused_model_starts_as_exactly_the_base_model(vlm, vggt, dtype):
-    assert torch.equal(logits(fuse(load(vlm, dtype=dtype), vggt, trained=False)), logits(load(vlm, dtype=dtype)))
+    assert torch.equal(
+        logits(fuse(load(vlm, dtype=dtype), vggt, trained=False)), logits(load(vlm, dtype=dtype, clips_as="images"))
+    )
 
 
 def test_injection_changes_every_visual_row_and_no_text_row(vlm, vggt):
@@ -187,7 +62,7 @@ def layer_loop(model, batch):
             hidden[batch.visual] += g  # 9-10
         return hidden
 
-    hidden = decoder.embed_tokens(batch.ids)
+    hidden = model.backbone.embed(model.stock, batch.ids)
     hidden[batch.visual] = batch.vision
     hidden, rotary, outputs = add(hidden, -1), decoder.rotary_emb(hidden, batch.positions), []
     for index, layer in enumerate(decoder.layers):
@@ -227,16 +102,38 @@ def test_samples_together_equal_samples_alone(vlm, vggt):
     assert_close(logits(model, *batch), torch.cat([logits(model, sample) for sample in batch]), atol=1e-4, rtol=1e-4)
 
 
-@torch.no_grad()
-def test_cached_generation_equals_uncached_on_a_fused_model(vlm, vggt):
-    model = fuse(load(vlm), vggt)
-    sample, reply = example(model, answer=None), []
-    actual = model.generate(sample, 5)
-    for _ in range(5):
-        reply.append(int(model.stock.lm_head(model.states(model.collate([sample]))[0][0, -1]).argmax()))
-        sample.ids = F.pad(sample.ids, (0, 1), value=reply[-1])
+def uncached_reply(model, sample, tokens):
+    sample, chosen = dataclasses.replace(sample), []
+    for _ in range(tokens):
+        token = int(model.stock.lm_head(model.states(model.collate([sample]))[0][0, -1]).argmax())
+        if token in (model.backbone.tokenizer.eos_token_id, model.stock.generation_config.eos_token_id):
+            break
+        chosen.append(token)
+        sample.ids = F.pad(sample.ids, (0, 1), value=token)
         sample.visual, sample.answer = F.pad(sample.visual, (0, 1)), F.pad(sample.answer, (0, 1))
-    assert actual == model.backbone.tokenizer.decode(reply, skip_special_tokens=True).strip()
+    return model.backbone.tokenizer.decode(chosen, skip_special_tokens=True).strip()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@torch.no_grad()
+def test_cached_batched_and_prefix_sharing_replies_equal_uncached_ones(vlm, vggt, fused):
+    model = fuse(load(vlm), vggt) if fused else load(vlm)
+    texts = ["Is the red cube behind the blue cube?", "Which is closer?", "Is the blue cube behind the red cube?", "no"]
+    scene_a, scene_b = (
+        [example(model, n, q, None, size=s, seed=n) for q in texts] for n, s in ((4, (96, 64)), (1, (64, 128)))
+    )
+    blind = [example(model, 0, text, None) for text in texts[:2]]
+    a, b, c = ([uncached_reply(model, sample, 4) for sample in group] for group in (scene_a, scene_b, blind))
+    assert len(set(a + b)) > 1
+
+    calls = []
+    model.decoder.layers[0].register_forward_hook(lambda _, inputs, output: calls.append(output.shape[1]))
+    assert decoding.generate_shared(model, scene_a, 4, batch_size=3) == a
+    assert sum(length > 40 for length in calls[1:]) == 0  # the frames passed once
+    assert decoding.generate_shared(model, scene_b, 4) == b
+    assert decoding.generate_shared(model, scene_a[::-1], 4) == a[::-1]
+    assert decoding.generate_shared(model, blind, 4) == c
+    assert decoding.generate(model, [scene_a[0], scene_b[1], blind[0]], 4) == [a[0], b[1], c[0]]
 
 
 # --- Hooks and LoRA ---
@@ -270,11 +167,11 @@ def test_checkpointing_and_two_forwards_before_one_backward_give_equal_gradients
     for checkpointing in (False, True):
         other, others = with_lora(vlm, vggt, checkpointing)
         calls = []
-        with other.decoder.layers[2].mlp.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1)):
+        with other.decoder.layers[4].mlp.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1)):
             (sum(loss_terms(other, 0)) + sum(loss_terms(other, 1))).backward()
         assert len(calls) == (4 if checkpointing else 2)
         assert_close([p.grad for p in others], [p.grad for p in parameters], atol=1e-5, rtol=1e-4)
-        assert not any(module._forward_hooks or module._forward_pre_hooks for module in other.modules())
+        assert not any(module._forward_hooks or module._forward_pre_hooks for module in other.decoder.modules())
 
 
 def test_no_hook_outlives_a_failed_pass(smolvlm, dinov2):
@@ -299,7 +196,10 @@ ATTENTION = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_a
 LINEAR_ATTENTION = ["linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.out_proj"]
 ADAPTED = {
     "smolvlm": [f"model.text_model.layers.{layer}.{name}" for layer in (0, 3) for name in ATTENTION],
-    "qwen25": [f"model.language_model.layers.{layer}.{name}" for layer in (0, 3) for name in ATTENTION],
+    **dict.fromkeys(
+        ["qwen25", "internvl", "onevision"],
+        [f"model.language_model.layers.{layer}.{name}" for layer in (0, 3) for name in ATTENTION],
+    ),
     "qwen35": [f"model.language_model.layers.0.{name}" for name in LINEAR_ATTENTION]
     + [f"model.language_model.layers.3.{name}" for name in ATTENTION],
 }
@@ -370,14 +270,14 @@ def test_a_frame_goes_through_the_tower_once_unless_something_changed(smolvlm, t
     monkeypatch.setattr(
         type(load(smolvlm).backbone),
         "encode",
-        lambda self, m, frames: encoded.extend(frames) or encode(self, m, frames),
+        lambda self, m, frames, at: encoded.extend(frames) or encode(self, m, frames, at),
     )
 
     def misses(folder, frames, **options):
         encoded.clear()
-        features = load(folder, cache_dir=tmp_path / "cache", **options).vision(frames)
+        features = load(folder, cache_dir=tmp_path / "cache", **options).vision(frames, Layout(len(frames), (8, 8)))
         count = len(encoded)
-        assert_close(features, load(folder, **options).vision(frames))
+        assert_close(features, load(folder, **options).vision(frames, Layout(len(frames), (8, 8))))
         return count
 
     tuned = load(smolvlm)

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
-from helpers import example, load, logits, python, rows, script
+from helpers import example, load, logits, python, reply, rows, script
 from topofuse import runs
 from topofuse.errors import UserError
 from topofuse.fusion import FusionConfig, Merger
@@ -80,20 +80,22 @@ def test_train_save_load_in_a_new_process_and_generate(models, vggt, published, 
             assert losses[-1] < losses[0]
     code = (
         "import sys, torch, helpers as h; models = [h.load(path) for path in sys.argv[2:]];"
-        "torch.save([(h.logits(m), m.generate(h.example(m, answer=None), 5)) for m in models], sys.argv[1])"
+        "torch.save([(h.logits(m), h.reply(m)) for m in models], sys.argv[1])"
     )
     python("-c", code, tmp_path / "outputs.pt", *outs)
-    for model, (values, reply) in zip(trained, torch.load(tmp_path / "outputs.pt"), strict=True):
-        assert torch.equal(values, logits(model)) and reply == model.generate(example(model, answer=None), 5)
+    for model, (values, text) in zip(trained, torch.load(tmp_path / "outputs.pt"), strict=True):
+        assert torch.equal(values, logits(model)) and text == reply(model)
 
 
 @pytest.mark.parametrize("family, side", [("qwen25", 7), ("qwen35", 6)])
 def test_probing_and_shaping(models, data, tmp_path, family, side):
     shared = dict(model=models[family], data=data)
-    probed = script("probe layers", threshold=0.05, resize="area:36864-36864", out=tmp_path / "probe", **shared)
+    probed = script(
+        "probe layers", threshold=0.05, show=[], resize="area:36864-36864", out=tmp_path / "probe", **shared
+    )
     run = script("train_dirichlet", probe=probed, steps=2, dtype="bfloat16", workers=0, out=tmp_path / "run", **shared)
     assert all(0 < row["ratio"] < 1 for row in rows(run / "metrics.jsonl"))
-    assert example(load(run), size=(112, 112)).grid == (side, side)
+    assert example(load(run), size=(112, 112)).layout.grid == (side, side)
 
 
 @pytest.mark.parametrize("pairs", [["3:-1"], ["0:4", "2:4", "3:5"], None], ids=str)
@@ -103,7 +105,9 @@ def test_ablations(models, vggt, data, tmp_path, pairs):
     model = load(tmp_path)
     assert model.backbone.resize.rule == "crop:518"
     if not pairs:
-        assert model.fusion is None and not torch.equal(logits(model), logits(load(models["qwen35"], "crop:518")))
+        assert model.fusion is None and not torch.equal(
+            logits(model), logits(load(models["qwen35"], "crop:518", clips_as="images"))
+        )
         return
     assert [
         f"{g}:{d}" for g, d in json.loads((tmp_path / "final/topofuse.json").read_text())["fusion"]["pairs"]

@@ -75,7 +75,7 @@ def test_every_spelling_loads_to_the_same_logits(models, vggt, tmp_path, spellin
     folder, expected = write(tmp_path / "released", models["qwen35"], vggt, SPELLINGS[spelling])
     model = load(folder)
     assert torch.equal(one_image(model), one_image(expected))
-    assert model.backbone.grid(model.backbone.resize.size((640, 480))) == (15, 20)
+    assert model.backbone.layout(model.backbone.resize.size((640, 480)), 1, False).grid == (15, 20)
 
 
 def test_the_qwen25_layout_with_two_blocks_on_one_layer(models, vggt, tmp_path):
@@ -132,7 +132,7 @@ def test_it_works_in_every_script(models, vggt, data, tmp_path):
         )
         == 2
     )
-    probed = script("probe layers", threshold=0.05, out=tmp_path / "probe", **shared)
+    probed = script("probe layers", threshold=0.05, show=[], out=tmp_path / "probe", **shared)
     noise(1)[0].save(tmp_path / "image.png")
     script("probe roi", model=folder, image=tmp_path / "image.png", box=[0, 0, 30, 30], out=tmp_path / "roi")
 
@@ -142,6 +142,10 @@ def test_it_works_in_every_script(models, vggt, data, tmp_path):
         script("train_fusion", lr=0, out=tmp_path / "same", **shared),
     ):
         assert torch.equal(one_image(load(run, expected.backbone.resize.rule)), one_image(expected))
+    trained = script("train_fusion", model=folder, data=data, steps=1, batch_size=1, frames=1, out=tmp_path / "518")
+    assert (
+        load(trained).backbone.resize.rule == "crop:518"
+    )  # the evaluation resize would put long samples over the limit
     tuned = load(script("train_fusion", lr=1e-2, lora=True, out=tmp_path / "tuned", **shared))
     assert not torch.equal(tuned.fusion.mergers[0].up.weight, expected.fusion.mergers[0].up.weight)
     with pytest.raises(UserError, match="fused already"):

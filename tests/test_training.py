@@ -93,7 +93,7 @@ def test_fusion_trains_what_it_should_and_then_needs_its_geometry(smolvlm, dinov
 
 def test_the_dirichlet_term_lowers_the_ratio_and_the_output_opens_with_plain_peft(smolvlm, data, probed, tmp_path):
     flags = dict(model=smolvlm, data=subset(data, tmp_path / "few", 8), probe=probed, steps=12, batch_size=8)
-    flags |= dict(micro_batch=8, lr=5e-3, warmup=0, workers=0)
+    flags |= dict(micro_batch=8, lr=5e-3, warmup=0, workers=0, eval_every=0)
     plain, shaped = (log(script("train_dirichlet", out=tmp_path / str(w), lambda_dir=w, **flags)) for w in (0, 300))
     assert plain[0]["ratio"] == shaped[0]["ratio"] and shaped[-1]["ratio"] < 0.7 * plain[-1]["ratio"]
     assert all(row["loss"] == pytest.approx(row["cross_entropy"] + 300 * row["ratio"]) for row in shaped)
@@ -113,17 +113,18 @@ def test_the_dirichlet_term_lowers_the_ratio_and_the_output_opens_with_plain_pef
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_runs_chain_and_carry_what_they_inherit(smolvlm, dinov2, data, probed, tmp_path, lora):
-    flags = dict(data=data, steps=2, batch_size=2, warmup=0, workers=0)
+    flags = dict(data=data, steps=2, batch_size=2, warmup=0, workers=0, dtype="bfloat16")
     shaped = script("train_dirichlet", model=smolvlm, probe=probed, out=tmp_path / "a", lr=1e-2, **flags)
     fused = script(
         "train_fusion", model=shaped, geometry=dinov2, merger_width=16, lora=lora, out=tmp_path / "b", lr=1e-2, **flags
     )
-    expected = logits(load(fused))
+    expected = logits(load(fused, dtype="bfloat16"))
     both = script("train_dirichlet", model=fused, probe=probed, out=tmp_path / "c", lr=0, **flags)
     final = shutil.move(both / "final", tmp_path / "elsewhere")
     for run in (shaped, fused, both):
         shutil.rmtree(run)
-    torch.testing.assert_close(logits(load(final)), expected, atol=1e-4, rtol=1e-4)
+    assert torch.equal(logits(load(final, dtype="bfloat16")), expected)
+    script("evaluate run", model=final, benchmark="synspat", data=data, limit=1, out=tmp_path / "eval")
 
 
 @pytest.fixture(scope="module")
@@ -231,6 +232,8 @@ def test_wrong_layers_and_probes_are_refused_before_anything_is_written(smolvlm,
         ({"lora_layers": "4-5", "loss_layers": "1"}, "below the first LoRA layer"),
         ({"model": tiny.save_vlm("smolvlm", tmp_path / "other", seed=1)}, "made for another model"),
         ({"probe": data}, "no report.json"),
+        ({"pool": "names"}, "made with --pool mask"),
+        ({"threshold": 1}, "0 of the first 15 clips"),
     ):
         with pytest.raises(UserError, match=message):
             script("train_dirichlet", **flags | change)
@@ -246,7 +249,7 @@ def two_ranks(models, smolvlm, dinov2, vggt, published, probed, uneven, tmp_path
     root = tmp_path_factory.mktemp("zero2")
     shared = dict(model=smolvlm, data=uneven, steps=4, batch_size=4, lr=1e-3, warmup=1, workers=0, save_every=2)
     cases = {
-        "dirichlet": ("train_dirichlet", shared | dict(probe=probed, lambda_dir=3)),
+        "dirichlet": ("train_dirichlet", shared | dict(probe=probed, lambda_dir=3, eval_every=2, eval_scenes=3)),
         "fusion": ("train_fusion", shared | dict(geometry=dinov2, merger_width=16, activation_checkpointing=True)),
     }
     for case, (name, flags) in list(cases.items()):
@@ -254,10 +257,12 @@ def two_ranks(models, smolvlm, dinov2, vggt, published, probed, uneven, tmp_path
         cases[case + "-bf16"] = name, flags | dict(dtype="bfloat16")
     # One sample per rank and step, so a rank meets a text-only sample, and a skipped one, while the other has images.
     broken = write_rows(root / "broken.jsonl", [conversation("Hi", "no"), conversation("<image>", "no")])
-    mixed = dict(model=models["qwen35"], geometry=vggt, resize="crop:96", batch_size=2, steps=7, max_skipped=0.5)
+    mixed = dict(
+        model=models["qwen35"], geometry=vggt, resize="crop:96", batch_size=2, steps=7, seed=1, max_skipped=0.5
+    )
     mixed["data"] = [published / "spar.json", published / "hound.json", published / "own.jsonl", broken]
     cases["mixed"] = "train_fusion", cases["fusion"][1] | mixed
-    cases["probe"] = "probe layers", dict(model=smolvlm, data=uneven, threshold=0.1)
+    cases["probe"] = "probe layers", dict(model=smolvlm, data=uneven, threshold=0.1, show=[])
     cases["evaluate"] = (
         "evaluate run",
         dict(model=smolvlm, data=uneven.parent / "all", benchmark="synspat", split="all"),
@@ -317,7 +322,9 @@ def test_probing_and_evaluation_do_not_depend_on_the_number_of_ranks(two_ranks):
     ours, theirs = (
         json.loads((how / "probe/report.json").read_text())["metrics"]["all"]["spatial"] for how in (zero, plain)
     )
-    assert ours["ratio"] == pytest.approx(theirs["ratio"], abs=1e-4)
+    assert [x["value"] for x in ours["ratio"]] == pytest.approx([x["value"] for x in theirs["ratio"]], abs=1e-4)
+    ours, theirs = ([row["ratio"] for row in rows(how / "dirichlet/validation.jsonl")] for how in (zero, plain))
+    assert len(ours) == 3 and ours == pytest.approx(theirs, abs=1e-3)
 
 
 @needs_deepspeed

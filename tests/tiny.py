@@ -16,13 +16,18 @@ TEXT = dict(
     initializer_range=0.1,
 )  # fmt: skip
 # Each of these writes the same text as the published template.
-PARTS = "{% for p in m.content %}{{ IMAGE if p.type == 'image' else p.text }}{% endfor %}"
+PARTS = (
+    "{% for p in m.content %}{{ IMAGE if p.type == 'image' else VIDEO if p.type == 'video' else p.text }}{% endfor %}"
+)
 SMOLVLM_TEMPLATE = (
     "{% set IMAGE = '<image>' %}<|im_start|>{% for m in messages %}{{ m.role | capitalize }}:"
     "{{ '' if m.content[0].type == 'image' else ' ' }}" + PARTS + "{{ '<end_of_utterance>\\n' }}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
-QWEN_IMAGE = "{% set IMAGE = '<|vision_start|><|image_pad|><|vision_end|>' %}"
+QWEN_IMAGE = (
+    "{% set IMAGE = '<|vision_start|><|image_pad|><|vision_end|>' %}"
+    "{% set VIDEO = '<|vision_start|><|video_pad|><|vision_end|>' %}"
+)
 QWEN25_TEMPLATE = QWEN_IMAGE + (
     "{{ '<|im_start|>system\\nYou are a helpful assistant.<|im_end|>\\n' if messages[0].role != 'system' else '' }}"
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}" + PARTS + "{{ '<|im_end|>\\n' }}{% endfor %}"
@@ -34,6 +39,18 @@ QWEN35_TEMPLATE = QWEN_IMAGE + (
     "{{ EMPTY if loop.last and m.role == 'assistant' else '' }}{% filter trim %}" + PARTS + "{% endfilter %}"
     "{{ '<|im_end|>\\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}"
     "{{ EMPTY if enable_thinking is false else '<think>\\n' }}{% endif %}"
+)
+INTERNVL_TEMPLATE = (
+    "{% set IMAGE = '<IMG_CONTEXT>\\n' %}{% set VIDEO = '<video>\\n' %}"
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}" + PARTS + "{{ '<|im_end|>\\n' }}{% endfor %}"
+    "{{ '<|im_start|>assistant\\n' if add_generation_prompt else '' }}"
+)
+# Media go ahead of the text, and a space follows the role everywhere but in the generation prompt.
+ONEVISION_TEMPLATE = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + ' ' }}"
+    "{% for p in m.content if p.type != 'text' %}<{{ p.type }}>{% endfor %}"
+    "{% for p in m.content if p.type == 'text' %}{{ '\\n' + p.text }}{% endfor %}<|im_end|>{% endfor %}"
+    "{{ '<|im_start|>assistant\\n' if add_generation_prompt else '' }}"
 )
 
 
@@ -92,7 +109,9 @@ def qwen25():
         tie_word_embeddings=False, **ids,
     )  # fmt: skip
     images = hf.Qwen2VLImageProcessor(size={"shortest_edge": 3136, "longest_edge": 12845056})
-    return config, hf.Qwen2_5_VLProcessor(images, words, hf.Qwen2VLVideoProcessor(), chat_template=QWEN25_TEMPLATE)
+    return config, hf.Qwen2_5_VLProcessor(
+        images, words, hf.Qwen2VLVideoProcessor(size=dict(images.size)), chat_template=QWEN25_TEMPLATE
+    )
 
 
 def qwen35():
@@ -113,10 +132,53 @@ def qwen35():
     images = hf.Qwen2VLImageProcessor(
         size={"shortest_edge": 4096, "longest_edge": 16777216}, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3
     )
-    return config, hf.Qwen3VLProcessor(images, words, hf.Qwen3VLVideoProcessor(), chat_template=QWEN35_TEMPLATE)
+    return config, hf.Qwen3VLProcessor(
+        images,
+        words,
+        hf.Qwen3VLVideoProcessor(size={"shortest_edge": 4096, "longest_edge": 25165824}),
+        chat_template=QWEN35_TEMPLATE,
+    )
 
 
-FAMILIES = {"smolvlm": smolvlm, "qwen25": qwen25, "qwen35": qwen35}
+def qwen2_parts(extra, **roles):
+    words = tokenizer(
+        ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *extra],
+        pad_token="<|endoftext|>",
+        eos_token="<|im_end|>",
+        **roles,
+    )
+    vision = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, patch_size=14)
+    return words, TEXT | dict(model_type="qwen2", vocab_size=len(words), bos_token_id=0, eos_token_id=2), vision
+
+
+def internvl():
+    roles = dict(
+        context_image_token="<IMG_CONTEXT>", start_image_token="<img>", end_image_token="</img>", video_token="<video>"
+    )
+    words, text, vision = qwen2_parts(roles.values(), extra_special_tokens=roles)
+    config = hf.InternVLConfig(
+        text_config=text, vision_config=vision | dict(image_size=112, layer_scale_init_value=1.0), image_seq_length=16,
+        image_token_id=3, tie_word_embeddings=False,
+    )  # fmt: skip
+    pixels = dict(size={"height": 112, "width": 112}, image_mean=[0.485, 0.456, 0.406], image_std=[0.229, 0.224, 0.225])
+    videos = hf.InternVLVideoProcessor()  # with its defaults, which do not fit the model
+    return config, hf.InternVLProcessor(hf.GotOcr2ImageProcessor(**pixels), words, videos, 16, INTERNVL_TEMPLATE)
+
+
+def onevision():
+    """As in the real model, the grid is odd and the last six pixels lie outside every patch."""
+    words, text, vision = qwen2_parts(["<image>", "<video>"])
+    config = hf.LlavaOnevisionConfig(
+        text_config=text, vision_config=vision | dict(model_type="siglip_vision_model", image_size=104, vision_use_head=False),
+        image_token_index=3, video_token_index=4, image_grid_pinpoints=[[104, 104]], tie_word_embeddings=False,
+    )  # fmt: skip
+    pixels = dict(size={"height": 104, "width": 104}, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+    images = hf.LlavaOnevisionImageProcessor(image_grid_pinpoints=[[104, 104]], **pixels)
+    videos = hf.LlavaOnevisionVideoProcessor()
+    return config, hf.LlavaOnevisionProcessor(images, words, videos, 49, "full", ONEVISION_TEMPLATE)
+
+
+FAMILIES = {"smolvlm": smolvlm, "qwen25": qwen25, "qwen35": qwen35, "internvl": internvl, "onevision": onevision}
 
 
 def save_vlm(family, folder, seed=0):

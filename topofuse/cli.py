@@ -81,6 +81,24 @@ def resize(text: str) -> str:
     return text
 
 
+def arms(texts: list[str]) -> dict[str, list[Path]]:
+    """What `compare` takes: FOLDER, or NAME=FOLDER,FOLDER,... for several seeds. Returns the folders by name."""
+    found: dict[str, list[Path]] = {}
+    for text in texts:
+        name, named, listed = text.partition("=")
+        if Path(text).is_dir() or not named:
+            plain = Path(text).resolve().name
+            name, folders = plain if plain not in found else text, [Path(text)]
+        else:
+            folders = [Path(folder) for folder in listed.split(",")]
+        if name in found:
+            raise UserError(f"two arms are called {name}")
+        found[name] = folders
+    if len(found) < 2:
+        raise UserError("compare needs at least two arms")
+    return found
+
+
 def add_model_flags(parser: argparse.ArgumentParser, default_resize: str = "native", clips: bool = True) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
@@ -102,7 +120,28 @@ def add_model_flags(parser: argparse.ArgumentParser, default_resize: str = "nati
     )
     if clips:
         add("--frames", type=number(int, 1), help="most frames per clip, evenly spaced (default: what the data has)")
+        add(
+            "--clips-as",
+            choices=["video", "images"],
+            help="how frames enter (default: the checkpoint's; else video, where the model has it and is not fused)",
+        )
         add("--cache-dir", type=Path, help="folder that keeps vision features for later runs (default: memory only)")
+
+
+def add_pooling_flags(add: Callable[..., object], inherited: bool = False) -> None:
+    note = " (default: the probe's, else {})" if inherited else ""
+    add(
+        "--pool",
+        choices=["mask", "names"],
+        default=None if inherited else "mask",
+        help="an object is its visual tokens, or its name in the prompt" + note.format("mask"),
+    )
+    add(
+        "--threshold",
+        type=number(float, 0, 1),
+        default=None if inherited else 0.3,
+        help="share of a token that an object must cover" + note.format(0.3),
+    )
 
 
 def add_lora_flags(add: Callable[..., object]) -> None:

@@ -3,7 +3,7 @@
 import argparse
 import textwrap
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -30,20 +30,22 @@ class Finding:
 
 
 def inspect(backbone: Backbone, args: argparse.Namespace, row: mix.Row) -> Finding:
-    """The length that training will see. Only the first frame's size is read, since the others are brought to it."""
+    """The length that training will see. Of the images, only their headers are read."""
     try:
         example = mix.Example(row, args)
-        count = len(example.indices)
-        gh, gw = backbone.grid(backbone.resize.size(example.frames.size())) if count else (1, 1)
-        ids, answer = samples.tokenize(backbone, example.turns, count, (1, 1))  # spares tokenising thousands of pads
-    except UserError as error:
+        count, layout = len(example.indices), samples.NO_FRAMES
+        if count:
+            size, *_ = [example.frames.size(index) for index in example.indices]
+            layout = backbone.layout(backbone.resize.size(size), count, video=False)
+        sample = samples.tokenize(backbone, example.turns, replace(layout, grid=(1, 1)))  # spares thousands of pads
+    except (UserError, OSError) as error:
         return Finding(problem=PROBLEMS[0 if isinstance(error, mix.MissingMedia) else 1], reason=str(error))
-    tokens = int((ids != backbone.config.image_token_id).sum()) + count * gh * gw
+    tokens = len(sample.ids) + count * (layout.cells - 1)
     if tokens > args.max_tokens:
         return Finding(
             example.task, problem=PROBLEMS[2], reason=f"{tokens} tokens, over --max-tokens {args.max_tokens}"
         )
-    return Finding(example.task, tokens, int(answer.sum()))
+    return Finding(example.task, tokens, int(sample.answer.sum()))
 
 
 def tally(findings: list[Finding]) -> dict[str, int]:
@@ -78,7 +80,7 @@ def contact_sheet(backbone: Backbone, args: argparse.Namespace, rows: list[mix.R
         except UserError as error:
             cli.warn(f"{row.id} is left off the contact sheet, and training would skip it: {error}")
             continue
-        (gh, gw), count = sample.grid, len(sample.frames)
+        (gh, gw), count = sample.layout.grid, len(sample.frames)
         shown = sorted(
             [*dict.fromkeys([mark.image for mark in example.marks] + media.spaced(count, SHEET_FRAMES))][:SHEET_FRAMES]
         )

@@ -48,12 +48,20 @@ class GeometryEncoder:
             self.model = self.weights.load(AutoModel, device, dtype)
 
     @torch.no_grad()
-    def __call__(self, frames: Sequence[Image.Image], patches: tuple[int, int], layers: Sequence[int]) -> list[Tensor]:
-        """The frames of one sample, stretched to (h, w) patches. One (S, skip + h*w, width) tensor per layer."""
+    def __call__(
+        self, frames: Sequence[Image.Image], patches: tuple[int, int], layers: Sequence[int], seen: float = 1.0
+    ) -> list[Tensor]:
+        """The frames of one sample, stretched to (h, w) patches. One (S, skip + h*w, width) tensor per layer.
+
+        `seen` is the share of each side that the vision tower's patches cover, and so these must.
+        """
         h, w = patches
         if not frames:
             return [torch.empty(0, self.skip + h * w, self.width, device=self.device, dtype=self.dtype) for _ in layers]
-        stretched = [pil_to_tensor(frame.resize((w * PATCH, h * PATCH), Image.Resampling.BICUBIC)) for frame in frames]
+        box = 0, 0, frames[0].width * seen, frames[0].height * seen
+        stretched = [
+            pil_to_tensor(frame.resize((w * PATCH, h * PATCH), Image.Resampling.BICUBIC, box)) for frame in frames
+        ]
         images = torch.stack(stretched).to(self.device, non_blocking=True) / 255  # (S, 3, H, W)
         if self.is_vggt:
             return self.model(images, layers)

@@ -63,7 +63,7 @@ class _Draws(Dataset, Generic[Row]):
         row = self.rows[_epoch(self.seed, epoch, len(self.rows))[offset]]
         try:
             sample = self.load(row)
-        except UserError as error:
+        except (UserError, OSError) as error:
             return row.id, str(error)
         if len(sample.ids) > self.max_tokens:  # cutting would lose the answer, or break the images
             return row.id, f"{len(sample.ids)} tokens, over --max-tokens {self.max_tokens}"

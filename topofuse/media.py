@@ -60,8 +60,8 @@ class Frames(Protocol):
 
     def __len__(self) -> int: ...
 
-    def size(self) -> tuple[int, int]:
-        """(width, height) of the first frame, upright."""
+    def size(self, index: int) -> tuple[int, int]:
+        """(width, height) of a frame, upright."""
 
     def read(self, indices: Sequence[int]) -> list[Image.Image]:
         """The frames at these ascending indices, as upright RGB."""
@@ -75,8 +75,8 @@ class Stills:
     def __len__(self) -> int:
         return len(self.files)
 
-    def size(self) -> tuple[int, int]:
-        with _opened(self.files[0]) as image:
+    def size(self, index: int) -> tuple[int, int]:
+        with _opened(self.files[index]) as image:
             sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             return (image.height, image.width) if sideways else image.size
 

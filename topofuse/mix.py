@@ -6,6 +6,7 @@ Reading a mix parses no row. A row is checked when it is used, and then a bad on
 import argparse
 import json
 import math
+import os
 import re
 from dataclasses import dataclass
 from fractions import Fraction
@@ -136,8 +137,8 @@ class Example:
         if not all(isinstance(name, str) for name in names):
             raise UserError(f"media paths must be text, not {value!r}")
         paths = [self.row.root / name.replace("\\", "/") for name in names]
-        if missing := [path for path in paths if not path.exists()]:
-            raise MissingMedia(f"{missing[0]} does not exist")
+        if missing := [path for path in paths if not os.path.exists(path)]:
+            raise MissingMedia(f"{str(missing[0])[:300]} does not exist")
         return paths
 
     def images(self) -> list[Image]:

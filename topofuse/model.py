@@ -1,4 +1,4 @@
-"""A stock VLM with its LoRA adapters and geometry fusion: loading, the forward pass, greedy decoding and saving."""
+"""A stock VLM with its LoRA adapters and geometry fusion: loading, the forward pass and saving."""
 
 import argparse
 import inspect
@@ -13,12 +13,12 @@ from typing import Any
 
 import peft
 import torch
+import torch.nn.functional as F
 import transformers
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from topofuse import folders, hub, released, samples
+from topofuse import folders, hub, released
 from topofuse.errors import UserError
 from topofuse.fusion import Fusion, FusionConfig, Patches
 from topofuse.geometry import GeometryEncoder
@@ -29,7 +29,7 @@ from topofuse.vision_cache import VisionCache
 
 @dataclass
 class Batch:
-    """Samples padded on the right. Attention is causal, so no real token sees padding and no mask is needed."""
+    """Padded samples. Attention is causal, so padding on the right needs no mask."""
 
     ids: Tensor  # (B, T)
     positions: Tensor  # (..., B, T)
@@ -39,6 +39,7 @@ class Batch:
     predictors: Tensor  # (M,) indices into B*T: the tokens whose next token is in the loss
     targets: Tensor  # (M,) those next tokens
     objects: Objects
+    mask: Tensor | None  # bool (B, T), False at padding on the left
 
 
 def settle_dtype(args: argparse.Namespace, device: torch.device) -> None:
@@ -61,8 +62,8 @@ class Vlm(nn.Module):
             self.stock = source.weights.load(transformers.AutoModelForImageTextToText, device, self.dtype)
         self.decoder: Any = self.stock.get_submodule(self.backbone.decoder_path)
         self.vision = VisionCache(self.backbone, self.stock, cache_dir)
-        self.lora: Any = None  # the PeftModel of the newest adapter; it changes `stock` in place
-        self.merged: list[Path] = []  # older adapters, folded into the weights
+        self.lora: Any = None  # the PeftModel, which changes `stock` in place
+        self.adapters: list[Path | None] = []  # the folder of each active adapter, oldest first; None for a new one
         self.fusion: Fusion | None = None
         self.geometry: GeometryEncoder | None = None
         self.decoder_trains = False
@@ -81,41 +82,50 @@ class Vlm(nn.Module):
 
     # --- What can be trained ---
 
-    def _merge_adapter(self) -> None:
+    def _merge_adapters(self) -> None:
         if self.lora is not None:
             self.lora.merge_and_unload()
-            self.lora = None
-            self.merged.append(self.source.adapters[len(self.merged)])
+        self.lora, self.adapters = None, []
 
-    def _attach(self, config: Any) -> None:
-        self._merge_adapter()
-        config.base_model_name_or_path = None
-        self.lora = peft.get_peft_model(self.stock, config, autocast_adapter_dtype=False)
+    def _attach(self, config: Any, folder: Path | None) -> None:
+        """Adapters stack, and only the newest trains. Folding an older one into bf16 weights would round much of it away."""
+        name, config.base_model_name_or_path = f"stage{len(self.adapters)}", None
+        frozen = [parameter for parameter in self.parameters() if not parameter.requires_grad]
+        if self.lora is None:
+            self.lora = peft.get_peft_model(self.stock, config, name, autocast_adapter_dtype=False)
+        else:
+            self.lora.add_adapter(name, config, autocast_adapter_dtype=False)
+        self.lora.base_model.set_adapter(list(self.lora.peft_config))
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        self.adapters.append(folder)
 
     def _load_adapter(self, folder: Path) -> None:
         folders.read_json(folder / "adapter_config.json")  # or peft would look for it on the hub
-        self._attach(peft.LoraConfig.from_pretrained(str(folder)))
-        tensors = hub.read_tensors(folder / ADAPTER_FILE)
-        hub.check_tensors(folder / ADAPTER_FILE, tensors, self._adapter_tensors())  # peft would only warn
-        peft.set_peft_model_state_dict(self.lora, tensors)
+        config, tensors = peft.LoraConfig.from_pretrained(str(folder)), hub.read_tensors(folder / ADAPTER_FILE)
+        config.lora_dropout = 0.0
+        self._attach(config, folder)
+        hub.check_tensors(folder / ADAPTER_FILE, tensors, self._newest_adapter())  # peft would only warn
+        peft.set_peft_model_state_dict(self.lora, tensors, [*self.lora.peft_config][-1])
 
-    def _adapter_tensors(self) -> dict[str, Tensor]:
-        return peft.get_peft_model_state_dict(self.lora, save_embedding_layers=False)
+    def _newest_adapter(self) -> dict[str, Tensor]:
+        return peft.get_peft_model_state_dict(
+            self.lora, None, [*self.lora.peft_config][-1], save_embedding_layers=False
+        )
 
     def add_lora(self, layers: Sequence[int], rank: int, alpha: float, dropout: float) -> list[str]:
         """Trainable adapters on the attention projections of these layers. Returns the adapted modules."""
         self.backbone.check_layers("--lora-layers", layers)
         prefix = f"{self.backbone.decoder_path}.layers"
         targets = [f"{prefix}.{layer}.{name}" for layer in layers for name in self.backbone.lora_targets(layer)]
-        self._merge_adapter()
         if absent := set(targets) - dict(self.stock.named_modules()).keys():  # peft would skip them in silence
             raise UserError(f"LoRA targets that match nothing in this model: {', '.join(sorted(absent))}")
-        self._attach(peft.LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=targets))
+        self._attach(peft.LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=targets), None)
         return targets
 
     def unfreeze_decoder(self) -> None:
         """The layers, embeddings and output head. The vision tower and its projector stay frozen."""
-        self._merge_adapter()
+        self._merge_adapters()
         self.decoder.requires_grad_(True)
         self.stock.lm_head.requires_grad_(True)
         self.decoder_trains = True
@@ -135,19 +145,32 @@ class Vlm(nn.Module):
             enable = getattr(self.decoder, f"{'activation' if renamed else 'gradient'}_checkpointing_enable")
             enable({"use_reentrant": False})
             self.decoder.disable_input_require_grads()  # or the backward pass would run through frozen layers too
+            for _, layer in self.fusion.config.pairs if self.fusion and not renamed else []:
+                # These versions replay a layer's hooks with it, by which time the fusion's are gone.
+                self.decoder.layers[max(layer, 0)].gradient_checkpointing = False
         self.decoder.train()
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
     # --- Running ---
 
-    def collate(self, batch: Sequence[Sample]) -> Batch:
+    def collate(self, batch: Sequence[Sample], pad_left: bool = False) -> Batch:
         """Pad the samples, move them to the device, and run the frozen encoders on their frames."""
-        ids, answer, visual = (
-            pad_sequence([getattr(sample, name) for sample in batch], batch_first=True)
-            for name in ("ids", "answer", "visual")
-        )
-        positions = self.backbone.positions(self.stock, ids, [sample.grid for sample in batch for _ in sample.frames])
+        length = max(len(sample.ids) for sample in batch)
+
+        def padded(rows: Sequence[Tensor]) -> Tensor:  # each (..., T) -> (..., B, T)
+            gaps = [length - row.shape[-1] for row in rows]
+            return torch.stack(
+                [F.pad(row, (gap, 0) if pad_left else (0, gap)) for row, gap in zip(rows, gaps, strict=True)], -2
+            )
+
+        ids, answer, visual = (padded([getattr(s, name) for s in batch]) for name in ("ids", "answer", "visual"))
         answers = answer.flatten().nonzero()[:, 0]
+        mask = padded([torch.ones_like(sample.answer) for sample in batch]) if pad_left else None
+        # On the right, positions run on through the padding: transformers takes a restart for a packed sample.
+        rows = [sample.ids for sample in batch] if pad_left else ids
+        positions = padded(
+            [self.backbone.positions(self.stock, row, s.layout) for row, s in zip(rows, batch, strict=True)]
+        )
 
         n = max([len(sample.objects.valid) for sample in batch if sample.objects], default=1)
         weights, coords = torch.zeros(len(batch), n, ids.shape[1]), torch.zeros(len(batch), n, 3)
@@ -155,14 +178,14 @@ class Vlm(nn.Module):
         vision, geometry = [torch.empty(0, self.backbone.width, device=self.device, dtype=self.dtype)], []
         for b, sample in enumerate(batch):
             if scene := sample.objects:
-                n, length = scene.weights.shape
-                weights[b, :n, :length], coords[b, :n], valid[b, :n] = scene.weights, scene.coords, scene.valid
+                n, tokens = scene.weights.shape
+                weights[b, :n, :tokens], coords[b, :n], valid[b, :n] = scene.weights, scene.coords, scene.valid
             if sample.frames:
-                vision.append(self.vision(sample.frames))
+                vision.append(self.vision(sample.frames, sample.layout))
             if self.fusion and self.geometry:  # sample by sample: VGGT lets the frames it is given see each other
                 config = self.fusion.config
-                grid = sample.grid[0] * config.merge, sample.grid[1] * config.merge
-                tokens = self.geometry(sample.frames, grid, [layer for layer, _ in config.pairs])
+                grid = sample.layout.grid[0] * config.merge, sample.layout.grid[1] * config.merge
+                tokens = self.geometry(sample.frames, grid, [layer for layer, _ in config.pairs], self.backbone.seen)
                 geometry.append(Patches(tokens, grid, self.geometry.skip))
 
         def moved(tensor: Tensor) -> Tensor:
@@ -171,17 +194,19 @@ class Vlm(nn.Module):
         return Batch(
             moved(ids), moved(positions), moved(visual), torch.cat(vision), geometry,
             moved(answers - 1), moved(ids.flatten()[answers]), Objects(moved(weights), moved(coords), moved(valid)),
+            None if mask is None else moved(mask),
         )  # fmt: skip
 
-    def _decode(self, embeddings: Tensor, positions: Tensor, cache: Any) -> Tensor:
+    def decode(self, embeddings: Tensor, positions: Tensor, cache: Any, mask: Tensor | None) -> Tensor:
+        """The bare decoder: no fusion, nothing captured."""
         # The argument was renamed after transformers 5.17.
         name = "cache" if "cache" in inspect.signature(self.decoder.forward).parameters else "past_key_values"
-        options = {name: cache, "use_cache": cache is not None}
+        options = {name: cache, "use_cache": cache is not None, "attention_mask": mask}
         return self.decoder(inputs_embeds=embeddings, position_ids=positions, **options).last_hidden_state
 
     def states(self, batch: Batch, layers: Sequence[int] = (), cache: Any = None) -> tuple[Tensor, dict[int, Tensor]]:
         """The final hidden state (B, T, D), and the output of each of `layers`: after fusion, before the final norm."""
-        embeddings = self.decoder.embed_tokens(batch.ids).masked_scatter(batch.visual[..., None], batch.vision)
+        embeddings = self.backbone.embed(self.stock, batch.ids).masked_scatter(batch.visual[..., None], batch.vision)
         captured: dict[int, Tensor] = {}
 
         def keep(layer: int, _: nn.Module, inputs: object, output: Tensor) -> None:
@@ -192,7 +217,7 @@ class Vlm(nn.Module):
                 hooks.enter_context(self.fusion.injected(self.decoder.layers, batch.geometry, batch.visual))
             for layer in layers:
                 hooks.enter_context(self.decoder.layers[layer].register_forward_hook(partial(keep, layer)))
-            return self._decode(embeddings, batch.positions, cache), captured
+            return self.decode(embeddings, batch.positions, cache, batch.mask), captured
 
     def forward(self, batch: Batch, layers: Sequence[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
         """Float32 logits (M, V) for `batch.targets` and nowhere else, and the output (B, T, D) of each of `layers`."""
@@ -200,23 +225,13 @@ class Vlm(nn.Module):
         return self.stock.lm_head(hidden.flatten(0, 1).index_select(0, batch.predictors)).float(), captured
 
     @torch.no_grad()
-    def generate(self, sample: Sample, max_new_tokens: int) -> str:
-        """Plain greedy decoding, whatever the model's generation config says. Geometry enters in the prefill only."""
-        tokenizer = self.backbone.tokenizer
-        end_of_turn = tokenizer.encode(samples.answer_frame(self.backbone)[1], add_special_tokens=False)[0]
-        configured = self.stock.generation_config.eos_token_id
-        stops = {end_of_turn, tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
-
-        batch, cache = self.collate([sample]), transformers.DynamicCache(config=self.decoder.config)
-        hidden, _ = self.states(batch, cache=cache)
-        position = batch.positions[..., -1:]  # a prompt ends in text, so this is its largest position on every axis
-        reply: list[int] = []
-        while (token := self.stock.lm_head(hidden[:, -1:]).argmax(-1)).item() not in stops:
-            reply.append(int(token))
-            if len(reply) == max_new_tokens:
-                break
-            hidden = self._decode(self.decoder.embed_tokens(token), position + len(reply), cache)
-        return tokenizer.decode(reply, skip_special_tokens=True).strip()
+    def pool_objects(self, sample: Sample, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """In one pass, a scene's object vectors (layers, n, D) and which are valid (n,), on the CPU."""
+        batch = self.collate([sample])
+        states = self.states(batch, layers)[1]
+        return torch.cat([batch.objects.weights @ states[i].float() for i in layers]).cpu(), batch.objects.valid[
+            0
+        ].cpu()
 
     # --- Saving ---
 
@@ -232,16 +247,16 @@ class Vlm(nn.Module):
             if source.tuned_weights:
                 _inherit(source.weights.folder, folder / "inherited/weights", "*")
             weights = {"paths": ["inherited/weights"]} if source.tuned_weights else source.weights.reference(folder)
-            for index, older in enumerate(self.merged):
+            for index, older in enumerate(filter(None, self.adapters)):
                 adapters.append(f"inherited/adapter-{index}")
                 _inherit(older, folder / adapters[-1], "adapter_*")
-        if self.lora is not None:
+        if None in self.adapters:
             adapters.append(".")
-            config = self.lora.peft_config["default"]
+            config = [*self.lora.peft_config.values()][-1]
             config.base_model_name_or_path = source.weights.hub_id or str(source.weights.folder.resolve())
             mapping = {"base_model_class": type(self.stock).__name__, "parent_library": type(self.stock).__module__}
             config.save_pretrained(str(folder), auto_mapping_dict=mapping)
-            save_file({key: value.clone() for key, value in self._adapter_tensors().items()}, folder / ADAPTER_FILE)
+            save_file({key: value.clone() for key, value in self._newest_adapter().items()}, folder / ADAPTER_FILE)
         fusion = None
         if self.fusion and self.geometry:
             save_file({key: value.clone() for key, value in self.fusion.state_dict().items()}, folder / FUSION_FILE)
@@ -249,9 +264,16 @@ class Vlm(nn.Module):
         manifest = {
             "format": folders.FORMAT, "versions": folders.versions(), "weights": weights, "origin": source.origin,
             "tuned_weights": self.decoder_trains or source.tuned_weights, "adapters": adapters, "fusion": fusion,
-            "resize": self.backbone.resize.rule, "flags": flags,
+            "resize": self.backbone.resize.rule, "clips_as": self.backbone.clips_as, "flags": flags,
         }  # fmt: skip
         folders.write_json(folder / MANIFEST, manifest)
+
+    def save_merged(self, folder: Path) -> None:
+        """A stock checkpoint with every adapter folded in, which needs neither topofuse nor peft."""
+        self._merge_adapters()
+        with folders.atomic(folder) as scratch:
+            self.stock.save_pretrained(scratch)
+            self.backbone.processor.save_pretrained(scratch)
 
 
 def _inherit(older: Path, target: Path, pattern: str) -> None:

@@ -1,5 +1,6 @@
-"""The figures and pages that the scripts write."""
+"""The figures, tables and pages that several scripts write. Text from users is never interpreted as markup."""
 
+import base64
 import html
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,76 +9,50 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL.Image import Image
-from torch import Tensor
 
 from topofuse import folders
 
-LATENT_METRICS = {  # key -> (title, the value that means no map)
-    "ratio": ("Dirichlet ratio (lower is better)", 1.0),
-    "rsa": ("RSA (higher is better)", 0.0),
-    "position_r2": ("Held-out position R²", 0.0),
-    "effective_rank": ("Effective rank", None),
-}
-STYLE = "body{font:16px sans-serif;max-width:75em;margin:2em auto}img{width:100%}td,th{padding:0 1em;text-align:right}"
+Table = Sequence[Sequence[object]]  # the first row is the header
+STYLE = """
+body { font: 16px/1.45 system-ui, sans-serif; max-width: 78em; margin: 2em auto; padding: 0 1em }
+img { max-width: 100% } div { overflow-x: auto } table { border-collapse: collapse; font-size: 14px }
+td, th { padding: 2px 10px; text-align: right; border-bottom: 1px solid #ddd } td { white-space: nowrap }
+td:first-child, th:first-child { text-align: left }
+"""
 
 
-def save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path) -> Path:
     with folders.atomic(path) as scratch:
-        figure.savefig(scratch, dpi=110)
+        figure.savefig(scratch, dpi=100)
+    return path
 
 
-def training_curves(rows: Sequence[folders.Json], path: Path) -> None:
-    names = [name for name in ("loss", "cross_entropy", "ratio", "grad_norm", "lr") if name in rows[0]]
-    figure = Figure((3.2 * len(names), 3), layout="constrained")
-    for axes, name in zip(figure.subplots(1, len(names)), names, strict=True):
-        axes.plot([row["step"] for row in rows], [row[name] for row in rows], marker="." if len(rows) < 60 else "")
-        axes.set(title=name.replace("_", " "), xlabel="step")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    save(figure, path)
-
-
-def layer_curves(report: folders.Json, path: Path) -> None:
-    metrics, band = report["metrics"][report["split"]], report["lora_layers"]
-    figure = Figure((13, 3.4), layout="constrained")
-    for axes, (name, (title, chance)) in zip(figure.subplots(1, 4), LATENT_METRICS.items(), strict=True):
-        for view, label, color in (("raw", "raw", "tab:gray"), ("spatial", "identity removed", "tab:blue")):
-            axes.plot(np.array(metrics[view][name], float), ".-", color=color, label=label)
-        axes.axvspan(band[0] - 0.5, band[-1] + 0.5, color="tab:orange", alpha=0.15, lw=0, label="proposed band")
-        if chance is not None:
-            axes.axhline(chance, color="black", lw=0.8, ls=":", label="no map")
-        axes.set(title=title, xlabel="decoder layer")
-        axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+def training_curves(rows: Sequence[folders.Json], held_out: Sequence[folders.Json], path: Path) -> None:
+    figure = Figure((15, 5.6 if held_out else 2.8), layout="constrained")
+    panels = [(rows, "", [name for name in ("loss", "cross_entropy", "ratio", "grad_norm", "lr") if name in rows[0]])]
+    panels += [(held_out, "held-out ", ["accuracy", "ratio", "rsa", "effective_rank", "position_r2"])] * bool(held_out)
+    for index, (log, prefix, names) in enumerate(panels):
+        for column, name in enumerate(names):
+            axes = figure.add_subplot(len(panels), len(names), index * len(names) + column + 1)
+            axes.plot([row["step"] for row in log], np.array([row[name] for row in log], float), ".-"[len(log) > 60 :])
+            axes.set(title=prefix + name.replace("_", " "), xlabel="step")
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     save(figure, path)
 
 
 def contact_sheet(entries: Sequence[tuple[str, Sequence[Image]]], columns: int, path: Path) -> None:
     """One row for each (caption, frames)."""
-    heights = [2.5 if frames else 0.7 for _, frames in entries]
-    figure = Figure((13, sum(heights)), layout="constrained")
-    panels = figure.subfigures(len(entries), 1, squeeze=False, height_ratios=heights)[:, 0]
-    for panel, (caption, frames) in zip(panels, entries, strict=True):
-        panel.suptitle(caption, x=0.005, ha="left", fontsize=9, parse_math=False)
-        for index, axes in enumerate(panel.subplots(1, columns, squeeze=False)[0] if frames else []):
-            axes.set_axis_off()
-            if index < len(frames):
-                axes.imshow(frames[index])
-    save(figure, path)
-
-
-def similarity_maps(view: Image, region: np.ndarray, maps: dict[str, dict[int, Tensor]], path: Path) -> None:
-    """The image with its region on top, then a row for each depth with the encoders side by side."""
-    figure = Figure((8, 1 + 4 * min(3.4 * view.height / view.width, 4)), layout="constrained")
-    grid = figure.add_gridspec(4, len(maps))
-    figure.add_subplot(grid[0, :]).imshow(view)
-    for column, (encoder, layers) in enumerate(maps.items()):
-        for row, (layer, values) in enumerate(layers.items(), 1):
-            axes = figure.add_subplot(grid[row, column])
-            figure.colorbar(axes.imshow(values.numpy(), "viridis", extent=(0, view.width, view.height, 0)), shrink=0.8)
-            axes.set_title(f"{encoder}, layer {layer}", fontsize=10)
-    for axes in figure.axes:
-        if axes.images:
-            axes.contour(region, [0.5], colors="red", linewidths=1.2)
+    heights = [0.2 + 0.16 * len(caption.splitlines()) + 12 / columns * bool(frames) for caption, frames in entries]
+    figure, top = Figure((12.6, sum(heights))), sum(heights)
+    for (caption, frames), height in zip(entries, heights, strict=True):
+        figure.text(0.01, (top - 0.1) / sum(heights), caption, va="top", fontsize=9, parse_math=False)
+        top -= height
+        for index, frame in enumerate(frames):
+            axes = figure.add_axes(
+                (0.01 + 0.98 * index / columns, top / sum(heights), 0.96 / columns, 12 / columns / sum(heights))
+            )
+            axes.imshow(frame)
+            axes.set_anchor("NW")
             axes.set_axis_off()
     save(figure, path)
 
@@ -86,24 +61,36 @@ def cell(value: object) -> str:
     return "n/a" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
 
 
-def text_table(rows: Sequence[Sequence[object]]) -> str:
+def text_table(rows: Table) -> str:
     """The first column to the left, the others to the right."""
     cells = [[cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
 
 
-def page(path: Path, title: str, lines: Sequence[str], image: str, rows: Sequence[Sequence[object]]) -> None:
-    """A page that opens offline: a few sentences, a figure beside it, and a table. All text is escaped."""
-    tags = ["th", *["td"] * (len(rows) - 1)]
-    table = "\n".join(
-        "<tr>" + "".join(f"<{tag}>{html.escape(cell(value))}</{tag}>" for value in row) + "</tr>"
-        for tag, row in zip(tags, rows, strict=True)
-    )
-    body = "\n".join(f"<p>{html.escape(line)}</p>" for line in lines)
-    folders.write_text(
-        path,
-        f'<!doctype html>\n<meta charset="utf-8">\n<title>{html.escape(title)}</title>\n<style>{STYLE}</style>\n'
-        f"<h1>{html.escape(title)}</h1>\n{body}\n"
-        f'<img src="{image}" alt="Metrics by layer">\n<table>\n{table}\n</table>\n',
-    )
+def page(path: Path, title: str, sections: dict[str, list[str | Path | Table]]) -> None:
+    """One file that opens offline. Under each heading: paragraphs, PNG files and tables."""
+
+    def tag(name: str, value: object) -> str:
+        return f"<{name}>{html.escape(cell(value))}</{name}>"
+
+    parts = [
+        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
+        tag("title", title),
+        f"<style>{STYLE}</style>",
+    ]
+    parts.append(tag("h1", title))
+    for heading, blocks in sections.items():
+        parts.append(tag("h2", heading))
+        for block in blocks:
+            if isinstance(block, str):
+                parts.append(tag("p", block))
+            elif isinstance(block, Path):
+                data = base64.b64encode(block.read_bytes()).decode()
+                parts.append(f'<img alt="{html.escape(heading)}" src="data:image/png;base64,{data}">')
+            else:
+                rows = [
+                    "".join(tag("td" if index else "th", value) for value in row) for index, row in enumerate(block)
+                ]
+                parts.append("<div><table>\n" + "".join(f"<tr>{row}</tr>\n" for row in rows) + "</table></div>")
+    folders.write_text(path, "\n".join(parts) + "\n</html>\n")

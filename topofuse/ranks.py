@@ -1,6 +1,8 @@
 """Processes under torchrun. Under plain python there is one rank, and nothing here communicates."""
 
+import argparse
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -9,6 +11,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from topofuse import folders
 from topofuse.errors import UserError
 
 T = TypeVar("T")
@@ -16,6 +19,7 @@ T = TypeVar("T")
 UNDER_TORCHRUN = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
 RANK = int(os.environ["RANK"]) if UNDER_TORCHRUN else 0
 WORLD = int(os.environ["WORLD_SIZE"]) if UNDER_TORCHRUN else 1
+VISIBLE_WITHIN = 65  # seconds that a network file system may take to show a new file
 
 
 @contextmanager
@@ -50,6 +54,17 @@ def barrier() -> None:
 def first(action: Callable[[], T]) -> T:
     """Run `action` on rank 0 while the others wait, and give its result to all."""
     return gather(action() if RANK == 0 else None)[0]  # type: ignore[return-value]
+
+
+def claim(manifest: str, args: argparse.Namespace, inputs: dict[str, str]) -> folders.Json:
+    """`folders.claim` for all ranks, which must see one and the same --out."""
+    record = first(lambda: folders.claim(manifest, args, inputs))
+    deadline = time.monotonic() + VISIBLE_WITHIN
+    while not all(seen := gather((args.out / manifest).exists())):
+        if first(lambda: time.monotonic() > deadline):
+            raise UserError(f"rank {seen.index(False)} cannot see --out {args.out}; use a folder that all nodes share")
+        time.sleep(1)
+    return record
 
 
 def say(message: str) -> None:

@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from topofuse import cli, folders, plots, ranks
+from topofuse import cli, folders, plots, ranks, validation
 from topofuse.errors import UserError
 from topofuse.loader import Step
 from topofuse.model import Vlm
@@ -20,14 +20,22 @@ from topofuse.optimizer import Optimizer
 from topofuse.sources import checkpoints
 
 
+def _rewind(log: Path, step: int) -> list[folders.Json]:
+    rows = [row for row in folders.read_log(log) if row["step"] <= step]
+    if log.exists():
+        folders.write_rows(log, rows)
+    return rows
+
+
 class Run:
     def __init__(self, args: argparse.Namespace, inputs: dict[str, str]) -> None:
         self.args, self.out = args, Path(args.out)
-        self.manifest = ranks.first(lambda: folders.claim("run.json", args, inputs))
+        self.manifest = ranks.claim("run.json", args, inputs)
         self.finished = (self.out / "final").is_dir()
         if self.finished:
             ranks.say(f"{self.out} has already finished")
         self.log_path = self.out / "metrics.jsonl"
+        self.validation_path = self.out / "validation.jsonl"
         self.skipped = 0
         self.seconds: list[float] = []
         self.clock = time.perf_counter()
@@ -39,8 +47,8 @@ class Run:
             done = int(folder.name.removeprefix("step-"))
             optimizer.load(folder / "optimizer")
             ranks.say(f"resuming from {folder}")
-        rows = ranks.first(lambda: [row for row in folders.read_log(self.log_path) if row["step"] <= done])
-        ranks.first(lambda: folders.write_rows(self.log_path, rows))
+        rows = ranks.first(lambda: _rewind(self.log_path, done))
+        ranks.first(lambda: _rewind(self.validation_path, done or -1))
         self.skipped = sum(name in row["skipped"] for row in rows for name in row["samples"])
         kernels = "Triton kernels" if optimizer.parameters[0].is_cuda else "PyTorch reference kernels"
         ranks.say(
@@ -50,7 +58,7 @@ class Run:
         self.clock = time.perf_counter()
         return done
 
-    def log(self, step: Step, terms: list[dict[str, Tensor]], lr: float, grad_norm: float) -> None:
+    def log(self, step: Step, terms: list[dict[str, Tensor]], lr: float, grad_norm: float, **more: int) -> None:
         """`terms` has this rank's loss terms for each micro-batch. The log gets their sums over the global batch."""
         mine = {name: sum(float(part[name]) for part in terms) for name in terms[0]}
         everyone = ranks.gather(mine)
@@ -66,7 +74,7 @@ class Run:
         speed = step.tokens / self.seconds[-1]
         self.skipped += sum(name in step.skipped for name in step.ids)
         if ranks.RANK == 0:
-            row = {"step": step.number, **totals, "lr": lr, "grad_norm": grad_norm, "tokens": step.tokens}
+            row = {"step": step.number, **totals, "lr": lr, "grad_norm": grad_norm, "tokens": step.tokens, **more}
             pace = {"tokens_per_second": round(speed, 1), "memory_gib": round(memory, 2), "seconds_left": left}
             folders.append_row(self.log_path, row | pace | {"samples": step.ids, "skipped": step.skipped})
             for name, reason in step.skipped.items():
@@ -83,12 +91,23 @@ class Run:
                 f"{self.skipped} samples skipped, over --max-skipped {self.args.max_skipped}; see {self.log_path}"
             )
 
+    def log_validation(self, step: int, measured: folders.Json) -> None:
+        if ranks.RANK == 0:
+            warning = validation.collapse([*folders.read_log(self.validation_path), measured][0], measured)
+            folders.append_row(self.validation_path, {"step": step, **measured, "warning": warning})
+            values = "  ".join(f"{name} {plots.cell(measured[name])}" for name in ("accuracy", *validation.METRICS))
+            print(f"step {step}, held out:  {values}", flush=True)
+            for message in filter(None, [warning, *(f"left out {k}: {v}" for k, v in measured["skipped"].items())]):
+                cli.warn(message)
+        self.clock = time.perf_counter()
+
     @contextmanager
     def _saving(self, folder: Path, model: Vlm) -> Iterator[Path]:
         """Rank 0 writes the model, every rank may add files, and then the folder gets its name."""
         scratch = folder.with_name(folders.PARTIAL + folder.name)
         if ranks.RANK == 0:
-            plots.training_curves(folders.read_log(self.log_path), self.out / "curves.png")
+            logs = [folders.read_log(path) for path in (self.log_path, self.validation_path)]
+            plots.training_curves(logs[0], logs[1], self.out / "curves.png")
             model.save(scratch, self.manifest["flags"])
         ranks.barrier()
         yield scratch

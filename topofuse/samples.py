@@ -1,17 +1,19 @@
 """A conversation and its images as token ids, through the backbone's own chat template."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from topofuse.backbones import Backbone, Grid
+from topofuse.backbones import Backbone, Layout
 from topofuse.errors import UserError
 
-IMAGE = "<image>"  # marks the place of an image in a user turn
+IMAGE = "<image>"  # marks the place of an image, or of the one video, in a user turn
+NO_FRAMES = Layout(0, (1, 1))
 _SLOT = "\ue000"  # stands in for an answer, to find where the template puts one
 
 Turn = tuple[str, str | None]  # what the user says and the answer; None asks the model for it
@@ -30,26 +32,26 @@ class Objects:
 class Sample:
     ids: Tensor  # (T,)
     answer: Tensor  # bool (T,): the tokens in the loss
-    visual: Tensor  # bool (T,)
-    frames: list[Image]  # after the backbone's resize rule
-    grid: Grid  # of each frame
+    visual: Tensor  # bool (T,): the cells of the slots, in order
+    frames: list[Image] = field(default_factory=list)  # the backbone's view of them
+    layout: Layout = NO_FRAMES
     objects: Objects | None = None
 
 
 def _check_plain(backbone: Backbone, text: str) -> None:
-    for token in (_SLOT, IMAGE, *backbone.tokenizer.get_added_vocab()):
+    if re.search("[\ud800-\udfff]", text):
+        raise UserError(f"the text {text[:60]!r} holds half of a Unicode character")
+    for token in (_SLOT, IMAGE, "<video>", *backbone.tokenizer.get_added_vocab()):
         if token in text and token.strip():
             raise UserError(f"the text {text[:60]!r} contains the special token {token}")
 
 
-def _render(backbone: Backbone, turns: Sequence[Turn]) -> str:
+def _render(backbone: Backbone, turns: Sequence[Turn], video: bool = False) -> str:
     said = [("system", backbone.system)] + [pair for q, a in turns for pair in (("user", q), ("assistant", a))]
-    messages = []
+    media, messages = {"type": "video" if video else "image"}, []
     for role, text in said:
         if text is not None:
-            parts = [
-                part for piece in text.split(IMAGE) for part in ({"type": "image"}, {"type": "text", "text": piece})
-            ]
+            parts = [part for piece in text.split(IMAGE) for part in (media, {"type": "text", "text": piece})]
             content = [part for part in parts[1:] if part.get("text") != ""]
             messages.append({"role": role, "content": content or [{"type": "text", "text": ""}]})
     return backbone.tokenizer.apply_chat_template(
@@ -61,18 +63,16 @@ def _render(backbone: Backbone, turns: Sequence[Turn]) -> str:
 @lru_cache(maxsize=4)
 def answer_frame(backbone: Backbone) -> tuple[str, str]:
     """What the template puts between the generation prompt and an answer, and after the answer."""
-    prompt, whole = _render(backbone, [("?", None)]), _render(backbone, [("?", _SLOT)])
-    if not whole.startswith(prompt):
-        raise UserError("this model's chat template does not continue its own generation prompt with the answer")
-    lead, closing = whole.removeprefix(prompt).split(_SLOT)
-    return lead, closing
+    prompt, (opening, closing) = _render(backbone, [("?", None)]), _render(backbone, [("?", _SLOT)]).split(_SLOT)
+    # Where a template opens a finished answer differently, the generation prompt wins: it is what inference sees.
+    return opening.removeprefix(prompt) if opening.startswith(prompt) else "", closing
 
 
-def tokenize(backbone: Backbone, turns: Sequence[Turn], images: int, grid: Grid) -> tuple[Tensor, Tensor]:
-    """Ids (T,), and which of them are answers. Turn by turn, so each answer follows the prompt that inference uses."""
-    marked = sum(question.count(IMAGE) for question, _ in turns)
-    if marked != images:
-        raise UserError(f"the text has {marked} {IMAGE} placeholders for {images} images")
+def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout) -> Sample:
+    """Turn by turn, so that each answer follows exactly the prompt that inference would use."""
+    marked, expected = sum(question.count(IMAGE) for question, _ in turns), 1 if layout.video else layout.frames
+    if marked != expected:
+        raise UserError(f"the text has {marked} {IMAGE} placeholders for {expected} images")
     lead, closing = answer_frame(backbone)
     ids: list[int] = []
     answers: list[bool] = []
@@ -80,36 +80,53 @@ def tokenize(backbone: Backbone, turns: Sequence[Turn], images: int, grid: Grid)
         for text in (*question.split(IMAGE), answer or ""):
             _check_plain(backbone, text)
         if ids:  # a later turn: the template's text from the end of the previous answer on
-            prompt = _render(backbone, [("?", _SLOT), (question, None)]).split(_SLOT + closing)[1]
+            prompt = _render(backbone, [("?", _SLOT), (question, None)], layout.video).split(_SLOT + closing)[1]
         else:
-            prompt = _render(backbone, [(question, None)])
-        prompt = prompt.replace(backbone.processor.image_token, backbone.image_text(grid))
-        for text, learnt in ((prompt, False), ("" if answer is None else lead + answer + closing, True)):
+            prompt = _render(backbone, [(question, None)], layout.video)
+        reply = "" if answer is None else lead + answer + closing
+        for text, learnt in ((backbone.expand(prompt, layout), False), (reply, True)):
             piece = backbone.tokenizer.encode(text, add_special_tokens=False, verbose=False)
             ids += piece
             answers += [learnt] * len(piece)
-    return torch.tensor(ids), torch.tensor(answers)
+    visual = backbone.visual(torch.tensor(ids), layout)
+    if visual.sum() != layout.slots * layout.cells:  # masked_scatter_add relies on this
+        raise UserError(f"the chat template gave {visual.sum()} visual tokens, not {layout.slots * layout.cells}")
+    return Sample(torch.tensor(ids), torch.tensor(answers), visual, layout=layout)
 
 
-def conversation(backbone: Backbone, turns: Sequence[Turn], images: Sequence[Image]) -> Sample:
-    """User turns hold one IMAGE for each of `images`."""
-    frames = backbone.resize(images)
-    grid = backbone.grid(frames[0].size) if frames else (1, 1)
-    ids, answer = tokenize(backbone, turns, len(frames), grid)
-    visual = ids == backbone.config.image_token_id
-    if visual.sum() != len(frames) * grid[0] * grid[1]:  # masked_scatter_add relies on this
-        raise UserError(
-            f"the chat template gave {visual.sum()} visual tokens for {len(frames)} images of {grid} tokens"
-        )
-    return Sample(ids, answer, visual, frames, grid)
+def conversation(backbone: Backbone, turns: Sequence[Turn], images: Sequence[Image], video: bool = False) -> Sample:
+    """User turns hold one IMAGE for each of `images`, or one for all of them if they are a video."""
+    frames = backbone.view(images, video)
+    sample = tokenize(backbone, turns, backbone.layout(frames[0].size, len(frames), video) if frames else NO_FRAMES)
+    sample.frames = frames
+    return sample
+
+
+def _opening(layout: Layout) -> str:
+    return IMAGE * (1 if layout.video else layout.frames)
 
 
 def about_clip(backbone: Backbone, frames: Sequence[Image], question: str, answer: str | None = None) -> Sample:
-    """All the frames, then one question."""
-    return conversation(backbone, [(IMAGE * len(frames) + question, answer)], frames)
+    """All the frames, as a video or as images by --clips-as, then one question."""
+    video = backbone.clips_as == "video" and bool(frames)
+    return conversation(backbone, [(IMAGE * (1 if video else len(frames)) + question, answer)], frames, video)
+
+
+def ask_again(backbone: Backbone, sample: Sample, question: str) -> Sample:
+    """Another question about the frames of a sample from `about_clip`."""
+    other = tokenize(backbone, [(_opening(sample.layout) + question, None)], sample.layout)
+    other.frames = sample.frames
+    return other
+
+
+def tokens_at(backbone: Backbone, layout: Layout, question: str, offsets: Sequence[int]) -> list[int]:
+    """For a sample from `about_clip`: the token that holds each of these characters of its question."""
+    prompt = backbone.expand(_render(backbone, [(_opening(layout) + question, None)], layout.video), layout)
+    encoding, start = backbone.tokenizer(prompt, add_special_tokens=False), prompt.rindex(question.rstrip())
+    return [encoding.char_to_token(start + offset) for offset in offsets]
 
 
 def blank() -> Sample:
     """Two tokens and no loss. It fills the place of a skipped sample, so that every rank runs every backward pass."""
     no = torch.zeros(2, dtype=torch.bool)
-    return Sample(torch.zeros(2, dtype=torch.long), no, no, [], (1, 1))
+    return Sample(torch.zeros(2, dtype=torch.long), no, no)

@@ -29,6 +29,8 @@ class Source:
     fusion: FusionConfig | None = None
     fusion_file: Path | None = None  # None for mergers that are among `weights`, in SpatialStack's own layout
 
+    baseline: str | None = None  # of train_dirichlet.py, if that trained it last
+
     @property
     def origin(self) -> str:
         """The digest of the pretrained model that all this was tuned from."""
@@ -36,7 +38,7 @@ class Source:
 
     def digest(self) -> str:
         files = [folder / ADAPTER_FILE for folder in self.adapters] + ([self.fusion_file] if self.fusion_file else [])
-        return folders.digest(self.weights.digest, *files, self.backbone.resize.rule)
+        return folders.digest(self.weights.digest, *files, self.backbone.resize.rule, self.backbone.clips_as)
 
 
 def checkpoints(run: Path) -> list[Path]:
@@ -44,8 +46,20 @@ def checkpoints(run: Path) -> list[Path]:
     return sorted((run / "checkpoints").glob("step-*"))
 
 
-def open_source(name: str, resize: str | None, default_resize: str = "native", backbone_only: bool = False) -> Source:
-    """`backbone_only` leaves out the fusion, and then needs no tensor file of a pretrained model."""
+def _clips_as(asked: str | None, default: str, fused: bool) -> str:
+    if fused and asked == "video":
+        raise UserError("--clips-as video: a fused model takes its frames as a list of images")
+    return "images" if fused else asked or default
+
+
+def open_source(
+    name: str, resize: str | None = None, clips_as: str | None = None, *, defaults: tuple[str, str] | None = None,
+    backbone_only: bool = False,
+) -> Source:  # fmt: skip
+    """`resize` and `clips_as` come from their flags, else from the checkpoint, else from `defaults`.
+
+    `backbone_only` leaves out the fusion, and then needs no tensor file of a pretrained model.
+    """
     found = Weights.find(name)
     folder = found.folder
     if (folder / "run.json").exists():
@@ -57,8 +71,9 @@ def open_source(name: str, resize: str | None, default_resize: str = "native", b
         if (folder / "adapter_config.json").exists() or (folder / FUSION_FILE).exists() or folder != found.folder:
             raise UserError(f"--model {folder} has tuned weights but no {MANIFEST} to say what they belong to")
         settings = released.settings(found)
-        default_resize = released.evaluation_resize(settings) if settings else default_resize
-        source = Source(open_backbone(found, resize or default_resize), found)
+        defaults = defaults or (released.evaluation_resize(settings) if settings else "native", "auto")
+        resize = resize or defaults[0]
+        source = Source(open_backbone(found, resize, _clips_as(clips_as, defaults[1], bool(settings))), found)
         if settings and not backbone_only:
             source.geometry, source.fusion = released.plan_fusion(found, settings)
         return source
@@ -68,8 +83,11 @@ def open_source(name: str, resize: str | None, default_resize: str = "native", b
     try:
         weights = Weights.follow(stored["weights"], folder)
         adapters = [folder / path for path in stored["adapters"]]
-        backbone = open_backbone(weights, resize or stored["resize"])
+        backbone = open_backbone(
+            weights, resize or stored["resize"], _clips_as(clips_as, stored["clips_as"], bool(stored["fusion"]))
+        )
         source = Source(backbone, weights, stored["origin"], stored["tuned_weights"], adapters)
+        source.baseline = stored["flags"].get("baseline")
         if (fusion := stored["fusion"]) and not backbone_only:
             source.geometry = GeometryEncoder(Weights.follow(fusion["geometry"], folder))
             source.fusion = FusionConfig([(g, d) for g, d in fusion["pairs"]], fusion["merge"], fusion["width"])

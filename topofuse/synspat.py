@@ -1,6 +1,7 @@
 """A folder of rendered scenes, as the other four scripts read it, and the scoring of its questions."""
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,16 @@ from topofuse import folders, media
 from topofuse.errors import UserError
 
 SPLITS = ("train", "val")
-DISTANCE_QUESTION = re.compile(r"Which is closer to the .+?, the (.+?) or the (.+?)\?")
+COLORS = {
+    "red": (220, 50, 50), "green": (60, 180, 75), "blue": (60, 90, 220), "yellow": (230, 210, 50),
+    "cyan": (70, 200, 220), "magenta": (200, 80, 200), "orange": (240, 140, 40), "purple": (130, 70, 180),
+}  # fmt: skip
+# Phrase -> (axis in the first camera's floor frame, the sign of a - b that makes the answer yes)
+RELATIONS = {"to the left of": (0, -1), "to the right of": (0, 1), "in front of": (1, -1), "behind": (1, 1)}
+RELATION_QUESTION = re.compile(rf"Is the (.+?) ({'|'.join(RELATIONS)}) the (.+?)\?")
+DISTANCE_QUESTION = re.compile(r"Which is closer to the (.+?), the (.+?) or the (.+?)\?")
+MAP_LINE = re.compile(r"\w+ \w+: \([^)]*\)?")  # of the cognitive-map baseline's reply
+VISIBLE = 2e-4  # share of a frame that an object must fill to count as shown
 
 
 @dataclass(frozen=True)
@@ -38,13 +48,20 @@ class Clip:
                 raise UserError(f"{path} must have one channel, with values from 0 to {len(self.names)}")
         return masks
 
-    def first_camera(self) -> np.ndarray:
+    def shown(self, masks: Sequence[Image.Image]) -> list[int]:
+        return np.flatnonzero(np.any([shown_in(np.asarray(mask), len(self.names)) for mask in masks], 0)).tolist()
+
+    def first_camera(self) -> tuple[np.ndarray, np.ndarray]:
+        """The 3x3 intrinsics, and the first frame's 4x4 world-to-camera matrix."""
         path = self.folder.parent.parent / "scene.json"
         scene = folders.read_json(path)
         try:
-            return np.array(scene["trajectories"][self.trajectory]["world_to_camera"][0], float).reshape(4, 4)
+            cameras = scene["trajectories"][self.trajectory]
+            return np.array(cameras["intrinsics"], float).reshape(3, 3), np.array(
+                cameras["world_to_camera"][0], float
+            ).reshape(4, 4)
         except (LookupError, TypeError, ValueError) as error:
-            raise UserError(f"{path} has no 4x4 world_to_camera for trajectory {self.trajectory}") from error
+            raise UserError(f"{path} has no intrinsics and world_to_camera for trajectory {self.trajectory}") from error
 
 
 @dataclass(frozen=True)
@@ -56,10 +73,23 @@ class Question:
     kind: str
 
 
+def shown_in(mask: np.ndarray, objects: int) -> np.ndarray:
+    return np.bincount(mask[mask > 0], minlength=objects + 1)[1:] > VISIBLE * mask.size
+
+
+def eye_of(world_to_camera: np.ndarray) -> np.ndarray:
+    return -world_to_camera[:3, :3].T @ world_to_camera[:3, 3]
+
+
+def project(points: np.ndarray, intrinsics: np.ndarray, world_to_camera: np.ndarray) -> np.ndarray:
+    """World points (n, 3) as (n, 3): pixel x, pixel y and depth."""
+    seen = (points @ world_to_camera[:3, :3].T + world_to_camera[:3, 3]) @ intrinsics.T
+    return np.column_stack([seen[:, :2] / seen[:, 2:], seen[:, 2]])
+
+
 def floor_axes(points: np.ndarray, world_to_camera: np.ndarray) -> np.ndarray:
     """World points (n, 3) as (n, 2): how far right of the camera and ahead of it, on the floor, whatever its roll."""
-    rotation = world_to_camera[:3, :3]
-    eye = -rotation.T @ world_to_camera[:3, 3]
+    rotation, eye = world_to_camera[:3, :3], eye_of(world_to_camera)
     fx, fy = rotation[2, :2] / np.linalg.norm(rotation[2, :2])
     return (points - eye)[:, :2] @ np.array([[fy, fx], [-fx, fy]])
 
@@ -82,48 +112,72 @@ def _question(root: Path, split: str, where: str, row: folders.Json) -> Question
     return Question(text["id"], clip, text["question"], text["answer"], text["kind"])
 
 
+def read_file(path: Path, split: str, questions: dict[str, Question]) -> list[folders.Json]:
+    """Add a file's questions to `questions`. Returns its rows."""
+    if not path.is_file():
+        raise UserError(f"--data {path.parent} has no {path.name}; give a folder that render_scenes.py has finished")
+    rows = folders.read_rows(path)
+    for line, row in rows:
+        question = _question(path.parent, split, f"{path}:{line}", row)
+        if question.id in questions:
+            raise UserError(f"{path}:{line}: the id {question.id!r} is used twice")
+        if not question.clip.folder.is_dir():
+            raise UserError(f"{path}:{line}: the frame folder {question.clip.folder} does not exist")
+        questions[question.id] = question
+    return [row for _, row in rows]
+
+
 def read(root: Path, split: str) -> list[Question]:
     """The questions of 'train', 'val' or 'all', in file order."""
     if (root / "dataset.json").exists():
         folders.read_stored(root / "dataset.json")
     questions: dict[str, Question] = {}
     for name in SPLITS if split == "all" else [split]:
-        path = root / f"{name}.jsonl"
-        if not path.is_file():
-            raise UserError(f"--data {root} has no {path.name}; give a folder that render_scenes.py has finished")
-        for line, row in folders.read_rows(path):
-            where = f"{path}:{line}"
-            question = _question(root, name, where, row)
-            if question.id in questions:
-                raise UserError(f"{where}: the id {question.id!r} is used twice")
-            if not question.clip.folder.is_dir():
-                raise UserError(f"{where}: the frame folder {question.clip.folder} does not exist")
-            questions[question.id] = question
+        read_file(root / f"{name}.jsonl", name, questions)
     if not questions:
         raise UserError(f"--data {root} has no questions in the split {split!r}")
+    splits = {(question.clip.scene_id, question.clip.split) for question in questions.values()}
+    if shared := [scene for scene, name in splits if name == "val" and (scene, "train") in splits]:
+        raise UserError(f"--data {root}: scene {shared[0]} is in both train.jsonl and val.jsonl")
     return list(questions.values())
 
 
+def by_clip(questions: Iterable[Question]) -> dict[Clip, list[Question]]:
+    clips: dict[Clip, list[Question]] = {}
+    for question in questions:
+        clips.setdefault(question.clip, []).append(question)
+    return clips
+
+
 def fingerprint(questions: list[Question]) -> str:
-    """Names the questions and layouts, and the pixels of the first clip, which show how the set was rendered."""
+    """Names the questions and layouts, and every frame and mask by its size in bytes, which any edit changes."""
     rows = [(q.id, q.text, q.answer, q.kind, q.clip.scene_id, q.clip.trajectory, q.clip.coords) for q in questions]
-    return folders.digest(rows, *media.frame_files(questions[0].clip.folder))
+    files = [
+        sorted([*clip.folder.glob("[!.]*"), *clip.folder.parent.glob("masks/[!.]*")]) for clip in by_clip(questions)
+    ]
+    sizes = [[path.stat().st_size for path in paths if path.suffix.lower() in media.IMAGE_SUFFIXES] for paths in files]
+    return folders.digest(rows, sizes)
 
 
 def _words(text: str) -> str:
     return " ".join(re.findall(r"\w+", text.lower()))
 
 
-def choice(question: Question, reply: str) -> str | None:
-    """The option that a reply names first, or None if it names neither."""
+def reply_tokens(baseline: str | None) -> int:
+    """Room for an answer, and before it for the map that the cognitive-map baseline has learnt to write."""
+    return 512 if baseline == "cogmap" else 16
+
+
+def choice(question: Question, reply: str) -> int | None:
+    """Which option a reply names first: 0 for yes or the first object, 1 for no or the second, None for neither."""
     if question.kind == "distance_order" and (match := DISTANCE_QUESTION.fullmatch(question.text)):
-        options = [_words(name) for name in match.groups()]
+        options = [_words(name) for name in match.groups()[1:]]
     elif question.kind == "relative_position":
         options = ["yes", "no"]
     else:
         raise UserError(f"question {question.id} is neither a relative_position nor a distance_order question")
-    named = re.search(rf"\b({'|'.join(options)})\b", _words(reply))
-    return named[1] if named else None
+    named = re.search(rf"\b({'|'.join(options)})\b", _words(MAP_LINE.sub("", reply)))
+    return options.index(named[1]) if named else None
 
 
 def score(question: Question, reply: str) -> float:

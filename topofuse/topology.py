@@ -1,62 +1,81 @@
-"""The latent map of a scene: which tokens stand for each object, and how well their vectors mirror the layout."""
+"""What object vectors say about a scene: the identity basis, probes across scenes, and the shape of each scene's map.
+
+Axes: C clips, n objects, N objects of many clips, D the decoder's width.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from PIL import Image
 from scipy.stats import rankdata
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from topofuse import samples
-from topofuse.backbones import Backbone, Grid
-from topofuse.errors import UserError
-from topofuse.kernels.dirichlet import MAX_OBJECTS, MIN_OBJECTS, pooled_dirichlet_ratio, scene_graph
-from topofuse.samples import Objects, Sample
-from topofuse.synspat import Clip
+from topofuse.kernels.dirichlet import MIN_OBJECTS, pooled_dirichlet_ratio, scene_graph
+from topofuse.synspat import Clip, floor_axes
 
-
-def coverage(masks: Sequence[Image.Image], objects: int, grid: Grid) -> Tensor:
-    """The share of each token's cell that each object fills: (n, S, rows * columns)."""
-    labels = torch.from_numpy(np.stack([np.asarray(mask, np.int32) for mask in masks]))  # (S, H, W)
-
-    def overlap(cells: int, pixels: int) -> Tensor:  # (cells, pixels); a pixel on a border is shared between cells
-        edges, left = torch.arange(cells + 1)[:, None] * pixels / cells, torch.arange(pixels)
-        return (edges[1:].minimum(left + 1) - edges[:-1].maximum(left)).clamp(min=0) * cells / pixels
-
-    rows, columns = overlap(grid[0], labels.shape[1]), overlap(grid[1], labels.shape[2])
-    return torch.stack([rows @ (labels == index + 1).float() @ columns.T for index in range(objects)]).flatten(2)
+NEIGHBOURS = 5
+PENALTIES = np.logspace(-1, 6, 15).tolist()
 
 
-def mask_pooling(covered: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
-    """Eq. 1-2 as weights (n, S * cells), and which objects are valid.
+@dataclass
+class Truth:
+    """What is known about the objects of some clips without the model, apart from `valid`."""
 
-    An object is averaged over the frames in which it passes the threshold. Counting the others as zeros would scale
-    its vector by how often it is seen.
+    valid: Tensor  # bool (C, n)
+    color: Tensor  # (C, n), one number for each colour
+    shape: Tensor
+    coords: Tensor  # (C, n, 3), in the world; z is also the size
+    floor: Tensor  # (C, n, 2), right of the first camera and ahead of it
+    trajectory: Tensor  # (C,)
+
+    @classmethod
+    def of(cls, clips: Sequence[Clip], valid: Tensor) -> "Truth":
+        def padded(rows: list) -> Tensor:
+            return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(valid.device)
+
+        def numbered(part: int) -> Tensor:
+            words = [[name.partition(" ")[part] for name in clip.names] for clip in clips]
+            known = sorted({word for row in words for word in row})
+            return padded([[known.index(word) for word in row] for row in words])
+
+        floor = [floor_axes(np.array(clip.coords), clip.first_camera()[1]).tolist() for clip in clips]
+        trajectory = torch.tensor([clip.trajectory for clip in clips], device=valid.device)
+        return cls(valid, numbered(0), numbered(2), padded([clip.coords for clip in clips]), padded(floor), trajectory)
+
+
+# --- The identity basis ---
+
+
+def _span(rows: Tensor) -> Tensor:
+    """Orthonormal columns that span the rows, the leading directions first."""
+    _, sizes, directions = torch.linalg.svd(rows.double(), full_matrices=False)
+    return directions[sizes > 1e-6 * sizes[0]].T.float()
+
+
+def class_directions(vectors: Tensor, labels: Tensor) -> Tensor:
+    """The span of the centred class means: (N, D), (N,) -> (D, classes - 1)."""
+    means = torch.stack([vectors[labels == label].double().mean(0) for label in labels.unique()])
+    return _span(means - means.mean(0))
+
+
+def identity_basis(vectors: Tensor, color: Tensor, shape: Tensor, method: str, rank: int | None) -> Tensor:
+    """The directions that say which object a vector is: (N, D), (N,), (N,) -> orthonormal (D, k).
+
+    prototypes (Eq. 4-5): layouts are random, so an identity's mean over scenes keeps what it is and loses where it was.
+    logistic (Appendix I.2): the weights of a colour and a shape classifier.
     """
-    covered = covered * (covered >= threshold)
-    totals = covered.sum(2, keepdim=True)  # (n, S, 1)
-    seen = (totals > 0).sum(1, keepdim=True)  # (n, 1, 1)
-    return (covered / totals.clamp(min=1e-12) / seen.clamp(min=1)).flatten(1), seen.flatten() > 0
-
-
-def scene_sample(
-    backbone: Backbone, clip: Clip, frames: int | None, threshold: float, question: str = "", answer: str | None = None
-) -> Sample:
-    """A clip and a question, with each object's pooling weights over the tokens."""
-    if len(clip.names) > MAX_OBJECTS:
-        raise UserError(f"scene {clip.scene_id} has {len(clip.names)} objects, and the limit is {MAX_OBJECTS}")
-    sample = samples.about_clip(backbone, clip.frames(frames), question, answer)
-    masks = backbone.resize(clip.masks(frames), Image.Resampling.NEAREST)
-    weights = torch.zeros(len(clip.names), len(sample.ids))
-    weights[:, sample.visual], valid = mask_pooling(coverage(masks, len(clip.names), sample.grid), threshold)
-    sample.objects = Objects(weights, torch.tensor(clip.coords), valid)
-    return sample
-
-
-def counts(sample: Sample) -> bool:
-    """Whether the sample's scene has enough valid objects to have a ratio."""
-    return sample.objects is not None and int(sample.objects.valid.sum()) >= MIN_OBJECTS
+    if method == "prototypes":
+        return class_directions(vectors, color * (shape.max() + 1) + shape)[:, :rank].contiguous()
+    x = vectors.double().cpu()
+    spread, rows = x.std(0).clamp(min=1e-12), [x[:1] * 0]
+    for labels in (color.cpu(), shape.cpu()):
+        if len(labels.unique()) > 1:
+            classifier = LogisticRegression(C=0.1, max_iter=2000).fit((x - x.mean(0)) / spread, labels)
+            rows.append(torch.nn.functional.normalize(torch.from_numpy(classifier.coef_) / spread, dim=1))
+    return _span(torch.cat(rows))[:, :rank].contiguous().to(vectors.device)
 
 
 def remove_basis(pooled: Tensor, basis: Tensor | None) -> Tensor:
@@ -64,15 +83,85 @@ def remove_basis(pooled: Tensor, basis: Tensor | None) -> Tensor:
     return pooled if basis is None else pooled - (pooled @ basis) @ basis.T
 
 
+# --- Probes: fitted on some scenes, scored on others ---
+
+
+def ridge(vectors: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """(N, D), (N, m) -> weights (D, m) and bias (m,), in float64 on the vectors' device.
+
+    This is scikit-learn's RidgeCV on standardised features, here so that it can run on a GPU. Each target gets the
+    penalty with the least leave-one-out error: a fixed one interpolates noise when N is near D.
+    """
+    x, y = vectors.double(), targets.double()
+    mean, spread = x.mean(0), x.std(0, correction=0).clamp(min=1e-12)
+    x, centred = (x - mean) / spread, y - y.mean(0)
+    power, axes = torch.linalg.eigh(x @ x.T if len(x) <= x.shape[1] else x.T @ x)
+    power, axes = power[power > 1e-9 * power[-1]], axes[:, power > 1e-9 * power[-1]]
+    u = axes if len(x) <= x.shape[1] else x @ axes / power.sqrt()  # (N, r), the left singular vectors
+    along, penalties = u.T @ centred, x.new_tensor(PENALTIES)
+    kept = power[:, None] / (power[:, None] + penalties)  # (r, penalties)
+    residual = centred[:, None] - torch.einsum("nr,rpm->npm", u, kept[..., None] * along[:, None])
+    leverage = u.square() @ kept + 1 / len(x)
+    best = penalties[(residual / (1 - leverage)[..., None]).square().sum(0).argmin(0)]  # (m,)
+    weights = x.T @ (u @ (along / (power[:, None] + best))) / spread[:, None]
+    return weights, y.mean(0) - mean @ weights
+
+
+def probe_metrics(z: Tensor, truth: Truth, fit: Tensor, test: Tensor) -> dict[str, Tensor]:
+    """Appendix B's probes, fitted on the objects in `fit` and scored on those in `test`, both bool (C, n).
+
+    Each metric comes back as a (C, 2) tally: a numerator and a denominator per clip.
+    """
+
+    def tally(where: Tensor, numerator: Tensor, denominator: Tensor) -> Tensor:
+        parts = torch.stack([numerator.double(), denominator.double()], 1)
+        return parts.new_zeros(len(z), 2).index_put_((where.nonzero()[:, 0],), parts, accumulate=True)
+
+    def explained(where: Tensor, predicted: Tensor, targets: Tensor, known: Tensor) -> Tensor:
+        total = (targets[where] - targets[known].mean(0)).square().sum(1)  # R^2 against the fitted scenes' mean
+        return tally(where, total - (targets[where] - predicted).square().sum(1), total)
+
+    z = z - z[fit].mean(0)
+    targets = torch.cat([truth.floor, truth.coords[..., 2:]], 2)
+    weights, bias = ridge(z[fit], targets[fit])
+    predicted = z[test].double() @ weights + bias
+    scores = {
+        "position_r2": explained(test, predicted[:, :2], truth.floor, fit),
+        "size_r2": explained(test, predicted[:, 2:], truth.coords[..., 2:], fit),
+    }
+    # World axes show in the frames only through the trajectory's start angle, so each index has its own probe.
+    for k in truth.trajectory.unique().tolist():
+        known, unknown = (objects & (truth.trajectory == k)[:, None] for objects in (fit, test))
+        if known.sum() >= MIN_OBJECTS:
+            w, b = ridge(z[known], truth.coords[known][:, :2])
+            scores[f"world_r2_t{k}"] = explained(unknown, z[unknown].double() @ w + b, truth.coords[..., :2], known)
+            scores["world_r2"] = scores.get("world_r2", 0) + scores[f"world_r2_t{k}"]
+
+    nearest = torch.cdist(z[test], z[fit]).topk(min(NEIGHBOURS, int(fit.sum())), largest=False).indices
+    spaces = {}
+    for name, labels in (("color", truth.color), ("shape", truth.shape)):
+        right = labels[fit][nearest].mode(1).values == labels[test]
+        scores[f"{name}_knn"] = tally(test, right, torch.ones_like(right))
+        spaces[name] = class_directions(z[fit], labels[fit])
+    spaces["position"] = _span(remove_basis(weights.T.float(), spaces["color"]))
+    for name, space in spaces.items():
+        scores[f"{name}_variance"] = tally(test, (z[test] @ space).square().sum(1), z[test].square().sum(1))
+    return scores
+
+
+# --- The map of each scene ---
+
+
 def map_metrics(pooled: Tensor, coords: Tensor, valid: Tensor, basis: Tensor | None = None) -> dict[str, Tensor]:
-    """Per clip, from object vectors (B, n, D): the ratio, RSA and effective rank, each (B,) and NaN where undefined."""
-    batch, n, _ = pooled.shape
-    graph = scene_graph(coords, valid)  # (B, n, n)
+    """From object vectors (C, n, D), each clip's metrics as (C, 2) tallies: (value, 1), or (0, 0) where undefined."""
+    clips, n, _ = pooled.shape
+    graph, count = scene_graph(coords, valid).double(), valid.sum(1)  # (C, n, n), (C,)
     pairs = (valid[:, :, None] & valid[:, None]).triu(1)
 
     # The paper divides the energy by its mean over shuffled rows. That mean has a closed form, and the quotient is
     # the loss R over the mean edge weight. Below 1, near objects are nearer in the model than chance would put them.
-    loss = pooled_dirichlet_ratio(pooled, torch.eye(n).expand(batch, n, n), coords, valid, basis=basis)
+    themselves = torch.eye(n, device=pooled.device).expand(clips, n, n)
+    loss = pooled_dirichlet_ratio(pooled, themselves, coords, valid, basis=basis)
     ratio = loss / ((graph * pairs).sum((1, 2)) / pairs.sum((1, 2)))
 
     # Eq. 18-19: Spearman's correlation between uncentred cosines and edge weights.
@@ -80,14 +169,25 @@ def map_metrics(pooled: Tensor, coords: Tensor, valid: Tensor, basis: Tensor | N
     unit = torch.nn.functional.normalize(z, dim=2)
     order = []
     for similarity in (unit @ unit.mT, graph):
-        rank = torch.from_numpy(rankdata(similarity.masked_fill(~pairs, torch.inf).flatten(1), axis=1))
+        rank = z.new_tensor(rankdata(similarity.masked_fill(~pairs, torch.inf).flatten(1).cpu(), axis=1))
         order.append((rank - (pairs.sum((1, 2))[:, None] + 1) / 2) * pairs.flatten(1))
     rsa = (order[0] * order[1]).sum(1) / (order[0].norm(dim=1) * order[1].norm(dim=1))
 
     # exp(entropy) of the centred singular values: 1 for a line, 2 for an even sheet.
-    centred = (z - z.sum(1, keepdim=True) / valid.sum(1).clamp(min=1)[:, None, None]) * valid[..., None]
-    spectrum = torch.linalg.eigvalsh(centred @ centred.mT).clamp(min=0).sqrt()
+    centred = (z - z.sum(1, keepdim=True) / count.clamp(min=1)[:, None, None]) * valid[..., None]
+    power, components = torch.linalg.eigh(centred @ centred.mT)
+    spectrum = power.clamp(min=0).sqrt()
     effective_rank = torch.special.entr(spectrum / spectrum.sum(1, keepdim=True)).sum(1).exp()
 
-    metrics = {"ratio": ratio, "rsa": rsa, "effective_rank": effective_rank}
-    return {name: value.float().masked_fill(valid.sum(1) < MIN_OBJECTS, torch.nan) for name, value in metrics.items()}
+    # Theorem 1: do the two leading components span the Laplacian's second and third eigenvectors? Two, as scenes are
+    # flat. The constant vector and invalid objects are lifted to the top of the spectrum, out of the way.
+    lifted = torch.diag_embed(graph.sum(2) + 2 * n * ~valid) - graph + 2 * n * (valid[:, :, None] & valid[:, None])
+    shared = (components[..., -2:].mT @ torch.linalg.eigh(lifted).eigenvectors[..., :2]).square().sum((1, 2)) / 2
+    chance = 2 / (count - 1)  # of two random planes
+    eigenmap = ((shared - chance) / (1 - chance)).masked_fill(count <= MIN_OBJECTS, torch.nan)
+
+    tallies = {}
+    for name, value in {"ratio": ratio, "rsa": rsa, "effective_rank": effective_rank, "eigenmap": eigenmap}.items():
+        defined = value.isfinite() & (count >= MIN_OBJECTS)
+        tallies[name] = torch.stack([value.where(defined, 0), defined.double()], 1)
+    return tallies

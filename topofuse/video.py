@@ -25,7 +25,7 @@ class Video:
     def __len__(self) -> int:
         return self.length
 
-    def size(self) -> tuple[int, int]:
+    def size(self, index: int) -> tuple[int, int]:
         self._size = self._size or self.read([0])[0].size
         return self._size
 

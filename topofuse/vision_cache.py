@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from topofuse import cli, folders, hub
-from topofuse.backbones import Backbone
+from topofuse.backbones import Backbone, Layout
 from topofuse.errors import UserError
 
 MEMORY_BYTES = 2**29
@@ -33,7 +33,8 @@ class VisionCache:
     def _tower_digest(self) -> str:
         tensors = (tensor for tower in self.backbone.towers(self.model) for tensor in tower.state_dict().values())
         weights = [folders.digest(tensor.cpu().flatten().view(torch.uint8).numpy().data) for tensor in tensors]
-        preprocessing = self.backbone.processor.image_processor.to_json_string(), self.backbone.resize.area
+        processors = [getattr(self.backbone.processor, f"{kind}_processor", None) for kind in ("image", "video")]
+        preprocessing = [processor.to_json_string() for processor in processors if processor]
         return folders.digest(weights, preprocessing, str(self.model.dtype), self.model.device.type)
 
     def _recall(self, key: str) -> Tensor | None:
@@ -46,13 +47,18 @@ class VisionCache:
             return None
 
     @torch.no_grad()
-    def __call__(self, frames: Sequence[Image]) -> Tensor:
-        """Frames of one size -> (S * rows * columns, D)."""
-        keys = [folders.digest(frame.size, frame.tobytes()) for frame in frames]
+    def __call__(self, frames: Sequence[Image], layout: Layout) -> Tensor:
+        """Frames of one size -> (slots * cells, D). Where frames share slots, the entry is the whole clip."""
+        units = [frames] if layout.stride > 1 else [[frame] for frame in frames]
+        keys = [
+            folders.digest(layout.grid, frames[0].size, *(frame.tobytes() for frame in unit), layout.video)
+            for unit in units
+        ]
         found = {key: features for key in keys if (features := self._recall(key)) is not None}
-        missing = {key: frame for key, frame in zip(keys, frames, strict=True) if key not in found}
+        missing = {key: unit for key, unit in zip(keys, units, strict=True) if key not in found}
         if missing:
-            for key, features in zip(missing, self.backbone.encode(self.model, [*missing.values()]), strict=True):
+            encoded = self.backbone.encode(self.model, [frame for unit in missing.values() for frame in unit], layout)
+            for key, features in zip(missing, encoded.flatten(0, 1).chunk(len(missing)), strict=True):
                 found[key] = features.clone()
                 if self.folder:
                     with folders.atomic(self.folder / f"{key}.safetensors") as scratch:

@@ -1,0 +1,241 @@
+"""Each adapter against its stock processor and model, and its map from pixels to tokens."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import probe
+import train_dirichlet
+from helpers import fuse, load, logits, noise, reply, script
+from topofuse import geometry, pooling, samples, synspat
+from topofuse.errors import UserError
+from topofuse.kernels.window_merge import window_merge
+from topofuse.sources import open_source
+from topofuse.vggt import load_vggt
+
+assert_close = torch.testing.assert_close
+
+
+def stock_inputs(model, images, question):
+    """What a user of transformers alone would feed the model, with tiling off and the right video settings."""
+    video, processor = model.backbone.clips_as == "video", model.backbone.processor
+    media = [{"type": "video"}] if video else [{"type": "image"}] * len(images)
+    messages = [{"role": "system", "content": [{"type": "text", "text": model.backbone.system}]}] * bool(
+        model.backbone.system
+    )
+    messages.append({"role": "user", "content": [*media, {"type": "text", "text": question}]})
+    text = processor.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False)
+    family = model.stock.config.model_type
+    if not video:
+        options = {"idefics3": {"do_image_splitting": False}, "internvl": {"crop_to_patches": False}}.get(family, {})
+        return processor(text=text, images=[images], return_tensors="pt", **options)
+    options = {"do_sample_frames": False}
+    if family.startswith("qwen"):
+        options["video_metadata"] = [dict(fps=2, total_num_frames=len(images), frames_indices=list(range(len(images))))]
+    else:
+        stills = processor.image_processor
+        options |= {"size": dict(stills.size), "image_mean": stills.image_mean, "image_std": stills.image_std}
+    return processor(text=text, videos=[images], return_tensors="pt", **options)
+
+
+@torch.no_grad()
+def check_against_stock(model, images):
+    inputs, tokenizer = stock_inputs(model, images, "Which is closer?"), model.backbone.tokenizer
+    prompt = samples.about_clip(model.backbone, images, "Which is closer?")
+    taught = samples.about_clip(model.backbone, images, "Which is closer?", "the red cube")
+    assert prompt.ids.tolist() == taught.ids[~taught.answer].tolist() == inputs["input_ids"][0].tolist()
+    endings = " the red cube<end_of_utterance>\n", "the red cube<|im_end|>\n", "the red cube<|im_end|>"
+    assert tokenizer.decode(taught.ids[taught.answer]) in endings
+    assert_close(logits(model, taught)[0], model.stock(**inputs).logits[0, -1], atol=2e-4, rtol=1e-4)
+
+    stock = model.stock.generate(**inputs, do_sample=False, repetition_penalty=1.0, max_new_tokens=6)
+    expected = tokenizer.decode(stock[0, len(prompt.ids) :], skip_special_tokens=True)
+    model.stock.generation_config.update(do_sample=True, repetition_penalty=5.0)  # neither may reach our decoding
+    assert reply(model, prompt, 6) == expected.strip() != ""
+
+
+@pytest.mark.parametrize("clips_as", ["images", None])
+def test_ids_logits_and_replies_equal_the_stock_path(vlm, clips_as):
+    model = load(vlm, clips_as=clips_as)
+    assert model.backbone.clips_as == (clips_as or ("images" if vlm.name == "smolvlm" else "video"))
+    check_against_stock(model, noise(5, (96, 65)))
+
+
+@pytest.mark.pretrained
+def test_the_real_smolvlm_equals_its_stock_path():
+    check_against_stock(load("HuggingFaceTB/SmolVLM-256M-Instruct"), noise(1))
+
+
+def test_special_tokens_in_text_are_refused(vlm):
+    backbone = load(vlm).backbone
+    for question, answer in (
+        ("a <|im_start|> b", "yes"),
+        ("half \ud83d", "yes"),
+        ("what?", "<|im_end|>"),
+        ("<image> again", "yes"),
+    ):
+        with pytest.raises(UserError, match=r"special token|placeholders|half of"):
+            samples.about_clip(backbone, noise(1), question, answer)
+
+
+# --- Alignment ---
+
+
+def make_local(*encoders):
+    """Silence attention and positions, so that a token depends on its own pixels alone."""
+    for encoder in encoders:
+        for name, parameter in encoder.named_parameters():
+            if any(word in name for word in ("attn", "attention", "pos_embed", "position_emb")):
+                parameter.data.zero_()
+    return encoder
+
+
+@pytest.mark.parametrize("resize", ["native", "crop:518"])
+@pytest.mark.parametrize(
+    "sizes", [[(518, 392)], [(640, 480)], [(480, 640)], [(20, 20)], [(640, 480), (300, 400)]], ids=str
+)
+def test_a_lit_cell_reaches_the_same_token_everywhere(vlm, vggt, dinov2, sizes, resize):
+    if sizes == [(20, 20)] and resize != "native":
+        resize = "crop:140"  # at 518 a cell would be a single pixel of this image, too small to light alone
+    model = fuse(load(vlm, resize), vggt if resize == "native" else dinov2)
+    make_local(*model.backbone.towers(model.stock), model.geometry.model)
+    backbone = model.backbone
+    dark = samples.about_clip(backbone, [Image.new("RGB", size) for size in sizes], "?")
+    (gh, gw), (width, height) = dark.layout.grid, sizes[-1]
+
+    # Where the view lies in the last image, as shares of its sides, by SpatialStack's rule.
+    left, top, across, down = 0, 0, 1, 1
+    if resize != "native":
+        side = int(resize.removeprefix("crop:"))
+        tall = round(sizes[0][1] * side / sizes[0][0] / 14) * 14
+        view = backbone.resize.size(sizes[0])
+        top, across, down = max(tall - side, 0) / 2 / tall, view[0] / side, view[1] / tall
+    if vlm.name == "onevision":  # padded to a square, whose last pixels no patch covers
+        view = backbone.resize.size(sizes[0])
+        left, top = left - across * (max(view) / view[0] - 1) / 2, top - down * (max(view) / view[1] - 1) / 2
+        across, down = (
+            share * max(view) / length * 98 / 104 for share, length in zip((across, down), view, strict=True)
+        )
+    row, column = (0 if gh < 4 else 1, gw - 1) if vlm.name != "onevision" else (2, 5)
+    x0, x1 = (round((left + across * (column + side) / gw) * width) for side in (0.1, 0.9))
+    y0, y1 = (round((top + down * (row + side) / gh) * height) for side in (0.1, 0.9))
+    masks = [Image.new("L", size) for size in sizes]
+    masks[-1].paste(1, (x0, y0, x1, y1))
+    lit = samples.about_clip(backbone, [mask.point(lambda v: 255 * v).convert("RGB") for mask in masks], "?")
+    expected = (len(sizes) - 1) * gh * gw + row * gw + column
+
+    before, after = model.collate([dark]), model.collate([lit])
+    assert (after.vision - before.vision).norm(dim=1).argmax() == expected
+    windows = [
+        window_merge(patches.tokens[0], torch.ones(model.geometry.width), patches.grid, skip=patches.skip)
+        for patches in (before.geometry[0], after.geometry[0])
+    ]
+    assert len(windows[0]) == len(after.vision) == lit.visual.sum()
+    assert (windows[1] - windows[0]).norm(dim=1).argmax() == expected
+    covered = pooling.coverage(backbone, masks, 1, lit.layout)
+    assert pooling.mask_weights(covered, 0.3)[0].nonzero().tolist() == [[expected]]
+
+
+@pytest.mark.parametrize("clips_as", ["images", None])
+@pytest.mark.parametrize("frame, corner", [(0, (59, 3)), (1, (3, 87)), (2, (87, 87))])
+def test_an_object_gets_weight_at_exactly_the_tokens_that_its_pixels_feed(vlm, clips_as, frame, corner, tmp_path):
+    """Seen from outside: which of the decoder's inputs change when a small object appears in one frame of three."""
+    model = load(vlm, clips_as=clips_as)
+    make_local(*model.backbone.towers(model.stock))
+    # Frames at the size that the tower takes, so that no resampling smears the object into a neighbouring cell.
+    side = {"smolvlm": 64, "qwen35": 128, "onevision": 104}.get(vlm.name, 112)
+    x, y = (value * side // 112 for value in corner)
+    margin = 3 * (vlm.name == "smolvlm")  # whose processor resamples regardless
+    box = (x // 8 * 8 + margin, y // 8 * 8 + margin) if margin else (x, y)
+    box += (box[0] + (2 if margin else 20), box[1] + (2 if margin else 20))
+
+    def inputs(lit):
+        for kind in ("frames", "masks"):
+            (tmp_path / kind).mkdir(exist_ok=True)
+            for index in range(3):
+                image = Image.new("L", (side, side))
+                image.paste((255 if kind == "frames" else 1) * lit * (index == frame), box)
+                image.save(tmp_path / kind / f"{index}.png")
+        clip = synspat.Clip("scene", 0, "train", tmp_path / "frames", ("red cube",), ((0.0, 0.0, 0.0),))
+        sample, seen = pooling.scene_sample(model.backbone, clip, None, "mask", 0.0, "Where?"), []
+        with model.decoder.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
+            model.states(model.collate([sample]))
+        return seen[0], sample.objects.weights[0]
+
+    (dark, _), (lit, weights) = inputs(False), inputs(True)
+    change = (lit - dark).norm(dim=1)
+    assert (
+        torch.equal(weights > 1e-6, change > (0.2 if margin else 1e-4) * change.max()) and 0 < (weights > 0).sum() < 10
+    )
+    assert weights.sum().item() == pytest.approx(1)
+
+
+def test_names_are_pooled_at_their_last_tokens(vlm, data):
+    backbone, orders = open_source(str(vlm)).backbone, set()
+    for question in synspat.read(data, "train")[:12:4]:
+        clip = question.clip
+        sample = pooling.scene_sample(backbone, clip, None, "names", 0.3, question.text, question.answer)
+        assert sample.objects.valid.nonzero()[:, 0].tolist() == clip.shown(clip.masks(None))
+        assert backbone.tokenizer.decode(sample.ids).count(f".\n{question.text}") == 1
+        places = sample.objects.weights.nonzero().tolist()
+        for index, token in places:
+            before = backbone.tokenizer.decode(sample.ids[sample.visual.nonzero().max() + 1 : token + 1])
+            assert before.endswith(clip.names[index]) and "The scene contains:" in before and "." not in before
+        orders.add(places == sorted(places, key=lambda place: place[1]))
+    assert False in orders
+
+
+@pytest.mark.parametrize("family, centre", [("qwen25", 17), ("internvl", 18), ("onevision", 21), ("qwen35", None)])
+def test_the_papers_bands_are_the_defaults_for_its_models(models, family, centre, tmp_path):
+    folder = shutil.copytree(models[family], tmp_path / "big")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"] |= dict(hidden_size=3584, num_hidden_layers=28, layer_types=["full_attention"] * 28)
+    (folder / "config.json").write_text(json.dumps(config))
+    args = train_dirichlet.parse_args(["--model", str(folder), "--data", "d", "--out", "o", "--no-basis"])
+    assert open_source(str(models[family])).backbone.paper_layer is None
+    if centre is None:
+        with pytest.raises(UserError, match="give --lora-layers"):
+            train_dirichlet.settle_flags(args)
+    else:
+        train_dirichlet.settle_flags(args)
+        assert args.lora_layers == [*range(centre - 4, centre + 5)] and args.loss_layers == [
+            *range(centre - 2, centre + 3)
+        ]
+
+
+def test_the_remote_code_internvl_is_pointed_to_its_hf_checkpoint(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "internvl_chat", "auto_map": {"AutoConfig": "x.Y"}}')
+    with pytest.raises(UserError, match="InternVL3-8B-hf"):
+        open_source(str(tmp_path))
+
+
+def test_roi_maps_are_brightest_where_the_image_looks_like_the_box(vlm, vggt, tmp_path, monkeypatch):
+    build = probe.Vlm
+
+    def local_vlm(*arguments):
+        model = build(*arguments)
+        make_local(*model.backbone.towers(model.stock))
+        return model
+
+    monkeypatch.setattr(probe, "Vlm", local_vlm)
+    monkeypatch.setattr(geometry.vggt, "load_vggt", lambda *args, **options: make_local(load_vggt(*args, **options)))
+    image = Image.new("RGB", (896, 448), "blue")  # two red squares, and the box is on one of them
+    image.paste("red", (224, 0, 448, 224))
+    image.paste("red", (672, 224, 896, 448))
+    image.save(tmp_path / "image.png")
+    flags = dict(model=vlm, geometry=vggt, image=tmp_path / "image.png", out=tmp_path / "roi")
+    maps = load_file(script("probe roi", box=[260, 40, 400, 180], **flags) / "similarity.safetensors")
+    assert {"geometry_1", "geometry_2", "geometry_3", "vision_1"} <= maps.keys()
+    backbone = open_source(str(vlm)).backbone
+    (view,) = backbone.view([image], False)
+    view = view.crop((0, 0, view.width * backbone.seen, view.height * backbone.seen))
+    for values in maps.values():
+        red = np.asarray(view.resize(values.shape[::-1], Image.Resampling.BOX))[..., 0]  # cells on an edge are neither
+        assert values[red > 250].min() > values[red < 5].max()
+    with pytest.raises(UserError, match="X2 <= 896"):
+        script("probe roi", box=[0, 0, 900, 10], **flags)

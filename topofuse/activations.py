@@ -1,0 +1,47 @@
+"""A probe folder's stored object vectors: one file per clip, so that extraction resumes and memory stays flat."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from topofuse import folders, hub
+from topofuse.errors import UserError
+from topofuse.synspat import Clip
+
+
+def path(probe: Path, clip: Clip) -> Path:
+    return probe / "activations" / f"{folders.digest(clip.scene_id, clip.trajectory)}.safetensors"
+
+
+def write(probe: Path, clip: Clip, pooled: Tensor, valid: Tensor) -> None:
+    with folders.atomic(path(probe, clip)) as scratch:
+        save_file({"pooled": pooled, "valid": valid}, scratch, {"clip": f"{clip.scene_id}/t{clip.trajectory}"})
+
+
+def read(probe: Path, clips: Sequence[Clip], layer: int | None) -> Tensor:
+    """One layer's vectors (C, n, D), or for None which objects are valid (C, n); padded to the most objects."""
+    parts = []
+    for clip in clips:
+        with hub.open_tensors(path(probe, clip)) as file:
+            parts.append((file.get_tensor("valid") if layer is None else file.get_slice("pooled")[layer]).clone())
+    return pad_sequence(parts, batch_first=True)
+
+
+def read_report(probe: Path) -> folders.Json:
+    if not (probe / "report.json").is_file():
+        raise UserError(f"{probe} has no report.json; run `probe.py layers` to the end first")
+    return folders.read_stored(probe / "report.json")
+
+
+def stored_in(probe: Path, report: folders.Json) -> Path:
+    """The probe folder that holds a report's vectors: its own, or the one that --activations named."""
+    return probe / (report["flags"]["activations"] or ".")
+
+
+def read_bases(probe: Path) -> list[Tensor]:
+    """The identity basis (D, k) of every layer."""
+    bases = hub.read_tensors(probe / "basis.safetensors")
+    return [bases[f"layer_{layer}"] for layer in range(len(bases))]

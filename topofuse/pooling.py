@@ -1,0 +1,71 @@
+"""Which tokens stand for each object of a scene: the weights that the Dirichlet kernel and the probes pool with."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from topofuse import folders, samples
+from topofuse.backbones import Backbone, Layout
+from topofuse.errors import UserError
+from topofuse.kernels.dirichlet import MAX_OBJECTS, MIN_OBJECTS
+from topofuse.samples import Objects, Sample
+from topofuse.synspat import Clip
+
+
+def coverage(backbone: Backbone, masks: Sequence[Image.Image], objects: int, layout: Layout) -> Tensor:
+    """The share of the pixels feeding each token that belong to each object: (n, slots, cells)."""
+    views = backbone.view(masks, layout.video, masks=True)
+    views += views[-1:] * (len(views) % layout.stride)
+    labels = torch.from_numpy(np.stack([np.asarray(view, np.int32) for view in views]))  # (S, H, W)
+    rows, columns = (backbone.footprint(layout, axis, labels.shape[1 + axis]) for axis in (0, 1))
+    covered = torch.stack([rows @ (labels == index + 1).float() @ columns.T for index in range(objects)])
+    return covered.view(objects, layout.slots, layout.stride, layout.cells).mean(2)
+
+
+def mask_weights(covered: Tensor, threshold: float) -> Tensor:
+    """Eq. 1-2 as weights (n, slots * cells). An object that passes the threshold nowhere gets none.
+
+    An object is averaged over the slots in which it passes. Counting the others as zeros would scale its vector by
+    how often it is seen.
+    """
+    covered = covered * (covered >= threshold - 1e-6)  # a full cell may add up to just under 1
+    totals = covered.sum(2, keepdim=True)  # (n, slots, 1)
+    return (covered / totals.clamp(min=1e-12) / (totals > 0).sum(1, keepdim=True).clamp(min=1)).flatten(1)
+
+
+def name_list(clip: Clip, shown: Sequence[int]) -> tuple[str, dict[int, int]]:
+    """The sentence that names these objects, in an order unrelated to position, and each name's last character."""
+    text, ends = "The scene contains:", {}
+    for index in sorted(shown, key=lambda index: folders.digest(clip.scene_id, clip.names[index])):
+        text += f"{',' if ends else ''} {clip.names[index]}"
+        ends[index] = len(text) - 1
+    return text + ".\n", ends
+
+
+def scene_sample(
+    backbone: Backbone, clip: Clip, frames: int | None, pool: str, threshold: float, question: str = "",
+    answer: str | None = None,
+) -> Sample:  # fmt: skip
+    """A clip and a question, with each object's weights: over its visual tokens, or on its name in the prompt."""
+    if len(clip.names) > MAX_OBJECTS:
+        raise UserError(f"scene {clip.scene_id} has {len(clip.names)} objects, and the limit is {MAX_OBJECTS}")
+    masks, ends = clip.masks(frames), {}
+    if pool == "names":
+        listing, ends = name_list(clip, clip.shown(masks))
+        question = listing + question
+    sample = samples.about_clip(backbone, clip.frames(frames), question, answer)
+    weights = torch.zeros(len(clip.names), len(sample.ids))
+    if pool == "names":
+        weights[list(ends), samples.tokens_at(backbone, sample.layout, question, list(ends.values()))] = 1
+    else:
+        weights[:, sample.visual] = mask_weights(coverage(backbone, masks, len(clip.names), sample.layout), threshold)
+    sample.objects = Objects(weights, torch.tensor(clip.coords), weights.any(1))
+    return sample
+
+
+def counts(sample: Sample) -> bool:
+    """Whether the sample's scene has enough valid objects to have a ratio."""
+    return sample.objects is not None and int(sample.objects.valid.sum()) >= MIN_OBJECTS
