@@ -56,7 +56,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     def command(name: str, purpose: str, model: bool = True, scenes: bool = True) -> Callable[..., object]:
         sub = commands.add_parser(name, description=purpose, help=purpose)
-        sub.add_argument("--out", type=Path, required=True, help="folder to write")
+        sub.add_argument("--out", type=Path, required=name != "compare", help="folder to write")
         if model:
             cli.add_model_flags(sub, clips=scenes)
         if scenes:
@@ -511,6 +511,11 @@ def compare(args: argparse.Namespace) -> None:
     if max(chosen) >= first["extraction"]["depth"]:
         raise UserError(f"--layers names layer {max(chosen)}, and the probes have {first['extraction']['depth']}")
     content = folders.digest(list(arms), *(folder / "scores.safetensors" for folder in reports))
+    args.out = (
+        args.out
+        or next(iter(reports)).resolve().parent
+        / f"compare-{folders.digest(content, args.split, args.view, chosen)[:8]}"
+    )
     manifest = folders.claim("compare.json", args, {"arms": content})
 
     keep = np.array([args.split in ("all", split) for split in first["scene_splits"].values()])

@@ -44,7 +44,7 @@ from topofuse.sources import Source, open_source
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
-    cli.add_model_flags(parser, default_resize="the probe's")
+    cli.add_model_flags(parser, default_resize="the probe's", default_frames="the probe's")
     add = parser.add_argument_group("files").add_argument
     add("--data", type=Path, required=True, help="folder from render_scenes.py")
     add("--probe", type=Path, help="folder from `probe.py layers` on this model or its base; optional with --no-basis")

@@ -38,7 +38,11 @@ from topofuse.vggt import VGGT
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
-    cli.add_model_flags(parser, default_resize="crop:518 for Qwen and native for the others")
+    cli.add_model_flags(
+        parser,
+        default_resize="crop:518 for Qwen and native for the others",
+        default_frames="8 of a video, all of a scene",
+    )
     add = parser.add_argument_group("data").add_argument
     add(
         "--data",

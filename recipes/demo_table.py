@@ -18,7 +18,7 @@ def main(out: Path) -> None:
     print(f"{'':10}{'accuracy':>16}" + "".join(f"{title:>13}" for title in METRICS.values()))
     for arm in ARMS:
         results = json.loads((out / f"eval-{arm}/results.json").read_text())
-        cells = [f"{arm:10}", f"{results['overall']:.1f}% ({results['correct']}/{results['count']})".rjust(16)]
+        cells = [f"{arm:10}", f"{results['overall']:.1f}% of {results['count']}".rjust(16)]
         for name in METRICS:
             values = [reports[arm]["metrics"]["val"]["spatial"][name][layer]["value"] for layer in layers]
             cells.append(("n/a" if None in values else f"{statistics.mean(values):.3f}").rjust(13))

@@ -19,5 +19,5 @@ def test_the_five_scripts_run_on_the_real_models(tmp_path):
     assert len(list(tmp_path.glob("cache/*/*.safetensors"))) == 16
     for arm in ("base", "dirichlet", "fusion"):
         results = json.loads((tmp_path / f"eval-{arm}/results.json").read_text())
-        assert results["count"] == 4 and results["unparsed"] < 4
+        assert results["count"] == 4 and results["unparsed_share"] < 1
     assert [len(rows(tmp_path / arm / "metrics.jsonl")) for arm in ("dirichlet", "fusion")] == [2, 2]

@@ -34,13 +34,15 @@ def test_results_follow_from_the_predictions_and_a_cut_log_resumes(smolvlm, data
     questions = rows(data / "train.jsonl")[:6]
     assert [row["id"] for row in whole] == [row["id"] for row in questions]
 
-    known = [{"id": row["id"], "prediction": row["answer"], "score": 1.0} for row in questions[:3]]
+    known = [{"id": row["id"], "prediction": row["answer"] if i < 3 else "?"} for i, row in enumerate(questions[:4])]
     with write_rows(tmp_path / "predictions.jsonl", known).open("a") as file:
         file.write('{"id": "s_')
-    assert rows(script("evaluate run", **flags) / "predictions.jsonl") == known + whole[3:]
+    assert rows(script("evaluate run", **flags) / "predictions.jsonl") == known + whole[4:]
     results = json.loads((tmp_path / "results.json").read_text())
-    assert (results["overall"], results["count"], results["unparsed"], results["partial"]) == (50, 6, 3, True)
-    assert [results["tasks"][kind]["correct"] for kind in ("relative_position", "distance_order")] == [2, 1]
+    assert (results["overall"], results["count"], results["unparsed_share"], results["partial"]) == (50, 6, 0.5, True)
+    assert [results["tasks"][kind]["score"] for kind in ("relative_position", "distance_order")] == pytest.approx(
+        [200 / 3, 100 / 3]
+    )
 
 
 def test_question_files_as_other_tools_save_them(data, tmp_path):

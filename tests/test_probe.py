@@ -103,7 +103,10 @@ def test_removing_identity_uncovers_a_planted_map_and_invents_none():
         {k: stats.estimate(v.numpy())["value"] for k, v in view.items()} for view in scored(*planted(False)).values()
     )
     assert raw["ratio"] > 0.95 and raw["rsa"] < 0.15 and raw["color_knn"] == raw["shape_knn"] == 1
-    assert raw["color_variance"] > 0.7 > 0.02 > raw["position_variance"] > 0 and raw["size_r2"] < 0.02
+    # The position subspace has a third direction, for size, which here picks up some of the shapes' variance.
+    assert (
+        raw["color_variance"] > 0.7 > raw["shape_variance"] > raw["position_variance"] > 0.005 and raw["size_r2"] < 0.02
+    )
     assert spatial["ratio"] < 0.4 and spatial["rsa"] > 0.7 and spatial["eigenmap"] > 0.5 and spatial["color_knn"] < 0.25
     assert min(spatial["position_r2"], spatial["world_r2"], spatial["world_r2_t1"]) > 0.97
 

@@ -187,6 +187,8 @@ def save_vlm(family, folder, seed=0):
     model = hf.AutoModelForImageTextToText.from_config(config)
     if not config.tie_word_embeddings:
         model.lm_head.weight.data *= 5  # LoRA leaves the head frozen, and it needs room to be confident
+        silent = set(processor.tokenizer.get_added_vocab().values()) - {processor.tokenizer.eos_token_id}
+        model.lm_head.weight.data[list(silent)] = 0  # a trained model does not reply with image tokens
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder

@@ -61,6 +61,7 @@ class Backbone(ABC):
     takes_video = True
     recurrent = False  # some layers carry a state, which padding in the middle of a sequence would disturb
     seen = 1.0  # the share of a view's width and height that the tower's patches cover
+    evaluation_resize = "native"  # what SpatialStack scored this family with
     paper_centre: int | None = None  # of the topology paper's band, in this family's 7B or 8B model
 
     def __init__(self, weights: Weights, resize: str, clips_as: str) -> None:
@@ -76,12 +77,15 @@ class Backbone(ABC):
         self.width: int = self.config.text_config.hidden_size
         if resize == "paper":  # SpatialStack's training resize sets the number of tokens, where that can be set at all
             resize = "crop:518" if self.token_side > 1 else "native"
-        self.resize = Resize(resize, self.token_side)
+        self.set_resize(resize)
         if self.resize.area and self.token_side == 1:
             raise UserError(f"--resize {resize} has no effect on {weights}, which stretches every image to one size")
         if clips_as == "video" and not self.takes_video:
             raise UserError(f"--clips-as video: {weights} has no video input")
         self.clips_as = clips_as if clips_as != "auto" else "video" if self.takes_video else "images"
+
+    def set_resize(self, rule: str) -> None:
+        self.resize = Resize(rule, self.token_side)
 
     @property
     def token_side(self) -> int:
@@ -232,6 +236,7 @@ class Qwen(Backbone):
 
 
 class Qwen25Vl(Qwen):
+    evaluation_resize = "crop:518"
     paper_centre = 17
 
     def patch_map(self, state: Tensor, layout: Layout) -> Tensor:
@@ -242,6 +247,7 @@ class Qwen25Vl(Qwen):
 
 class Qwen35(Qwen):
     recurrent = True
+    evaluation_resize = "area:200704-1605632"  # more pixels than it was trained with
 
     def _area(self, frames: int, video: bool) -> tuple[int, int]:
         least, most = super()._area(frames, video)  # for a video, these bound all its frames together

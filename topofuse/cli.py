@@ -99,7 +99,9 @@ def arms(texts: list[str]) -> dict[str, list[Path]]:
     return found
 
 
-def add_model_flags(parser: argparse.ArgumentParser, default_resize: str = "native", clips: bool = True) -> None:
+def add_model_flags(
+    parser: argparse.ArgumentParser, default_resize: str = "native", default_frames: str = "all", clips: bool = True
+) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
@@ -119,7 +121,7 @@ def add_model_flags(parser: argparse.ArgumentParser, default_resize: str = "nati
         help="auto is bfloat16 on CUDA, else float32",
     )
     if clips:
-        add("--frames", type=number(int, 1), help="most frames per clip, evenly spaced (default: what the data has)")
+        add("--frames", type=number(int, 1), help=f"most frames per clip, evenly spaced (default: {default_frames})")
         add(
             "--clips-as",
             choices=["video", "images"],

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import is_dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from topofuse import __version__
 from topofuse.errors import UserError
@@ -28,9 +28,13 @@ FREE_FLAGS = {"out", "workers", "cache_dir", "device", "save_every", "keep", "mi
 Json = dict[str, Any]
 
 
-def _read_text(path: Path) -> str:
+class Readable(Protocol):
+    def read_bytes(self) -> bytes: ...
+
+
+def read_text(path: Readable) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
 
@@ -46,12 +50,12 @@ def _parse(text: str, where: object, kind: type) -> Any:
 
 
 def read_json(path: Path) -> Json:
-    return _parse(_read_text(path), path, dict)
+    return _parse(read_text(path), path, dict)
 
 
-def read_rows(path: Path) -> list[tuple[int, Json]]:
+def read_rows(path: Readable) -> list[tuple[int, Json]]:
     """The objects of a JSON Lines file, each with its line number."""
-    lines = enumerate(_read_text(path).split("\n"), 1)
+    lines = enumerate(read_text(path).split("\n"), 1)
     return [(n, _parse(line, f"{path}:{n}", dict)) for n, line in lines if line.strip()]
 
 
@@ -61,7 +65,7 @@ def read_table(path: Path) -> list[tuple[int, Json]]:
         return read_rows(path)
     if path.suffix.lower() != ".json":
         raise UserError(f"{path} must end in .json (one array of rows) or .jsonl (one row a line)")
-    rows = list(enumerate(_parse(_read_text(path), path, list), 1))
+    rows = list(enumerate(_parse(read_text(path), path, list), 1))
     for n, row in rows:
         if not isinstance(row, dict):
             raise UserError(f"{path}: row {n} must be a JSON object")

@@ -22,9 +22,11 @@ SETTINGS_FILES = [
 ]  # with *.safetensors, all that is fetched: no code, no pickle
 
 
-def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
+def download(hub_id: str, revision: str | None, patterns: list[str], kind: str = "model") -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
+        return Path(
+            huggingface_hub.snapshot_download(hub_id, repo_type=kind, revision=revision, allow_patterns=patterns)
+        )
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UserError(f"{hub_id} is not a folder, and the hub did not supply it: {reason}") from error
@@ -44,12 +46,12 @@ class Weights:
             return cls(Path(name))
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)):
             raise UserError(f"{name} is neither a folder nor a hub id of the form owner/name")
-        return cls(_download(str(name), revision, SETTINGS_FILES), str(name))
+        return cls(download(str(name), revision, SETTINGS_FILES), str(name))
 
     @cached_property
     def complete(self) -> Path:
         """The folder with its tensors in it. They are downloaded only now, so that mistakes are refused first."""
-        return _download(self.hub_id, self.folder.name, ["*.safetensors"]) if self.hub_id else self.folder
+        return download(self.hub_id, self.folder.name, ["*.safetensors"]) if self.hub_id else self.folder
 
     def config(self) -> folders.Json:
         return folders.read_json(self.folder / "config.json") if (self.folder / "config.json").is_file() else {}

@@ -1,5 +1,6 @@
 """Images, frame folders and videos as lists of upright RGB frames, and the resize that comes before any encoder."""
 
+import io
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,24 @@ from PIL import ExifTags, Image, ImageOps
 from topofuse.errors import UserError
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".avif"}
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A file's content, taken from an archive or a table."""
+
+    data: bytes
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def read_bytes(self) -> bytes:
+        return self.data
+
+
+def readable(source: Path | Blob) -> Path | io.BytesIO:
+    return io.BytesIO(source.data) if isinstance(source, Blob) else source.resolve()
 
 
 def spaced(total: int, count: int | None) -> list[int]:
@@ -31,15 +50,15 @@ def frame_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path | Blob) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        with Image.open(readable(path)) as image:
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"cannot read the image {path}: {error}") from error
 
 
-def open_image(path: Path) -> Image.Image:
+def open_image(path: Path | Blob) -> Image.Image:
     """The decoded file, upright, in its own colour mode."""
     with _opened(path) as image:
         return ImageOps.exif_transpose(image)
@@ -84,10 +103,10 @@ class Stills:
         return [to_rgb(open_image(self.files[index])) for index in indices]
 
 
-def open_frames(path: Path) -> Frames:
-    if not path.exists():
+def open_frames(path: Path | Blob) -> Frames:
+    if isinstance(path, Path) and not path.exists():
         raise UserError(f"{path} does not exist")
-    if path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES:
+    if isinstance(path, Path) and (path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES):
         return Stills(frame_files(path) if path.is_dir() else [path])
     from topofuse.video import open_video
 

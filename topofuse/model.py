@@ -67,6 +67,7 @@ class Vlm(nn.Module):
         self.fusion: Fusion | None = None
         self.geometry: GeometryEncoder | None = None
         self.decoder_trains = False
+        self.zero_geometry = False  # a control: the mergers get zeros in place of the encoder's features
 
         for folder in source.adapters:
             self._load_adapter(folder)
@@ -185,7 +186,10 @@ class Vlm(nn.Module):
             if self.fusion and self.geometry:  # sample by sample: VGGT lets the frames it is given see each other
                 config = self.fusion.config
                 grid = sample.layout.grid[0] * config.merge, sample.layout.grid[1] * config.merge
-                tokens = self.geometry(sample.frames, grid, [layer for layer, _ in config.pairs], self.backbone.seen)
+                shown = sample.geometry_frames or sample.frames
+                shown = [shown[i * len(shown) // len(sample.frames)] for i in range(len(sample.frames))]
+                tokens = self.geometry(shown, grid, [layer for layer, _ in config.pairs], self.backbone.seen)
+                tokens = [torch.zeros_like(x) for x in tokens] if self.zero_geometry else tokens
                 geometry.append(Patches(tokens, grid, self.geometry.skip))
 
         def moved(tensor: Tensor) -> Tensor:

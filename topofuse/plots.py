@@ -21,6 +21,11 @@ td:first-child, th:first-child { text-align: left }
 """
 
 
+def literal(label: str) -> str:
+    """A legend label that matplotlib neither typesets as maths nor hides."""
+    return (" " if label.startswith("_") else "") + label.replace("$", r"\$")
+
+
 def save(figure: Figure, path: Path) -> Path:
     with folders.atomic(path) as scratch:
         figure.savefig(scratch, dpi=100)

@@ -37,7 +37,7 @@ Series = Sequence[Mapping[str, float | None]]  # a value and its interval at eac
 
 def _line(axes: Axes, x: Sequence[float], series: Series, label: str) -> None:
     value, low, high = (np.array([point[key] for point in series], float) for key in ("value", "low", "high"))
-    (line,) = axes.plot(x, value, ".-", label=label.replace("$", r"\$").lstrip("_"))
+    (line,) = axes.plot(x, value, ".-", label=plots.literal(label))
     axes.fill_between(x, low, high, color=line.get_color(), alpha=0.18, lw=0)
 
 

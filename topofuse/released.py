@@ -49,11 +49,6 @@ def settings(weights: Weights) -> folders.Json | None:
     return config
 
 
-def evaluation_resize(config: folders.Json) -> str:
-    """The Qwen3.5 model was scored at a higher resolution than it was trained at."""
-    return "area:200704-1605632" if config["model_type"] == "qwen3_5" else "crop:518"
-
-
 def _fusion_tensors(weights: Weights) -> dict[str, hub.StoredTensor]:
     return hub.index_tensors(
         weights.tensor_files(), lambda key: match[1] if (match := FUSION_KEY.search(key)) else None

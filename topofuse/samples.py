@@ -36,6 +36,7 @@ class Sample:
     frames: list[Image] = field(default_factory=list)  # the backbone's view of them
     layout: Layout = NO_FRAMES
     objects: Objects | None = None
+    geometry_frames: list[Image] | None = None  # a control: what the geometry encoder sees in place of `frames`
 
 
 def _check_plain(backbone: Backbone, text: str) -> None:
@@ -115,7 +116,7 @@ def about_clip(backbone: Backbone, frames: Sequence[Image], question: str, answe
 def ask_again(backbone: Backbone, sample: Sample, question: str) -> Sample:
     """Another question about the frames of a sample from `about_clip`."""
     other = tokenize(backbone, [(_opening(sample.layout) + question, None)], sample.layout)
-    other.frames = sample.frames
+    other.frames, other.geometry_frames = sample.frames, sample.geometry_frames
     return other
 
 

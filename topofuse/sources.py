@@ -71,9 +71,10 @@ def open_source(
         if (folder / "adapter_config.json").exists() or (folder / FUSION_FILE).exists() or folder != found.folder:
             raise UserError(f"--model {folder} has tuned weights but no {MANIFEST} to say what they belong to")
         settings = released.settings(found)
-        defaults = defaults or (released.evaluation_resize(settings) if settings else "native", "auto")
-        resize = resize or defaults[0]
-        source = Source(open_backbone(found, resize, _clips_as(clips_as, defaults[1], bool(settings))), found)
+        rule, entry = defaults or ("native", "auto")
+        source = Source(open_backbone(found, resize or rule, _clips_as(clips_as, entry, bool(settings))), found)
+        if settings and not resize and not defaults:  # a trainer has defaults of its own
+            source.backbone.set_resize(source.backbone.evaluation_resize)
         if settings and not backbone_only:
             source.geometry, source.fusion = released.plan_fusion(found, settings)
         return source

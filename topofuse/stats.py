@@ -25,10 +25,10 @@ def resamples(scenes: int) -> np.ndarray:
     return np.vstack([np.ones(scenes), drawn])
 
 
-def tally(scenes: Sequence[str] | np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The tally (scenes, 2) of the mean of `values`, given each one's scene."""
-    index = np.unique(scenes, return_inverse=True)[1]
-    return np.stack([np.bincount(index, values), np.bincount(index)], 1)
+def tally(scenes: Sequence[str] | np.ndarray, values: np.ndarray, counted: np.ndarray | None = None) -> np.ndarray:
+    """The tally (scenes, 2) of the mean of `values`, or of those that are `counted`, given each one's scene."""
+    index, weights = np.unique(scenes, return_inverse=True)[1], np.ones(len(values)) if counted is None else counted
+    return np.stack([np.bincount(index, values * weights), np.bincount(index, weights)], 1)
 
 
 def quotients(tallies: np.ndarray, draws: np.ndarray) -> np.ndarray:
@@ -54,7 +54,7 @@ def estimate(tallies: np.ndarray) -> dict[str, float | None]:
     return interval(quotients(tallies, resamples(tallies.shape[1])).mean(0), np.count_nonzero(tallies[0, :, 1]))
 
 
-def over_seeds(values: Sequence[float]) -> dict[str, float | None]:
+def over_seeds(values: np.ndarray) -> dict[str, float | None]:
     """The mean, and twice its standard error."""
     spread = 2 * np.std(values, ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.nan
     return {"mean": finite(np.mean(values)), "two_se": finite(spread), "seeds": len(values)}
@@ -66,8 +66,8 @@ def paired(ours: np.ndarray, theirs: np.ndarray, scenes: int) -> dict[str, float
     The interval is over scenes, for the mean over seeds. The standard error is over seeds, paired in order, and needs
     as many seeds in both arms or one in theirs.
     """
-    by_seed = ours[:, 0] - theirs[:, 0] if len(theirs) in (1, len(ours)) else [math.nan]
-    return interval(ours.mean(0) - theirs.mean(0), scenes) | {"two_se": over_seeds(list(by_seed))["two_se"]}
+    by_seed = ours[:, 0] - theirs[:, 0] if len(theirs) in (1, len(ours)) else np.array([math.nan])
+    return interval(ours.mean(0) - theirs.mean(0), scenes) | {"two_se": over_seeds(by_seed)["two_se"]}
 
 
 def show(result: dict[str, float | None], digits: int = 3, sign: str = "") -> str:

@@ -168,16 +168,22 @@ def reply_tokens(baseline: str | None) -> int:
     return 512 if baseline == "cogmap" else 16
 
 
+def options(question: Question) -> tuple[str, ...]:
+    if question.kind == "distance_order" and (match := DISTANCE_QUESTION.fullmatch(question.text)):
+        return tuple(_words(name) for name in match.groups()[1:])
+    if question.kind == "relative_position":
+        return "yes", "no"
+    raise UserError(f"question {question.id} is neither a relative_position nor a distance_order question")
+
+
+def first_named(names: Sequence[str], reply: str) -> int | None:
+    named = re.search(rf"\b({'|'.join(names)})\b", _words(MAP_LINE.sub("", reply)))
+    return names.index(named[1]) if named else None
+
+
 def choice(question: Question, reply: str) -> int | None:
     """Which option a reply names first: 0 for yes or the first object, 1 for no or the second, None for neither."""
-    if question.kind == "distance_order" and (match := DISTANCE_QUESTION.fullmatch(question.text)):
-        options = [_words(name) for name in match.groups()[1:]]
-    elif question.kind == "relative_position":
-        options = ["yes", "no"]
-    else:
-        raise UserError(f"question {question.id} is neither a relative_position nor a distance_order question")
-    named = re.search(rf"\b({'|'.join(options)})\b", _words(MAP_LINE.sub("", reply)))
-    return options.index(named[1]) if named else None
+    return first_named(options(question), reply)
 
 
 def score(question: Question, reply: str) -> float:

@@ -6,13 +6,15 @@ from functools import lru_cache
 from pathlib import Path
 
 import av
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from topofuse.errors import UserError
+from topofuse.media import Blob, readable
 
 
 class Video:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | Blob) -> None:
         """Count the frames by walking the packets, which decodes nothing."""
         self.path = path
         self._size: tuple[int, int] | None = None
@@ -32,7 +34,7 @@ class Video:
     @contextmanager
     def _open(self) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
         try:
-            with av.open(self.path.resolve(), metadata_errors="replace") as container:
+            with av.open(readable(self.path), "r", metadata_errors="replace") as container:
                 if not container.streams.video:
                     raise UserError(f"{self.path} has no video stream")
                 yield container, container.streams.video[0]
@@ -41,11 +43,13 @@ class Video:
 
     def read(self, indices: Sequence[int]) -> list[Image.Image]:
         """The frames at these ascending indices, upright."""
-        frames, wanted = [], set(indices)
+        # Our own converter: PyAV's shared one keeps threads, and would hang in a loader worker forked after its use.
+        frames, wanted, converter = [], set(indices), VideoReformatter()
         with self._open() as (container, stream):
             for index, frame in enumerate(container.decode(stream)):
                 if index in wanted:
-                    frames.append(frame.to_image().rotate(frame.rotation, expand=True))
+                    rgb = converter.reformat(frame, format="rgb24")
+                    frames.append(rgb.to_image().rotate(frame.rotation, expand=True))
                 if len(frames) == len(wanted):
                     return frames
         raise UserError(f"the video {self.path} is damaged: it lists {self.length} frames, and not all of them decode")
@@ -56,7 +60,9 @@ def _open_version(path: Path, size: int, modified: int) -> Video:
     return Video(path)
 
 
-def open_video(path: Path) -> Video:
+def open_video(path: Path | Blob) -> Video:
     """Many rows name one video, and its frames are counted once."""
+    if isinstance(path, Blob):
+        return Video(path)
     status = path.stat()
     return _open_version(path.resolve(), status.st_size, status.st_mtime_ns)

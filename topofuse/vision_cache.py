@@ -14,8 +14,6 @@ from topofuse import cli, folders, hub
 from topofuse.backbones import Backbone, Layout
 from topofuse.errors import UserError
 
-MEMORY_BYTES = 2**29
-
 
 class VisionCache:
     """Recent frames stay on the device, and all stay in `folder` if there is one.
@@ -27,7 +25,7 @@ class VisionCache:
     def __init__(self, backbone: Backbone, model: Any, folder: Path | None) -> None:
         self.backbone, self.model = backbone, model
         self.recent: OrderedDict[str, Tensor] = OrderedDict()
-        self.bytes = 0
+        self.bytes, self.memory_bytes = 0, 2**29
         self.folder = folder and folder / f"vision-{self._tower_digest()}"
 
     def _tower_digest(self) -> str:
@@ -66,6 +64,6 @@ class VisionCache:
         for key, features in found.items():
             self.bytes += 0 if self.recent.pop(key, None) is not None else features.nbytes
             self.recent[key] = features
-        while self.bytes > MEMORY_BYTES:
+        while self.bytes > self.memory_bytes:
             self.bytes -= self.recent.popitem(last=False)[1].nbytes
         return torch.cat([found[key] for key in keys])
