@@ -22,10 +22,23 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from topofuse import benchmarks, cli, decoding, folders, hub, items, plots, ranks, samples, stats, synspat, tables
+from topofuse import (
+    benchmarks,
+    cli,
+    decoding,
+    folders,
+    hub,
+    items,
+    loader,
+    plots,
+    ranks,
+    samples,
+    stats,
+    synspat,
+    tables,
+)
 from topofuse.backbones import Backbone
 from topofuse.benchmarks import BENCHMARKS, Benchmark
 from topofuse.errors import UserError
@@ -188,12 +201,10 @@ def answer(
     model.zero_geometry = args.geometry_control == "zero"
     if args.no_prefix_reuse:
         model.vision.memory_bytes = 0
-    benchmark, skipped = BENCHMARKS[args.benchmark], {}
-    ahead = DataLoader(
-        units, None, collate_fn=partial(prepare, source.backbone, args, others), num_workers=args.workers
-    )  # type: ignore[arg-type,var-annotated]
+    benchmark = BENCHMARKS[args.benchmark]
+    skipped: dict[str, str] = {}
     with tqdm(None, "answering", sum(map(len, units)), unit="question", disable=ranks.RANK > 0) as progress:
-        for ready in ahead:
+        for ready in loader.ahead(partial(prepare, source.backbone, args, others), units, args.workers):
             skipped |= ready.skipped
             prompts = [sample for _, sample in ready.asked]
             if len(prompts) > 1 and len({item.media for item, _ in ready.asked}) == 1:
@@ -252,7 +263,8 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
         protocol = {
             "prompt": benchmark.prompt, "system": backbone.system, "frames": args.frames or "all",
             "resize": backbone.resize.rule, "clips_as": backbone.clips_as, "max_new_tokens": args.max_new_tokens,
-            "dtype": args.dtype, "control": "blind" if args.blind else args.geometry_control and f"geometry {args.geometry_control}",
+            "dtype": args.dtype,
+            "control": "blind" if args.blind else args.geometry_control and f"geometry {args.geometry_control}",
         }  # fmt: skip
         answered = {name: row["prediction"] for name, row in rows.items() if name not in skipped}
         report(args, manifest | {"protocol": protocol, "revision": revision, "skipped": skipped}, everything, answered)
@@ -279,7 +291,7 @@ def scored(benchmark: Benchmark, item: Item, reply: str) -> Json:
 def figures(
     benchmark: Benchmark, rows: Sequence[Json], values: Sequence[float], draws: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
-    """The benchmark's averages and then each task's, from 0 to 100, on each draw of scenes (or on the data as it is)."""
+    """The benchmark's averages and then each task's, from 0 to 100: on each draw of scenes, or as they are."""
     scenes, scores = [row["scene"] for row in rows], 100 * np.array(values, float)
     weights = np.ones((1, len(set(scenes)))) if draws is None else draws
 
@@ -381,7 +393,8 @@ def compare(args: argparse.Namespace) -> None:
         rows = [row for _, row in folders.read_rows(folder / "predictions.jsonl") if row["id"] not in result["skipped"]]
         scenes = len({row["scene"] for row in rows})
         values[folder] = figures(benchmark, rows, [row["score"] for row in rows], stats.resamples(scenes))
-    names, summary = list(values[first_folder]), {}
+    names = list(values[first_folder])
+    summary: dict[str, Json] = {}
     for arm, seeds in arms.items():
         summary[arm] = {}
         for name in names:

@@ -214,7 +214,7 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
     scenes = {clip.scene_id: clip.split for clip in clips}
     if unknown := set(args.show or []) - scenes.keys():
         raise UserError(f"--show: {args.data} has no scene {min(unknown)}")
-    other = activations.read_report(args.probe) and activations.read_bases(args.probe) if args.probe else []
+    other = activations.read_bases(args.probe) if args.probe else []
     inputs = {"data": synspat.fingerprint(questions), "probe": folders.digest(*(b.numpy().tobytes() for b in other))}
     manifest, made = extract(args, clips, inputs, device)
     if ranks.RANK > 0:
@@ -519,10 +519,12 @@ def compare(args: argparse.Namespace) -> None:
     manifest = folders.claim("compare.json", args, {"arms": content})
 
     keep = np.array([args.split in ("all", split) for split in first["scene_splits"].values()])
-    draws, results, baseline = stats.resamples(int(keep.sum())), {}, {}
+    draws = stats.resamples(int(keep.sum()))
+    results: Json = {}
+    baseline: dict[str, np.ndarray] = {}
     for name, seeds in arms.items():
         stored = [load_arrays(folder / "scores.safetensors") for folder in seeds]
-        results[name] = arm = {"seeds": len(seeds), "curves": {}, "summary": {}, "difference": {}}
+        arm = results.setdefault(name, {"seeds": len(seeds), "curves": {}, "summary": {}, "difference": {}})
         for metric in probe_reports.METRICS:
             tally = np.stack([arrays[f"{args.view}/{metric}"][:, keep] for arrays in stored])  # (seeds, L, scenes, 2)
             values = stats.quotients(tally[:, chosen], draws).mean(1)  # (seeds, draws)

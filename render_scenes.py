@@ -327,7 +327,7 @@ def make_scene(args: argparse.Namespace, index: int) -> Path:
         with folders.atomic(folder) as scratch:
             if not any(draw_scene(args, index, rng, scene_id, scratch) for _ in range(SCENE_ATTEMPTS)):
                 raise UserError(
-                    f"after {SCENE_ATTEMPTS} attempts, no scene of --objects {args.objects[0]} {args.objects[1]} fits the "
+                    f"in {SCENE_ATTEMPTS} tries, no scene of --objects {args.objects[0]} {args.objects[1]} fits the "
                     f"floor with --camera {args.camera} and allows --questions {args.questions}; change one of them"
                 )
     return folder
@@ -345,7 +345,10 @@ def swap(rng: np.random.Generator, solids: list[Solid], cameras: np.ndarray, var
             if all(own.color != other.color for own, other in pairs) and len({s.name for s in new}) == len(new):
                 return new
         elif all(own is not other for own, other in pairs):
-            new = [replace(own, world_position=(*other.world_position[:2], own.size)) for own, other in pairs]
+            new = [
+                replace(own, world_position=(other.world_position[0], other.world_position[1], own.size))
+                for own, other in pairs
+            ]
             gaps = clearance(new, positions(new)[:, :2]).T - [reach(solid.shape, solid.size) for solid in new]
             if (gaps[~np.eye(len(new), dtype=bool)] > 0).all() and is_outside(cameras, new):
                 return new

@@ -78,7 +78,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 def settle_flags(args: argparse.Namespace) -> Source:
     """Fill in the flags that default to the probe's, and refuse those that do not fit it or the model."""
     report = activations.read_report(args.probe) if args.probe else {}
-    probed = report.get("extraction", {"pool": args.pool or "mask", "threshold": 0.3})
+    probed: folders.Json = report.get("extraction", {"pool": args.pool or "mask", "threshold": 0.3})
     defaults = (probed["resize"], probed["clips_as"]) if report else None
     source = open_source(args.model, args.resize, args.clips_as, defaults=defaults)
     if report and probed["origin"] != source.origin:

@@ -14,14 +14,14 @@ run() {
 # One cache for every script: each frame goes through the vision tower once.
 shared=(--data "$out/data" --cache-dir "$out/cache")
 # SmolVLM has only 8 x 8 tokens a frame, hence the low threshold. Few scenes can support few identity directions.
-probing=(--threshold 0.15 --basis-rank 9)
+probing=(--threshold 0.15 --basis-rank 9 --rank-sweep 4 9 23)
 training=(--steps "$steps" --batch-size 4 --warmup 2)
 
 run render_scenes.py --out "$out/data" --scenes "${SCENES:-40}" --frames "${FRAMES:-2}" --trajectories 1 \
     --objects 5 8 --questions "${QUESTIONS:-6}"
 run probe.py layers --model $model "${shared[@]}" "${probing[@]}" --out "$out/probe-base"
 run train_dirichlet.py --model $model "${shared[@]}" "${training[@]}" --probe "$out/probe-base" --lr 5e-4 \
-    --lambda-dir 3 --out "$out/dirichlet"
+    --lambda-dir 3 --eval-every 0 --out "$out/dirichlet"
 run train_fusion.py --model $model "${shared[@]}" "${training[@]}" --geometry facebook/dinov2-small --lora --lr 2e-4 \
     --out "$out/fusion"
 run evaluate.py run --model $model "${shared[@]}" --benchmark synspat --out "$out/eval-base"

@@ -35,12 +35,13 @@ def hub_files(tmp_path_factory):
     items = []
     for scene, (dataset, name) in enumerate([("scannet", "scene0900_00"), ("arkitscenes", "40000001")]):
         write_video(root / f"vsibench/{dataset}/{name}.mp4", 6, picture=np.asarray(noise(1, (64, 48), scene)[0]))
-        common = {"dataset": dataset, "scene_name": name}
-        items += [
-            common | {"question_type": "object_counting", "question": "How many?", "options": None, "ground_truth": "3"},
-            common | {"question_type": "object_counting", "question": "How many cubes?", "options": None, "ground_truth": "2"},
-            common | {"question_type": "route_planning", "question": "Where?", "options": ["A. left", "B. right"], "ground_truth": "B"},
-        ]  # fmt: skip
+        keys = "dataset", "scene_name", "question_type", "question", "options", "ground_truth"
+        asked = [
+            ("object_counting", "How many?", None, "3"),
+            ("object_counting", "How many cubes?", None, "2"),
+            ("route_planning", "Where?", ["A. left", "B. right"], "B"),
+        ]
+        items += [dict(zip(keys, (dataset, name, *values), strict=True)) for values in asked]
     write_rows(root / "vsibench/test.jsonl", [item | {"id": i} for i, item in enumerate(items)])
     (root / "vsibench/pruned_ids.txt").write_text("0\n")
     shutil.make_archive(root / "vsibench/scannet", "zip", root / "vsibench", "scannet")  # one zipped, one unpacked
@@ -57,7 +58,8 @@ def hub_files(tmp_path_factory):
         for i, name in enumerate(images):
             archive.writestr(f"data/{name}", png(i)["bytes"])
         records = [
-            {"id": name, "question": "Behind? A. Door B. Sofa C. Desk", "images": images[:n], "gt_answer": "B", "type": n, "meta_info": [["a"], None]}
+            {"id": name, "question": "Behind? A. Door B. Sofa C. Desk", "images": images[:n],
+            "gt_answer": "B", "type": n, "meta_info": [["a"], None]}
             for name, n in (("among_1", 2), ("aroundnew_2", 3), ("translation_3", 2))
         ]  # fmt: skip
         for name in ("MindCube_tinybench", "MindCube"):
@@ -106,7 +108,8 @@ def hub_files(tmp_path_factory):
 
 VIDEO = "These are frames of a video."
 EXPECTED = {  # the prompts, and how many images each item has
-    "vsibench": ({0: f"{VIDEO}\nHow many?\n{ONE_WORD}", 2: f"{VIDEO}\nWhere?\nOptions:\nA. left\nB. right\n{CHOOSE}"}, [6] * 6),
+    "vsibench": ({0: f"{VIDEO}\nHow many?\n{ONE_WORD}",
+                  2: f"{VIDEO}\nWhere?\nOptions:\nA. left\nB. right\n{CHOOSE}"}, [6] * 6),
     "cvbench": ({0: f"{VIDEO}\nHow many?\nOptions:\nA. 2\nB. 0\n{CHOOSE}"}, [1] * 4),
     "mindcube": ({}, [2, 3, 2]),
     "blink": (

@@ -39,7 +39,7 @@ def test_each_baseline_changes_its_one_thing(smolvlm, data):
     assert torch.equal(sample_for(smolvlm, sibling, "--baseline=shuffled")[0].objects.coords, shuffled.coords)
 
     flat, mask = sample_for(smolvlm, question, "--baseline=2d")[0].objects.coords, np.asarray(question.clip.masks(1)[0])
-    inside = [(int(x), int(y), index) for index, (x, y, _) in enumerate(flat) if 0 <= min(x, y) and max(x, y) < 112]
+    inside = [(int(x), int(y), index) for index, (x, y, _) in enumerate(flat) if min(x, y) >= 0 and max(x, y) < 112]
     assert all(mask[y, x] for x, y, _ in inside) and np.mean([mask[y, x] == i + 1 for x, y, i in inside]) > 0.5
     assert not flat[:, 2].any()
 

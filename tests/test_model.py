@@ -196,10 +196,10 @@ ATTENTION = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_a
 LINEAR_ATTENTION = ["linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.out_proj"]
 ADAPTED = {
     "smolvlm": [f"model.text_model.layers.{layer}.{name}" for layer in (0, 3) for name in ATTENTION],
-    **dict.fromkeys(
-        ["qwen25", "internvl", "onevision"],
-        [f"model.language_model.layers.{layer}.{name}" for layer in (0, 3) for name in ATTENTION],
-    ),
+    **{
+        family: [f"model.language_model.layers.{layer}.{name}" for layer in (0, 3) for name in ATTENTION]
+        for family in ("qwen25", "internvl", "onevision")
+    },
     "qwen35": [f"model.language_model.layers.0.{name}" for name in LINEAR_ATTENTION]
     + [f"model.language_model.layers.3.{name}" for name in ATTENTION],
 }

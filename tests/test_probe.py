@@ -233,7 +233,7 @@ def test_analysing_again_needs_no_model_and_probes_compare(probed, data, tmp_pat
 
 
 def test_steering_moves_the_readout_by_the_push_when_the_layers_pass_it_on(smolvlm, data, tmp_path):
-    """With every layer an identity, the readout must move by exactly the push, and the control and answer not at all."""
+    """With every layer an identity, the readout moves by exactly the push, and the control and answer not at all."""
     folder = shutil.copytree(smolvlm, tmp_path / "model")
     weights = load_file(smolvlm / "model.safetensors")
     save_file(

@@ -72,7 +72,8 @@ def test_camera_motion_swaps_the_roles():
 
 @pytest.mark.parametrize(
     "reply, letter",
-    [("A. no, C. yes", "C"), ("from the USA.", "A"), ("<Answer>my answer is B or C</Answer> D", "B"), ("x\nAnswer: D\nbut C", "D"),
+    [("A. no, C. yes", "C"), ("from the USA.", "A"), ("<Answer>my answer is B or C</Answer> D", "B"),
+     ("x\nAnswer: D\nbut C", "D"),
      ("so **E** not A", "E"), ("so Answer:B not A", "B"), ("the answer is C not D", "C"), ("<answer>B</answer>", "B"),
      ("not A\nso C or D\nok", "C"), ("none", None)],
 )  # fmt: skip

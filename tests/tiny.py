@@ -169,7 +169,8 @@ def onevision():
     """As in the real model, the grid is odd and the last six pixels lie outside every patch."""
     words, text, vision = qwen2_parts(["<image>", "<video>"])
     config = hf.LlavaOnevisionConfig(
-        text_config=text, vision_config=vision | dict(model_type="siglip_vision_model", image_size=104, vision_use_head=False),
+        text_config=text,
+        vision_config=vision | dict(model_type="siglip_vision_model", image_size=104, vision_use_head=False),
         image_token_index=3, video_token_index=4, image_grid_pinpoints=[[104, 104]], tie_word_embeddings=False,
     )  # fmt: skip
     pixels = dict(size={"height": 104, "width": 104}, image_mean=[0.5] * 3, image_std=[0.5] * 3)

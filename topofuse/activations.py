@@ -43,5 +43,6 @@ def stored_in(probe: Path, report: folders.Json) -> Path:
 
 def read_bases(probe: Path) -> list[Tensor]:
     """The identity basis (D, k) of every layer."""
+    read_report(probe)
     bases = hub.read_tensors(probe / "basis.safetensors")
     return [bases[f"layer_{layer}"] for layer in range(len(bases))]

@@ -209,7 +209,7 @@ class Qwen(Backbone):
         )
 
     def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
-        frames = [*frames, *frames[-1:] * (len(frames) % layout.stride)]
+        frames = [*frames, *[frames[-1]] * (len(frames) % layout.stride)]
         size = dict(zip(("shortest_edge", "longest_edge"), self._area(len(frames), layout.video), strict=True))
         if layout.video:
             inputs = self.processor.video_processor([frames], size=size, do_sample_frames=False, return_tensors="pt")
@@ -355,7 +355,8 @@ def open_backbone(weights: Weights, resize: str, clips_as: str) -> Backbone:
     if not weights.config():
         raise UserError(f"--model {weights} holds neither a model (config.json) nor a training run (run.json)")
     adapters: dict[str, Callable[[Weights, str, str], Backbone]] = {
-        "idefics3": SmolVlm, "qwen2_5_vl": Qwen25Vl, "qwen3_5": Qwen35, "internvl": InternVl, "llava_onevision": OneVision,
+        "idefics3": SmolVlm, "qwen2_5_vl": Qwen25Vl, "qwen3_5": Qwen35,
+        "internvl": InternVl, "llava_onevision": OneVision,
     }  # fmt: skip
     family = weights.config().get("model_type")
     if family == "internvl_chat":

@@ -204,7 +204,8 @@ def read_blink(root: Path, split: str) -> Found:
 # --- SPAR-Bench ---
 
 SPAR_LEVELS = {
-    "low": [f"{what}_prediction_{who}{mv}" for what in ("depth", "distance") for who in ("oc", "oo") for mv in ("", "_mv")],
+    "low": [f"{what}_prediction_{who}{mv}" for what in ("depth", "distance")
+    for who in ("oc", "oo") for mv in ("", "_mv")],
     "middle": ["position_matching", "camera_motion_infer"],  # the public code leaves view_change_infer out of it
     "high": [
         "obj_spatial_relation_oo", "obj_spatial_relation_oc_mv", "obj_spatial_relation_oo_mv", "spatial_imagination_oc",
@@ -248,7 +249,7 @@ def score_sparbench(item: Item, reply: str) -> Scored:
 
 
 def average_sparbench(mean: Mean) -> dict[str, np.ndarray]:
-    return {name: average(map(mean, tasks)) for name, tasks in ({"overall": SPAR_ENDINGS} | SPAR_LEVELS).items()}  # type: ignore[operator]
+    return {name: average(map(mean, tasks)) for name, tasks in ({"overall": SPAR_ENDINGS} | SPAR_LEVELS).items()}
 
 
 # --- Our own scenes, and a user's questions ---
@@ -323,9 +324,11 @@ class Benchmark:
 
 BENCHMARKS = {
     "vsibench": Benchmark(
-        read_vsibench, score_vsibench, f"{VIDEO}\n{{question}}\n then either Options:\n{{options}}\n{CHOOSE} or {ONE_WORD}",
+        read_vsibench, score_vsibench,
+        f"{VIDEO}\n{{question}}\n then either Options:\n{{options}}\n{CHOOSE} or {ONE_WORD}",
         "mean of eight task means, the three direction levels counting as one", average_vsibench,
-        splits=("full", "debiased"), hub_id="nyu-visionx/VSI-Bench", tables=("test*", "pruned_ids.txt"), media=("*.zip",),
+        splits=("full", "debiased"), hub_id="nyu-visionx/VSI-Bench",
+        tables=("test*", "pruned_ids.txt"), media=("*.zip",),
     ),
     "cvbench": Benchmark(
         read_cvbench, lambda item, reply: by_letter(item, replies.first_capital(reply)),

@@ -72,7 +72,7 @@ def generate_shared(model: Vlm, samples: Sequence[Sample], max_new_tokens: int, 
     groups = defaultdict(list)
     for index, sample in enumerate(samples):
         groups[len(sample.ids) * model.backbone.recurrent].append(index)
-    replies = {}
+    replies: dict[int, str] = {}
     for chunk in (group[i : i + batch_size] for group in groups.values() for i in range(0, len(group), batch_size)):
         questions = [samples[index].ids[cut:] for index in chunk]
         ids, real = (

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from topofuse import cli, folders, media, mix, plots, samples
+from topofuse import cli, folders, loader, media, mix, plots, samples
 from topofuse.backbones import Backbone
 from topofuse.errors import UserError
 
@@ -96,8 +95,9 @@ def contact_sheet(backbone: Backbone, args: argparse.Namespace, rows: list[mix.R
 
 def check(backbone: Backbone, rows: list[mix.Row], args: argparse.Namespace) -> None:
     """Writes OUT/dry-run/, which does not stand in the way of the real run."""
-    checked = DataLoader(rows, None, collate_fn=partial(inspect, backbone, args), num_workers=args.workers)  # type: ignore[arg-type,var-annotated]
-    findings = list(tqdm(checked, "checking", unit="row"))
+    findings = list(
+        tqdm(loader.ahead(partial(inspect, backbone, args), rows, args.workers), "checking", len(rows), unit="row")
+    )
     members = defaultdict(list)
     for row, found in zip(rows, findings, strict=True):
         members[row.source, found.task].append((row, found))

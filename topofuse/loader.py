@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
@@ -19,6 +19,7 @@ class Identified(Protocol):
     def id(self) -> str: ...
 
 
+Loaded = TypeVar("Loaded")
 Row = TypeVar("Row", bound=Identified)
 
 
@@ -31,6 +32,11 @@ class Step:
     skipped: dict[str, str]  # id -> why
     tokens: int
     answer_tokens: int
+
+
+def ahead(load: Callable[[Any], Loaded], things: Sequence[Any], workers: int) -> Iterator[Loaded]:
+    """`map(load, things)`, computed a little in advance by worker processes."""
+    return iter(DataLoader(cast(Dataset, things), batch_size=None, collate_fn=load, num_workers=workers))
 
 
 def micro_batch_count(args: argparse.Namespace) -> int:

@@ -89,7 +89,7 @@ class Vlm(nn.Module):
         self.lora, self.adapters = None, []
 
     def _attach(self, config: Any, folder: Path | None) -> None:
-        """Adapters stack, and only the newest trains. Folding an older one into bf16 weights would round much of it away."""
+        """Adapters stack, and only the newest trains. Folded into bf16 weights, much of an older one would be lost."""
         name, config.base_model_name_or_path = f"stage{len(self.adapters)}", None
         frozen = [parameter for parameter in self.parameters() if not parameter.requires_grad]
         if self.lora is None:
@@ -179,8 +179,8 @@ class Vlm(nn.Module):
         vision, geometry = [torch.empty(0, self.backbone.width, device=self.device, dtype=self.dtype)], []
         for b, sample in enumerate(batch):
             if scene := sample.objects:
-                n, tokens = scene.weights.shape
-                weights[b, :n, :tokens], coords[b, :n], valid[b, :n] = scene.weights, scene.coords, scene.valid
+                n, used = scene.weights.shape
+                weights[b, :n, :used], coords[b, :n], valid[b, :n] = scene.weights, scene.coords, scene.valid
             if sample.frames:
                 vision.append(self.vision(sample.frames, sample.layout))
             if self.fusion and self.geometry:  # sample by sample: VGGT lets the frames it is given see each other

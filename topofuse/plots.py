@@ -34,6 +34,7 @@ def save(figure: Figure, path: Path) -> Path:
 
 def training_curves(rows: Sequence[folders.Json], held_out: Sequence[folders.Json], path: Path) -> None:
     figure = Figure((15, 5.6 if held_out else 2.8), layout="constrained")
+    panels: list[tuple[Sequence[folders.Json], str, list[str]]]
     panels = [(rows, "", [name for name in ("loss", "cross_entropy", "ratio", "grad_norm", "lr") if name in rows[0]])]
     panels += [(held_out, "held-out ", ["accuracy", "ratio", "rsa", "effective_rank", "position_r2"])] * bool(held_out)
     for index, (log, prefix, names) in enumerate(panels):

@@ -38,7 +38,8 @@ def mask_weights(covered: Tensor, threshold: float) -> Tensor:
 
 def name_list(clip: Clip, shown: Sequence[int]) -> tuple[str, dict[int, int]]:
     """The sentence that names these objects, in an order unrelated to position, and each name's last character."""
-    text, ends = "The scene contains:", {}
+    text = "The scene contains:"
+    ends: dict[int, int] = {}
     for index in sorted(shown, key=lambda index: folders.digest(clip.scene_id, clip.names[index])):
         text += f"{',' if ends else ''} {clip.names[index]}"
         ends[index] = len(text) - 1
@@ -52,7 +53,7 @@ def scene_sample(
     """A clip and a question, with each object's weights: over its visual tokens, or on its name in the prompt."""
     if len(clip.names) > MAX_OBJECTS:
         raise UserError(f"scene {clip.scene_id} has {len(clip.names)} objects, and the limit is {MAX_OBJECTS}")
-    masks, ends = clip.masks(frames), {}
+    masks = clip.masks(frames)
     if pool == "names":
         listing, ends = name_list(clip, clip.shown(masks))
         question = listing + question

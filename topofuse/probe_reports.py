@@ -84,14 +84,18 @@ def scene_maps(
         for index, point in zip(valid, points, strict=True):
             color, _, shape = clip.names[index].partition(" ")
             axes.scatter(
-                *point, size, color=np.array(COLORS.get(color, (90, 90, 90))) / 255, marker=MARKERS.get(shape, "D")
+                point[0],
+                point[1],
+                size,
+                color=np.array(COLORS.get(color, (90, 90, 90))) / 255,
+                marker=MARKERS.get(shape, "D"),
             )
     return plots.save(figure, path)
 
 
 def finish(out: Path, title: str, findings: list[str], warnings: list[str], sections: dict[str, list]) -> None:
     notes = [f"Warning: {warning}." for warning in warnings]
-    plots.page(out / "index.html", title, {"What was found": [*findings, *notes]} | sections)
+    plots.page(out / "index.html", title, {"What was found": [*findings, *notes], **sections})
     print("\n".join([*findings, f"Report: {out / 'index.html'}"]))
     for warning in warnings:
         cli.warn(warning)
@@ -111,7 +115,7 @@ def layers_page(out: Path, report: Json, scene_figures: dict[str, Path]) -> None
     findings = [
         f"On {report['scenes'][split]} scenes ({split}), layers {loss[0]}-{loss[-1]} hold {verdict}. With "
         f"{report['basis_rank']} identity directions removed, the Dirichlet ratio is {spatial['ratio']} and RSA "
-        f"{spatial['rsa']}; before, {raw['ratio']} and {raw['rsa']}. Chance is 1 and 0, and brackets are 95% intervals.",
+        f"{spatial['rsa']}; before, {raw['ratio']} and {raw['rsa']}. Chance is 1 and 0; brackets are 95% intervals.",
         f"There, colour is read with accuracy {raw['color_knn']} and shape {raw['shape_knn']}; after the removal, "
         f"{spatial['color_knn']} and {spatial['shape_knn']}. Position R² goes from {raw['position_r2']} to "
         f"{spatial['position_r2']}.",
@@ -129,7 +133,7 @@ def layers_page(out: Path, report: Json, scene_figures: dict[str, Path]) -> None
             curves(lines, names[:4], out / "layers.png", lora),
         ],
         "What the vectors encode": [
-            "Each probe is scored on scenes it was not fitted on. An object's z is its size, since it rests on the floor.",
+            "Each probe is scored on scenes it was not fitted on. Objects rest on the floor, so z is size.",
             curves(lines, names[4:], out / "probes.png", lora),
         ],
     }
@@ -143,10 +147,11 @@ def layers_page(out: Path, report: Json, scene_figures: dict[str, Path]) -> None
             "true layout. With so few objects, that fit flatters even noise: judge by the curves above.",
             figure,
         ]
+    depth = report["extraction"]["depth"]
     extra = [name for name in metrics["spatial"] if name not in METRICS]
     sections["Every layer, identity removed"] = [[
         ["layer", *names, *extra],
-        *([i, *(metrics["spatial"][name][i]["value"] for name in names + extra)] for i in range(len(metrics["raw"]["rsa"]))),
+        *([i, *(metrics["spatial"][name][i]["value"] for name in names + extra)] for i in range(depth)),
     ]]  # fmt: skip
     finish(out, f"Latent scene topology of {report['extraction']['model']}", findings, report["warnings"], sections)
 
@@ -164,7 +169,8 @@ def compare_page(out: Path, report: Json) -> None:
             seeds = "" if difference["two_se"] is None else f", 2 SE {difference['two_se']:.3f}"
             table[-1] += [plots.cell(arm["summary"][metric]["value"]), stats.show(difference, sign="+") + seeds]
     findings = [
-        f"{report['scenes']} scenes ({report['split']}), mean of layers {', '.join(map(str, layers))}, {VIEWS[report['view']]}."
+        f"{report['scenes']} scenes ({report['split']}), mean of layers {', '.join(map(str, layers))}, "
+        f"{VIEWS[report['view']]}."
     ]
     for name, arm in others:
         moved = [
@@ -241,8 +247,9 @@ def counterfactual_page(out: Path, report: Json) -> None:
     ]
     overall = {key: stats.show(value, 2) for key, value in rates["all"].items()}
     findings = [
-        f"On {report['questions']} questions about {report['scenes']} scenes, swapping colours flips {overall['color_flip']} "
-        f"of the answers to the same words, but {overall['missing_object']} of those questions then name a missing object.",
+        f"On {report['questions']} questions about {report['scenes']} scenes, swapping colours flips "
+        f"{overall['color_flip']} of the answers to the same words, but {overall['missing_object']} of those questions "
+        f"then name a missing object.",
         f"With the names following the objects, {overall['color_flip_remapped']} flip, where none should. Swapping "
         f"positions flips {overall['position_flip']}, where {overall['position_true_flip']} should.",
     ]

@@ -8,7 +8,10 @@ from string import ascii_uppercase
 # As the public code computes them in floats: an error of exactly 20% or 45% fails its own tolerance.
 TOLERANCES = (0.5, 0.44999999999999996, 0.4, 0.35, 0.30000000000000004, 0.25, 0.19999999999999996,
               0.15000000000000002, 0.10000000000000009, 0.050000000000000044)  # fmt: skip
-WORDS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty"
+WORDS = (
+    "zero one two three four five six seven eight nine ten "
+    "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty"
+)
 MOTION_AXES = (("move_right", "move_left"), ("move_up", "move_down"), ("move_forward", "move_backward"),
                ("rotate_right", "rotate_left"), ("rotate_up", "rotate_down"))  # fmt: skip
 

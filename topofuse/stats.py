@@ -51,7 +51,7 @@ def interval(values: np.ndarray, scenes: int) -> dict[str, float | None]:
 def estimate(tallies: np.ndarray) -> dict[str, float | None]:
     """A tally (scenes, 2), or the mean of several (..., scenes, 2), with its interval."""
     tallies = tallies.reshape(math.prod(tallies.shape[:-2]), *tallies.shape[-2:])
-    return interval(quotients(tallies, resamples(tallies.shape[1])).mean(0), np.count_nonzero(tallies[0, :, 1]))
+    return interval(quotients(tallies, resamples(tallies.shape[1])).mean(0), int((tallies[0, :, 1] != 0).sum()))
 
 
 def over_seeds(values: np.ndarray) -> dict[str, float | None]:

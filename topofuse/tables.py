@@ -29,7 +29,8 @@ def latex(table: Table) -> str:
         return "".join(LATEX.get(c, f"\\{c}" if c in "&%$#_{}" else c) for c in text)
 
     header, *rows = (" & ".join(map(escape, row)) + " \\\\\n" for row in _cells(table))
-    return f"\\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}\n\\hline\n{header}\\hline\n{''.join(rows)}\\hline\n\\end{{tabular}}\n"
+    opening = "\\begin{tabular}{l" + "r" * (len(table[0]) - 1) + "}\n"
+    return "\\hline\n".join([opening, header, "".join(rows), "\\end{tabular}\n"])
 
 
 def write_csv(path: Path, table: Table) -> None:

@@ -20,7 +20,7 @@ METRICS = ("ratio", "rsa", "effective_rank", "position_r2")
 
 def first_clips(questions: Sequence[Question], scenes: int) -> dict[Clip, list[Question]]:
     """One clip of each of the first scenes, with its questions."""
-    chosen = {}
+    chosen: dict[str, tuple[Clip, list[Question]]] = {}
     for clip, asked in synspat.by_clip(questions).items():
         chosen.setdefault(clip.scene_id, (clip, asked))
     return dict([*chosen.values()][:scenes])

@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# SpatialStack at the paper's scale, one stage at a time. docs/scale.md explains each.
+#   bash recipes/spatialstack.sh download|check|train|score        variables: DATA, OUT, MODEL, LAUNCH
+set -euo pipefail
+root=$(dirname "$0")/..
+data=${DATA:-data}
+out=${OUT:-out/spatialstack}
+model=${MODEL:-Qwen/Qwen3.5-4B}
+read -r -a launch <<<"${LAUNCH:-torchrun --standalone --nproc-per-node gpu}"
+
+mix=(
+    "$data/annotations/spar_234k.json,root=$data/media,share=0.6"
+    "$data/annotations/llava_hound_64k.json,root=$data/media,share=0.6"
+    "$data/annotations/merged_qa_scannet_train.json,root=$data/vlm3r,share=0.6"
+    "$data/annotations/vsi_appearance_order_vsibench_scannet.json,root=$data/vsi590k,share=0.5"
+)
+
+case ${1:-} in
+download)  # 334 GB, and as much again unpacked
+    fetch() { hf download --repo-type dataset "$@"; }
+    fetch Journey9ni/SpatialStackData --local-dir "$data/annotations"
+    mkdir -p "$data/media/llava_hound/frames" "$data/vlm3r/scannet" "$data/vsi590k"
+    # Only this revision has the images, in slices of one archive.
+    fetch jasonzhango/SPAR-7M --revision 976c19177468eabe64e9e2dd0f0450cd32dacc1f --include 'spar-*.tar.gz' \
+        --local-dir "$data/archives/spar"
+    cat "$data"/archives/spar/spar-*.tar.gz | tar -xz -C "$data/media"
+    fetch ShareGPTVideo/train_video_and_instruction --include 'train_300k/*' --local-dir "$data/archives/hound"
+    for chunk in "$data"/archives/hound/train_300k/chunk_*.tar.gz; do
+        tar -xzf "$chunk" -C "$data/media/llava_hound/frames"
+    done
+    # The last two sources name the same videos by different paths.
+    fetch Journey9ni/aweb --include 'ScanNet/videos/train/*' --local-dir "$data/aweb"
+    ln -sfn ../../aweb/ScanNet/videos/train "$data/vlm3r/scannet/videos"
+    ln -sfn ../aweb/ScanNet/videos/train "$data/vsi590k/scannet"
+    ;;
+check)
+    python "$root/train_fusion.py" --model "$model" --data "${mix[@]}" --out "$out" --dry-run --workers 16
+    ;;
+train)
+    "${launch[@]}" "$root/train_fusion.py" --model "$model" --data "${mix[@]}" --out "$out" --workers 4
+    ;;
+score)
+    for benchmark in vsibench cvbench blink sparbench; do
+        "${launch[@]}" "$root/evaluate.py" run --model "$out" --benchmark $benchmark --out "$out-$benchmark"
+    done
+    ;;
+*)
+    echo "usage: $0 download|check|train|score" >&2
+    exit 2
+    ;;
+esac
