@@ -348,7 +348,7 @@ def score(args: argparse.Namespace) -> None:
     benchmark, everything, revision = read_benchmark(args)
     known, predictions = {item.id for item in everything}, {}
     for row in items.read_rows([args.predictions]):
-        name = row.text("id").strip()
+        name = row.id()
         if name in predictions:
             raise UserError(f"{row.where}: the id {name!r} is used twice")
         if name not in known and args.split != "debiased":  # the full set's predictions serve for that subset

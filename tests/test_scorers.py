@@ -104,7 +104,7 @@ def test_prediction_files_with_faults(tmp_path):
     good = rows(RECORDED / "vsibench/predictions.jsonl")
     flags = dict(benchmark="vsibench", data=RECORDED / "vsibench", out=tmp_path / "out")
     for extra, message in (
-        (good[0] | {"id": "0"}, "used twice"),
+        (good[0] | {"id": 0.0}, "used twice"),
         ({"id": 999, "prediction": "A"}, "no id '999'"),
         ({"id": 7}, "'prediction' is missing"),
     ):

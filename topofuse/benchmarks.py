@@ -102,7 +102,7 @@ def read_vsibench(root: Path, split: str) -> Found:
     if (root / "pruned_ids.txt").is_file():
         pruned = set(folders.read_text(root / "pruned_ids.txt").split())
     elif (root / "test_pruned.parquet").is_file():
-        pruned = {row.text("id") for row in read_rows([root / "test_pruned.parquet"])}
+        pruned = {row.id() for row in read_rows([root / "test_pruned.parquet"])}
     for row in read_rows(paths):
         task, dataset, options = row.text("question_type"), row.text("dataset"), row.texts("options")
         if task in VSI_NUMERIC:
@@ -114,12 +114,12 @@ def read_vsibench(root: Path, split: str) -> Found:
             )
         else:
             raise UserError(f"{row.where}: {task!r} is no question_type of VSI-Bench, or lacks its options")
-        kept = row.values.get("pruned") is False if pruned is None else row.text("id") not in pruned
+        kept = row.values.get("pruned") is False if pruned is None else row.id() not in pruned
         if kept or split == "full":
-            scene = f"{dataset}/{row.text('scene_name')}"
+            scene = f"{dataset}/{row.id('scene_name')}"
             video = Media((File.find(root, f"{scene}.mp4", f"{dataset}.zip"),), clip=True)
             texts, labels = tuple(option.partition(". ")[2] for option in options), (f"debiased {task}",) * kept
-            yield row, Item(row.text("id"), task, scene, prompt, answer, video, texts, labels)
+            yield row, Item(row.id(), task, scene, prompt, answer, video, texts, labels)
 
 
 def score_vsibench(item: Item, reply: str) -> Scored:
@@ -141,9 +141,9 @@ def average_vsibench(mean: Mean) -> dict[str, np.ndarray]:
 
 def read_cvbench(root: Path, split: str) -> Found:
     rows = list(read_rows(files(root, "test_?d.parquet", "test_?d.jsonl")))
-    unique = len({row.text("idx") for row in rows}) == len(rows)
+    unique = len({row.id("idx") for row in rows}) == len(rows)
     for row in rows:
-        name, source = row.text("idx") if unique else f"{row.text('type')}-{row.text('idx')}", row.text("source")
+        name, source = row.id("idx") if unique else f"{row.text('type')}-{row.id('idx')}", row.text("source")
         prompt = f"{VIDEO}\n{row.text('question')}\nOptions:\n{lettered(row.texts('choices'))}{CHOOSE}"
         image = row.images or Media((File(root / row.text("filename", "no filename")),))
         scene, answer = f"{source}/{row.text('source_filename', name)}", row.text("answer").strip("()")
@@ -176,7 +176,7 @@ def read_mindcube(root: Path, split: str) -> Found:
         raise UserError(f"--data {root} holds no {name}, unpacked or in data.zip")
     for line, values in folders.read_rows(table.source()):
         row = Row(f"{table}:{line}", values)
-        name, question = row.text("id"), row.text("question")
+        name, question = row.id(), row.text("question")
         task = next((s for s in ("around", "rotation", "translation", "among") if s in name.lower()), "other")
         images = Media(tuple(File.find(root, inside + path, "data.zip") for path in row.texts("images")))
         scene = str(PurePosixPath(row.texts("images")[0].replace("\\", "/")).parent) if images.files else name
@@ -196,7 +196,7 @@ BLINK_PROMPT = (
 def read_blink(root: Path, split: str) -> Found:
     for task in BLINK_TASKS:
         for row in read_rows(files(root, f"{task}/val-*.parquet")):
-            name, options, answer = row.text("idx"), row.texts("choices"), row.text("answer").strip("()")
+            name, options, answer = row.id("idx"), row.texts("choices"), row.text("answer").strip("()")
             prompt = BLINK_PROMPT.format(letters=", ".join(LETTERS[: len(options)]), prompt=row.text("prompt"))
             yield row, Item(name, task, name, prompt, answer, row.images or Media(), options)
 
@@ -227,7 +227,7 @@ SPAR_ENDINGS = (
 
 def read_sparbench(root: Path, split: str) -> Found:
     for row in read_rows(files(root, "data/test-*.parquet", "test-*.parquet")):
-        name, task, question = row.text("id"), row.text("task"), row.text("question")
+        name, task, question = row.id(), row.text("task"), row.text("question")
         if task not in SPAR_ENDINGS:
             raise UserError(f"{row.where}: {task!r} is no task of SPAR-Bench")
         answer = numeric(row, "answer") if task in SPAR_LEVELS["low"] else row.text("answer")
@@ -277,7 +277,7 @@ def read_custom(path: Path, split: str) -> Found:
         raise UserError(f"--data {path} must be a .jsonl file with media, question, options and answer in each row")
     for row in read_rows([path]):
         name, answer, options = (
-            row.text("id", row.where.rpartition(":")[2]),
+            row.id("id", row.where.rpartition(":")[2]),
             row.text("answer").strip(),
             row.texts("options"),
         )

@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import io
 import json
 import os
 import re
@@ -34,7 +35,7 @@ class Readable(Protocol):
 
 def read_text(path: Readable) -> str:
     try:
-        return path.read_bytes().decode("utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(path.read_bytes()), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
 

@@ -122,6 +122,11 @@ class Row:
             raise UserError(f"{self.where}: {key!r} is missing, or is not text or a number")
         return str(value)
 
+    def id(self, key: str = "id", default: str | None = None) -> str:
+        """7, 7.0 and "7" are one id."""
+        value = self.values.get(key)
+        return str(int(value)) if isinstance(value, float) and value.is_integer() else self.text(key, default).strip()
+
     def texts(self, key: str) -> tuple[str, ...]:
         """A list, which may be absent or a single value."""
         values: Any = self.values.get(key)

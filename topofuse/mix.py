@@ -87,7 +87,7 @@ def frame_count(length: int, rate: float, args: argparse.Namespace) -> int:
 
 def _turns(conversation: Any) -> list[Turn]:
     try:
-        said = [(SPEAKERS[turn["from"].lower()], turn["value"]) for turn in conversation]
+        said = [(SPEAKERS[turn["from"].strip().lower()], turn["value"]) for turn in conversation]
     except (TypeError, KeyError, AttributeError) as error:
         raise UserError('\'conversations\' must be a list of {"from": "human" or "gpt", "value": text}') from error
     if said and said[0][0] != "human":

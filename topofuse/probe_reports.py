@@ -144,7 +144,8 @@ def layers_page(out: Path, report: Json, scene_figures: dict[str, Path]) -> None
     for scene, figure in scene_figures.items():
         sections[f"Scene {scene}"] = [
             "Each map is the first two principal components, identity removed, turned, mirrored and scaled to fit the "
-            "true layout. With so few objects, that fit flatters even noise: judge by the curves above.",
+            "true layout. With so few objects, that fit flatters even noise: judge by the curves above. "
+            "Squares are cubes, triangles are cylinders, and a grey line leads to the object's true place.",
             figure,
         ]
     depth = report["extraction"]["depth"]

@@ -99,7 +99,7 @@ def _question(root: Path, split: str, where: str, row: folders.Json) -> Question
         if not isinstance(row.get(key), str | int | float) or not str(row[key]).strip():
             raise UserError(f"{where}: {key!r} is missing, empty or not text")
     try:
-        trajectory, names = int(row["trajectory"]), tuple(name.strip() for name in row["object_names"])
+        trajectory, names = int(row["trajectory"]), tuple(" ".join(name.split()) for name in row["object_names"])
         coords = np.array(row["object_coords"], float).reshape(len(names), 3)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f"{where}: needs an integer 'trajectory', 'object_names', and an x, y, z for each name in "
