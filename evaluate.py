@@ -138,8 +138,8 @@ def open_model(args: argparse.Namespace, benchmark: Benchmark) -> Source:
     if benchmark.hub_id and backbone.token_side > 1 and not args.resize and not trained_with_one:
         limited = f"area:{4 * backbone.token_side**2}-{benchmark.max_pixels}"
         backbone.set_resize(limited if benchmark.max_pixels else backbone.evaluation_resize)
-    if not benchmark.system:
-        backbone.system = None
+    if benchmark.hub_id:
+        backbone.system = benchmark.system
     if args.geometry_control and not source.fusion:
         raise UserError(f"--geometry-control needs a fused model, and {args.model} is not one")
     args.frames = args.frames or benchmark.frames
@@ -169,21 +169,25 @@ class Prepared:
     skipped: dict[str, str]  # id -> why
 
 
-def about(backbone: Backbone, shown: Media, frames: int | None) -> Sample:
+def about(backbone: Backbone, fused: bool, shown: Media, frames: int | None) -> Sample:
     """The media as the model will see it, ready for `ask_again`. Only a clip can enter as a video."""
     images = shown.load(frames)
     if shown.clip:
         return samples.about_clip(backbone, images, "")
+    if not fused and len({image.size for image in images}) > 1:
+        return samples.about_images(backbone, images)
     return samples.conversation(backbone, [(samples.IMAGE * len(images), None)], images)
 
 
-def prepare(backbone: Backbone, args: argparse.Namespace, others: dict[str, Media], unit: list[Item]) -> Prepared:
+def prepare(
+    backbone: Backbone, fused: bool, args: argparse.Namespace, others: dict[str, Media], unit: list[Item]
+) -> Prepared:
     """Runs in a loader worker. `others` has, for each scene, the media whose geometry the control gives it."""
     ready, seen = Prepared([], {}), {}
     for item in unit:
         try:
             if item.media not in seen:
-                seen[item.media] = about(backbone, Media() if args.blind else item.media, args.frames)
+                seen[item.media] = about(backbone, fused, Media() if args.blind else item.media, args.frames)
                 if others:
                     seen[item.media].geometry_frames = backbone.view(others[item.scene].load(args.frames), False)
             ready.asked.append((item, samples.ask_again(backbone, seen[item.media], item.prompt)))
@@ -204,7 +208,9 @@ def answer(
     benchmark = BENCHMARKS[args.benchmark]
     skipped: dict[str, str] = {}
     with tqdm(None, "answering", sum(map(len, units)), unit="question", disable=ranks.RANK > 0) as progress:
-        for ready in loader.ahead(partial(prepare, source.backbone, args, others), units, args.workers):
+        for ready in loader.ahead(
+            partial(prepare, source.backbone, bool(source.fusion), args, others), units, args.workers
+        ):
             skipped |= ready.skipped
             prompts = [sample for _, sample in ready.asked]
             if len(prompts) > 1 and len({item.media for item, _ in ready.asked}) == 1:
@@ -245,7 +251,7 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
             raise UserError("--geometry-control other needs two scenes or more")
         others = dict(zip(scenes, [*scenes.values()][1:] + [*scenes.values()][:1], strict=True))
     source = open_model(args, benchmark)
-    manifest = ranks.claim("eval.json", args, {"model": source.digest(), "data": fingerprint(chosen)})
+    manifest = ranks.claim("eval.json", args, {"model": source.digest(), "data": fingerprint(chosen)}, ["batch_size"])
 
     ledger = Ledger(args.out / "predictions.jsonl", [item.id for item in chosen])
 
@@ -261,7 +267,8 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     if ranks.RANK == 0:
         backbone, skipped = source.backbone, skipped | unreadable
         protocol = {
-            "prompt": benchmark.prompt, "system": backbone.system, "frames": args.frames or "all",
+            "prompt": benchmark.prompt, "system": backbone.system or "the chat template's",
+            "frames": args.frames or "all",
             "resize": backbone.resize.rule, "clips_as": backbone.clips_as, "max_new_tokens": args.max_new_tokens,
             "dtype": args.dtype,
             "control": "blind" if args.blind else args.geometry_control and f"geometry {args.geometry_control}",
@@ -272,7 +279,7 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
 
 def ask(args: argparse.Namespace, device: torch.device) -> None:
     source = open_source(args.model, args.resize, args.clips_as)
-    seen = about(source.backbone, benchmarks.user_media(args.media), args.frames or 32)
+    seen = about(source.backbone, bool(source.fusion), benchmarks.user_media(args.media), args.frames or 32)
     prompts = [samples.ask_again(source.backbone, seen, question) for question in args.questions]
     texts = decoding.generate_shared(Vlm(source, device, args.dtype, args.cache_dir), prompts, args.max_new_tokens)
     ranks.say("\n\n".join(f"Q: {question}\nA: {text}" for question, text in zip(args.questions, texts, strict=True)))
@@ -353,7 +360,8 @@ def score(args: argparse.Namespace) -> None:
             raise UserError(f"{row.where}: the id {name!r} is used twice")
         if name not in known and args.split != "debiased":  # the full set's predictions serve for that subset
             raise UserError(f"{row.where}: {args.benchmark} ({args.split}) has no id {name!r}")
-        predictions[name] = "" if row.values.get("prediction") == "" else row.text("prediction")
+        given = row.values.get("prediction", [])  # null is a reply that scores nothing; no key at all is a mistake
+        predictions[name] = "(no reply)" if given is None else "" if given == "" else row.text("prediction")
     chosen = [item for item in everything[: args.limit] if item.id in predictions]
     if not chosen:
         raise UserError(f"{args.predictions} answers none of the questions")

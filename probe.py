@@ -124,7 +124,7 @@ def extract(
         if older["inputs"]["data"] != inputs["data"]:
             raise UserError(f"--activations {args.activations} was made from other --data")
         for name, value in settings.items():
-            if value not in (None, "mask", 0.3, older["extraction"][name]):
+            if value not in (None, older["extraction"][name]):
                 raise UserError(
                     f"--activations holds vectors made with {name} {older['extraction'][name]}, not {value}"
                 )
@@ -133,7 +133,9 @@ def extract(
     else:
         source = open_source(args.model, args.resize, args.clips_as)
         inputs["model"], backbone = source.digest(), source.backbone
-        made = settings | {"resize": backbone.resize.rule, "clips_as": backbone.clips_as, "depth": backbone.depth}
+        args.pool, args.threshold = args.pool or "mask", 0.3 if args.threshold is None else args.threshold
+        made = settings | {"pool": args.pool, "threshold": args.threshold}
+        made |= {"resize": backbone.resize.rule, "clips_as": backbone.clips_as, "depth": backbone.depth}
         made |= {"model": source.weights.hub_id if source.weights.hub_id == args.model else Path(args.model).name}
         made |= {"origin": source.origin, "tuned": source.tuned_from is not None}
     if args.probe and any(activations.read_report(args.probe)["extraction"][k] != made[k] for k in ("origin", "pool")):
@@ -214,8 +216,10 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
     scenes = {clip.scene_id: clip.split for clip in clips}
     if unknown := set(args.show or []) - scenes.keys():
         raise UserError(f"--show: {args.data} has no scene {min(unknown)}")
-    other = activations.read_bases(args.probe) if args.probe else []
-    inputs = {"data": synspat.fingerprint(questions), "probe": folders.digest(*(b.numpy().tobytes() for b in other))}
+    other = activations.read_report(args.probe) if args.probe else {}
+    their_bases = activations.read_bases(args.probe) if other else []
+    inputs = {"data": synspat.fingerprint(questions)}
+    inputs["probe"] = folders.digest(*(basis.numpy().tobytes() for basis in their_bases))
     manifest, made = extract(args, clips, inputs, device)
     if ranks.RANK > 0:
         return
@@ -238,6 +242,15 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
     def fitted(pooled: Tensor, fit: Tensor, rank: int | None) -> Tensor:
         return identity_basis(pooled[fit], truth.color[fit], truth.shape[fit], args.basis, rank)
 
+    def fitted_by_other(layer: int, fit: Tensor) -> Tensor:
+        if other["inputs"]["data"] != inputs["data"]:
+            return their_bases[layer].to(device)
+        # Its stored basis has seen these very scenes, so it is fitted again from its vectors, fold by fold.
+        theirs, flags = activations.stored_in(args.probe, other), other["flags"]
+        vectors, valid = (activations.read(theirs, clips, part).to(device) for part in (layer, None))
+        fit = fit & valid
+        return identity_basis(vectors[fit], truth.color[fit], truth.shape[fit], flags["basis"], flags["basis_rank"])
+
     views = ["raw", "spatial", "other"][: 3 if other else 2]
     names = [*probe_reports.METRICS, *(f"world_r2_t{k}" for k in truth.trajectory.unique().tolist())]
     tallies = {view: {name: np.zeros((made["depth"], len(scenes), 2)) for name in names} for view in views}
@@ -247,7 +260,7 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
         bases.append(fitted(pooled, training, args.basis_rank).cpu())
 
         def each_view(fit: Tensor, pooled: Tensor = pooled, layer: int = layer) -> dict[str, Tensor | None]:
-            theirs = {"other": other[layer].to(device)} if other else {}
+            theirs = {"other": fitted_by_other(layer, fit)} if other else {}
             return {"raw": None, "spatial": fitted(pooled, fit, args.basis_rank), **theirs}
 
         for view, scores in score_layer(pooled, truth, fold, each_view).items():
@@ -326,13 +339,11 @@ def pushed_pass(
     added = ((weights.mT > 0) * pushes.to(model.device)[:, None]).to(model.dtype)  # (P, T, D)
     with model.decoder.layers[later[0]].register_forward_pre_hook(lambda _, inputs: (inputs[0] + added, *inputs[1:])):
         hidden, states = model.states(batch, later)
-    logits, lead = model.stock.lm_head(hidden[:, -1]).float(), samples.answer_frame(model.backbone)[0]
-    yes, no = (
-        logits[
-            :, list({model.backbone.tokenizer.encode(lead + w, add_special_tokens=False)[0] for w in words})
-        ].logsumexp(1)
-        for words in (("yes", "Yes"), ("no", "No"))
-    )
+    lead, margin = samples.answer_frame(model.backbone)[0], []
+    for words in (("yes", "Yes"), ("no", "No")):  # in float32: bf16 logits move in steps larger than the effect
+        tokens = list({model.backbone.tokenizer.encode(lead + word, add_special_tokens=False)[0] for word in words})
+        margin.append((hidden[:, -1].float() @ model.stock.lm_head.weight[tokens].float().T).logsumexp(1))
+    yes, no = margin
     return torch.stack([(weights @ states[layer].float())[:, 0] for layer in later]).cpu(), (yes - no).cpu()
 
 
@@ -395,7 +406,8 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
             "readout": shift.permute(1, 2, 0, 3).tolist(),
             "margin": (margin[1:] - margin[0]).view(2, -1).tolist(),
         }
-        ledger.append({"id": name, "scene_id": clips[c].scene_id, "question": question} | change)
+        size = float(pushes.norm(dim=1).max() / vectors[0, 0].norm())
+        ledger.append({"id": name, "scene_id": clips[c].scene_id, "question": question, "size": size} | change)
     rows = list(ledger.collect().values())
     if ranks.RANK > 0:
         return
@@ -429,6 +441,7 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
     report = manifest | {
         "layer": args.layer, "layers": later, "axis": args.axis, "alphas": args.alphas, "trials": len(rows),
         "scenes": len(set(scenes)), "probe_r2": stats.finite(r2), "effects": effects,
+        "largest_push": float(np.median([row["size"] for row in rows])),
         "margin_slope_over_control": slope(margins[:, 0] - margins[:, 1]),
     }  # fmt: skip
     folders.write_json(args.out / "results.json", report)
@@ -487,7 +500,9 @@ def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
         for kind in [*sorted(set(kinds.tolist())), "all"]
         for keep in [(kinds == kind) | (kind == "all")]
     }
+    trained_on = set(scenes) & {question.clip.scene_id for question in synspat.read(args.data, "train")}
     report = manifest | {"questions": len(groups), "scenes": len(set(scenes)), "rates": rates}
+    report |= {"training_scenes": len(trained_on), "tuned": source.tuned_from is not None}
     folders.write_json(args.out / "results.json", report)
     probe_reports.counterfactual_page(args.out, report)
 
@@ -507,6 +522,18 @@ def compare(args: argparse.Namespace) -> None:
             raise UserError(f"{folder} differs from the first probe in its --data or its number of layers")
         if args.view not in report["summary"]["all"]:
             raise UserError(f"--view other: {folder} was made without --probe")
+
+    def settings(folder: Path) -> Json:
+        made, flags = reports[folder]["extraction"], reports[folder]["flags"]
+        pooled = {key: made[key] for key in ("pool", "threshold", "frames", "resize", "clips_as")}
+        return pooled | {key: flags[key] for key in ("basis", "basis_rank")}
+
+    warnings = []
+    for name, seeds in arms.items():
+        if any(settings(folder) != settings(seeds[0]) for folder in seeds):
+            raise UserError(f"the probes of {name} were made with different settings, so they are not seeds of one arm")
+        changed = settings(seeds[0]).items() - settings(next(iter(reports))).items()
+        warnings += [f"{name} differs from the first probe in having {key} {value}" for key, value in sorted(changed)]
     chosen = args.layers or first["loss_layers"]
     if max(chosen) >= first["extraction"]["depth"]:
         raise UserError(f"--layers names layer {max(chosen)}, and the probes have {first['extraction']['depth']}")
@@ -536,6 +563,7 @@ def compare(args: argparse.Namespace) -> None:
         "view": args.view,
         "layers": chosen,
         "scenes": int(keep.sum()),
+        "warnings": warnings,
         "arms": results,
     }
     folders.write_json(args.out / "results.json", report)

@@ -355,21 +355,22 @@ def swap(rng: np.random.Generator, solids: list[Solid], cameras: np.ndarray, var
     return None
 
 
-def true_answer(question: str, solids: list[Solid], camera: np.ndarray) -> str:
-    """'none' if the question names an object that the scene lacks."""
+def true_answer(question: str, solids: list[Solid], camera: np.ndarray) -> tuple[str, float]:
+    """The answer and its margin. 'none' if the question names an object that is not among these."""
     match = synspat.RELATION_QUESTION.fullmatch(question) or synspat.DISTANCE_QUESTION.fullmatch(question)
     assert match is not None
     where = {solid.name: np.array(solid.world_position) for solid in solids}
     if any(part not in where and part not in RELATIONS for part in match.groups()):
-        return "none"
+        return "none", 0.0
     if match[2] not in RELATIONS:
-        return "the " + min(match.groups()[1:], key=lambda name: math.dist(where[name], where[match[1]]))
+        margin = math.dist(where[match[3]], where[match[1]]) - math.dist(where[match[2]], where[match[1]])
+        return f"the {match[2 if margin > 0 else 3]}", abs(margin)
     (axis, sign), (a, b) = RELATIONS[match[2]], floor_axes(np.stack([where[match[1]], where[match[3]]]), camera)
-    return "yes" if sign * (a - b)[axis] > 0 else "no"
+    return "yes" if sign * (a - b)[axis] > 0 else "no", abs((a - b)[axis])
 
 
 def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[folders.Json]:
-    """Four rows for each question about the scene's first clip, or none if the scene allows no swap."""
+    """Four rows for each usable question about the scene's first clip, or none if the scene allows no swap."""
     solids, (cameras, *_), questions = read_scene(folder)
     rng = np.random.default_rng([args.seed, 2, int(folder.name[2:], 16)])
     recoloured, moved = (swap(rng, solids, cameras, variant) for variant in ("color_swap", "position_swap"))
@@ -391,9 +392,14 @@ def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[folders.
                 )
             for name, text in wordings.items():
                 ids = {"id": f"{row['id']}_{name}", "original_id": row["id"], "variant": name}
-                asked = {"question": text, "answer": true_answer(text, changed, cameras[0])}
+                asked = {"question": text, "answer": true_answer(text, changed, cameras[0])[0]}
                 rows.append(row | ids | asked | describe(changed, f"{place}/t0/frames"))
-    return rows
+
+    # After the position swap, which came last, a question may be a near-tie or be about a hidden object.
+    masks = (np.asarray(media.open_image(path)) for path in media.frame_files(args.out / place / "t0/masks"))
+    shown = list(itertools.compress(moved, np.any([synspat.shown_in(mask, len(moved)) for mask in masks], 0)))
+    fair = {row["id"] for row in questions if true_answer(row["question"], shown, cameras[0])[1] >= NEAR_TIE}
+    return [row for row in rows if row["original_id"] in fair]
 
 
 # --- A look at the data ---

@@ -66,6 +66,14 @@ def test_ids_logits_and_replies_equal_the_stock_path(vlm, clips_as):
     check_against_stock(model, noise(5, (96, 65)))
 
 
+@torch.no_grad()
+def test_images_of_their_own_sizes_equal_the_stock_path(vlm):
+    model, images = load(vlm, clips_as="images"), noise(1, (96, 64)) + noise(1, (64, 160))
+    sample = samples.ask_again(model.backbone, samples.about_images(model.backbone, images), "Which?")
+    ours = model.stock.lm_head(model.states(model.collate([sample]))[0])
+    assert_close(ours, model.stock(**stock_inputs(model, images, "Which?")).logits, atol=2e-4, rtol=1e-4)
+
+
 @pytest.mark.pretrained
 def test_the_real_smolvlm_equals_its_stock_path():
     check_against_stock(load("HuggingFaceTB/SmolVLM-256M-Instruct"), noise(1))

@@ -12,7 +12,7 @@ from PIL import Image
 
 import train_dirichlet
 from helpers import load, logits, rows, script
-from topofuse import synspat, validation
+from topofuse import synspat, topology, validation
 from topofuse.errors import UserError
 
 
@@ -107,4 +107,8 @@ def test_a_falling_ratio_warns_only_when_the_map_collapses():
     assert validation.collapse(start, dict(ratio=0.6, rsa=0.6, effective_rank=2.4, position_r2=0.5)) is None
     assert validation.collapse(start, dict(ratio=0.96, rsa=0.0, effective_rank=4.4, position_r2=None)) is None
     warning = validation.collapse(start, dict(ratio=0.4, rsa=0.3, effective_rank=1.2, position_r2=0.1))
+    torch.manual_seed(0)  # 96% of the variance on one line
+    line = torch.randn(20, 8, 1) * torch.eye(64)[0] * 5 + torch.randn(20, 8, 64) / 8
+    tally = topology.map_metrics(line, torch.randn(20, 8, 3), torch.ones(20, 8, dtype=torch.bool))["effective_rank"]
+    assert validation.collapse(start, start | dict(ratio=0.4, effective_rank=tally[:, 0].median().item()))
     assert "effective_rank from 4.50 to 1.20" in warning and "position_r2" in warning and "rsa" not in warning

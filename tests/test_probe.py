@@ -50,7 +50,7 @@ def test_metrics_equal_their_definitions(n):
     energies = [graph @ pdist(z[list(order)], "sqeuclidean") for order in itertools.permutations(range(n))]
     assert metrics["ratio"].item() == pytest.approx(energies[0] / np.mean(energies), rel=1e-5)
     assert metrics["rsa"].item() == pytest.approx(spearmanr(1 - pdist(z, "cosine"), graph).statistic, abs=1e-6)
-    share = np.linalg.svd(z - z.mean(0), compute_uv=False)[: n - 1]
+    share = np.linalg.svd(z - z.mean(0), compute_uv=False)[: n - 1] ** 2
     share /= share.sum()
     assert metrics["effective_rank"].item() == pytest.approx(np.exp(-share @ np.log(share)), rel=1e-4)
 
@@ -158,6 +158,13 @@ def test_intervals_resample_scenes_not_items():
     assert stats.estimate(stats.tally(["a", "a"], np.array([0, 1]))) == {"value": 0.5, "low": None, "high": None}
 
 
+@pytest.mark.parametrize("scenes", [2, 5, 20])
+def test_intervals_keep_their_level_with_few_scenes(scenes):
+    noise = np.random.default_rng(scenes).normal(size=(500, scenes))
+    results = [stats.estimate(stats.tally(np.arange(scenes), values)) for values in noise]
+    assert 0.01 < np.mean([result["low"] * result["high"] > 0 for result in results]) < 0.08
+
+
 # --- The script ---
 
 
@@ -212,14 +219,16 @@ def test_too_few_valid_objects_give_nulls_and_warnings(smolvlm, data, tmp_path, 
 def test_analysing_again_needs_no_model_and_probes_compare(probed, data, tmp_path):
     flags = dict(model="/no/such/model", data=data, show=[], rank_sweep=[])
     again = script("probe layers", activations=probed, basis="logistic", probe=probed, out=tmp_path / "<b>$x$", **flags)
-    ours, theirs = read(again)["metrics"]["val"], read(probed)["metrics"]["val"]
+    ours, theirs = read(again)["metrics"]["all"], read(probed)["metrics"]["all"]
     assert ours["raw"] == theirs["raw"] and ours["other"] == theirs["spatial"] != ours["spatial"]
     with pytest.raises(UserError, match="made with pool mask, not names"):
         script("probe layers", activations=again, pool="names", out=tmp_path / "no", **flags)
 
-    probe.main(
-        ["compare", str(probed), str(again), f"seeds={probed},{again}", "--split=all", f"--out={tmp_path / 'c'}"]
-    )
+    with pytest.raises(UserError, match="not seeds of one arm"):
+        probe.main(["compare", str(probed), f"seeds={probed},{again}"])
+    twin = shutil.copytree(probed, tmp_path / "twin")  # a second seed, which has the other scores
+    shutil.copy(again / "scores.safetensors", twin)
+    probe.main(["compare", str(probed), str(again), f"seeds={probed},{twin}", "--split=all", f"--out={tmp_path / 'c'}"])
     _, single, seeds = read(tmp_path / "c", "results.json")["arms"].values()
     layers = read(probed)["loss_layers"]
     before, after = (
@@ -229,6 +238,7 @@ def test_analysing_again_needs_no_model_and_probes_compare(probed, data, tmp_pat
     assert change["value"] == pytest.approx(after - before) and change["low"] < change["value"] < change["high"]
     assert seeds["difference"]["rsa"]["value"] == pytest.approx((after - before) / 2)
     assert seeds["difference"]["rsa"]["two_se"] == pytest.approx(abs(after - before))
+    assert "in having basis logistic" in (tmp_path / "c/index.html").read_text()
     assert "<b>" not in (tmp_path / "c/index.html").read_text()
 
 
@@ -291,4 +301,9 @@ def test_counterfactual_rates(smolvlm, tmp_path, monkeypatch):
     }
     assert rates["accuracy"] == 1 and rates["color_flip_remapped"] == rates["unparsed"] == 0
     assert rates["position_flip"] == rates["position_true_flip"] > 0
-    assert rates["color_flip"] >= rates["missing_object"] == sum(fact["answer"] == "none" for fact in facts) / 20 > 0
+    assert (
+        rates["color_flip"]
+        >= rates["missing_object"]
+        == 4 * sum(fact["answer"] == "none" for fact in facts) / len(facts)
+        > 0
+    )

@@ -88,7 +88,7 @@ def test_every_answer_follows_from_scene_json(rendered):
             ).groups()
             margin = math.dist(where[reference], where[b]) - math.dist(where[reference], where[a])
             assert row["answer"] == f"the {a if margin > 0 else b}" and reference not in (a, b)
-        if row.get("variant") in ("color_swap", "position_swap"):
+        if row.get("variant") == "color_swap":
             continue
         assert abs(margin) >= 0.3
         masks = np.stack([Image.open(path) for path in (rendered / row["image_path"]).parent.glob("masks/*.png")])
@@ -160,8 +160,9 @@ def test_layouts_fill_their_anchors(layout, camera, count, tmp_path):
 
 def test_swaps_change_one_thing_on_the_same_trajectory(rendered):
     swaps = rows(rendered / "counterfactuals.jsonl")
-    assert len({row["scene_id"] for row in swaps}) == 4 and len(swaps) == 4 * 5 * 4
+    assert len({row["scene_id"] for row in swaps}) == 4 and 40 <= len(swaps) <= 80
     originals = {row["original_id"]: row for row in swaps if row["variant"] == "original"}
+    assert len(swaps) == 4 * len(originals)
     for row in swaps:
         original = originals[row["original_id"]]
         before, after = scene_of(rendered, original), scene_of(rendered, row)

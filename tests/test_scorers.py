@@ -52,6 +52,7 @@ def test_official_and_lenient_readings():
     )
     assert scores("vsibench", "t", "2", ["2.0 m", "2.0m", "two", "nan"]) == ([1, 0, 0, 0], [1, 1, 1, 0])
     assert scores("cvbench", "t", "C", ["(C)", "Answer: C", "The answer is C"], 4) == ([1, 0, 1], [1, 1, 1])
+    assert scores("cvbench", "t", "A", ["Option A fits", "A is correct, not B", "I pick A as it is"], 4)[1] == [1, 1, 1]
     assert scores("cvbench", "t", "B", ["Based on it, C"], 4) == ([1], [0])
     assert scores("blink", "t", "B", [" ((b)", "The answer is B", "A box: B"], 2) == ([1, 0, 0], [1, 1, 1])
     assert scores("sparbench", "position_matching", "A", ["a", "(A)", "Answer: B", ""], 4) == (

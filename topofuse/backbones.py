@@ -36,6 +36,12 @@ class Layout:
     grid: Grid
     video: bool = False
     stride: int = 1  # frames that share a slot
+    own_grids: tuple[Grid, ...] = ()  # of images that keep their own sizes
+
+    @property
+    def grids(self) -> tuple[Grid, ...]:
+        """Of each slot."""
+        return self.own_grids or (self.grid,) * self.slots
 
     @property
     def slots(self) -> int:
@@ -200,13 +206,13 @@ class Qwen(Backbone):
 
     def expand(self, prompt: str, layout: Layout) -> str:
         token = self.processor.video_token if layout.video else self.processor.image_token
-        return prompt.replace(token, token * layout.cells * (layout.slots if layout.video else 1))
+        counts = [layout.slots * layout.cells] if layout.video else [gh * gw for gh, gw in layout.grids]
+        first, *rest = prompt.split(token)  # one of several turns has fewer placeholders, but then all grids are equal
+        return first + "".join(token * count + text for count, text in zip(counts, rest, strict=False))
 
     def _patch_grids(self, layout: Layout) -> Tensor:
-        h, w = (side * self.merge for side in layout.grid)
-        return (
-            torch.tensor([[layout.slots, h, w]]) if layout.video else torch.tensor([[1, h, w]]).repeat(layout.slots, 1)
-        )
+        grids = [(layout.slots, *layout.grid)] if layout.video else [(1, *grid) for grid in layout.grids]
+        return torch.tensor(grids, dtype=torch.long).view(-1, 3) * torch.tensor([1, self.merge, self.merge])
 
     def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
         frames = [*frames, *[frames[-1]] * (len(frames) % layout.stride)]

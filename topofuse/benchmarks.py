@@ -317,7 +317,7 @@ class Benchmark:
     max_new_tokens: int = 16
     frames: int | None = 32
     max_pixels: int | None = None
-    system: bool = True  # whether the backbone's system turn is sent
+    system: str | None = "You are a helpful assistant."  # for a public benchmark; None leaves it to the chat template
     one_line: bool = False  # whitespace in a reply is collapsed before it is scored
     version: int = 1  # raise it when a score can change: `compare` refuses to mix versions
 
@@ -338,7 +338,7 @@ BENCHMARKS = {
     "mindcube": Benchmark(
         read_mindcube, lambda item, reply: by_letter(item, replies.mindcube_letter(reply)), MINDCUBE_PROMPT,
         "mean over items, translation left out", lambda mean: {"overall": mean("counted")}, splits=("tiny", "full"),
-        hub_id="MLL-Lab/MindCube", tables=("data.zip",), max_new_tokens=4096, max_pixels=230_400, system=False,
+        hub_id="MLL-Lab/MindCube", tables=("data.zip",), max_new_tokens=4096, max_pixels=230_400, system=None,
         one_line=True,
     ),
     "blink": Benchmark(

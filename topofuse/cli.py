@@ -132,19 +132,13 @@ def add_model_flags(
 
 
 def add_pooling_flags(add: Callable[..., object], inherited: bool = False) -> None:
-    note = " (default: the probe's, else {})" if inherited else ""
+    default = "default: the probe's, else" if inherited else "default:"
     add(
         "--pool",
         choices=["mask", "names"],
-        default=None if inherited else "mask",
-        help="an object is its visual tokens, or its name in the prompt" + note.format("mask"),
+        help=f"an object is its visual tokens, or its name in the prompt ({default} mask)",
     )
-    add(
-        "--threshold",
-        type=number(float, 0, 1),
-        default=None if inherited else 0.3,
-        help="share of a token that an object must cover" + note.format(0.3),
-    )
+    add("--threshold", type=number(float, 0, 1), help=f"share of a token that an object must cover ({default} 0.3)")
 
 
 def add_lora_flags(add: Callable[..., object]) -> None:

@@ -189,7 +189,13 @@ def compare_page(out: Path, report: Json) -> None:
     )
     figure = curves({name: arm["curves"] for name, arm in arms.items()}, list(METRICS), out / "compare.png")
     print(plots.text_table(table))
-    finish(out, "Probes compared", findings, [], {"Paired differences": [note, table], "Every layer": [figure]})
+    finish(
+        out,
+        "Probes compared",
+        findings,
+        report["warnings"],
+        {"Paired differences": [note, table], "Every layer": [figure]},
+    )
 
 
 def steer_page(out: Path, report: Json) -> None:
@@ -227,7 +233,12 @@ def steer_page(out: Path, report: Json) -> None:
         ("off_axis_slope", "readout on the other floor axis"), ("sign_share", "share of readouts with the push's sign"),
         ("margin_slope", "logit margin"),
     )]  # fmt: skip
-    finish(out, "Steering", findings, [], {"Effects": [plots.save(figure, out / "steer.png"), table]})
+    findings.append(f"The largest push is typically {report['largest_push']:.0%} as long as the object's own vector.")
+    warnings = ["pushes this long leave the states that the model knows; lower --alphas"] * (
+        report["largest_push"] > 0.5
+    )
+    warnings += ["the probe reads no position, so its direction means nothing"] * ((report["probe_r2"] or 0) <= 0)
+    finish(out, "Steering", findings, warnings, {"Effects": [plots.save(figure, out / "steer.png"), table]})
 
 
 def counterfactual_page(out: Path, report: Json) -> None:
@@ -259,6 +270,11 @@ def counterfactual_page(out: Path, report: Json) -> None:
         for kind, values in rates.items()
         if kind != "all" and not 0.1 < values["first_option"]["value"] < 0.9
     ]
+    if report["tuned"] and report["training_scenes"]:
+        warnings.append(
+            f"{report['training_scenes']} of the scenes are in train.jsonl; if this model was tuned on them, render "
+            "others with another --seed"
+        )
     print(plots.text_table(table))
     finish(out, "Counterfactual scenes", findings, warnings, {"Rates, with 95% intervals over scenes": [table]})
 

@@ -3,7 +3,7 @@
 import argparse
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
@@ -56,9 +56,11 @@ def first(action: Callable[[], T]) -> T:
     return gather(action() if RANK == 0 else None)[0]  # type: ignore[return-value]
 
 
-def claim(manifest: str, args: argparse.Namespace, inputs: dict[str, str]) -> folders.Json:
+def claim(
+    manifest: str, args: argparse.Namespace, inputs: dict[str, str], unrecorded: Collection[str] = ()
+) -> folders.Json:
     """`folders.claim` for all ranks, which must see one and the same --out."""
-    record = first(lambda: folders.claim(manifest, args, inputs))
+    record = first(lambda: folders.claim(manifest, args, inputs, unrecorded))
     deadline = time.monotonic() + VISIBLE_WITHIN
     while not all(seen := gather((args.out / manifest).exists())):
         if first(lambda: time.monotonic() > deadline):

@@ -85,7 +85,8 @@ def lenient_letter(reply: str, options: Sequence[str]) -> str | None:
         return stated[-1]
     if lone := re.fullmatch(rf"\W*([{letters}])\W*", reply.upper()):
         return lone[1]
-    if standing := re.search(rf"\b(?![AI] [a-z])([{letters}])\b", reply):  # not the words "A" and "I"
+    article = r"(?:^|(?<=[.!?] ))A (?!(?:is|was|because|seems|looks|appears|since|as)\b)[a-z]"
+    if standing := re.search(rf"\b(?!{article}|I [a-z])([{letters}])\b", reply):  # not the words "A" and "I"
         return standing[1]
     quoted = [
         i for i, text in enumerate(options) if text and re.search(rf"(?<!\w){re.escape(text)}(?!\w)", reply, re.I)

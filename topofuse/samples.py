@@ -90,8 +90,9 @@ def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout) -> Sampl
             ids += piece
             answers += [learnt] * len(piece)
     visual = backbone.visual(torch.tensor(ids), layout)
-    if visual.sum() != layout.slots * layout.cells:  # masked_scatter_add relies on this
-        raise UserError(f"the chat template gave {visual.sum()} visual tokens, not {layout.slots * layout.cells}")
+    cells = sum(gh * gw for gh, gw in layout.grids)
+    if visual.sum() != cells:  # masked_scatter_add relies on this
+        raise UserError(f"the chat template gave {visual.sum()} visual tokens, not {cells}")
     return Sample(torch.tensor(ids), torch.tensor(answers), visual, layout=layout)
 
 
@@ -111,6 +112,15 @@ def about_clip(backbone: Backbone, frames: Sequence[Image], question: str, answe
     """All the frames, as a video or as images by --clips-as, then one question."""
     video = backbone.clips_as == "video" and bool(frames)
     return conversation(backbone, [(IMAGE * (1 if video else len(frames)) + question, answer)], frames, video)
+
+
+def about_images(backbone: Backbone, images: Sequence[Image]) -> Sample:
+    """Images that each keep their own size, which a fused model cannot take, ready for `ask_again`."""
+    frames = [backbone.view([image], False)[0] for image in images]
+    grids = tuple(backbone.layout(frame.size, 1, False).grid for frame in frames)
+    sample = tokenize(backbone, [(IMAGE * len(frames), None)], Layout(len(frames), grids[0], own_grids=grids))
+    sample.frames = frames
+    return sample
 
 
 def ask_again(backbone: Backbone, sample: Sample, question: str) -> Sample:

@@ -10,6 +10,8 @@ from functools import lru_cache
 from typing import SupportsFloat
 
 import numpy as np
+from scipy.stats import norm
+from scipy.stats import t as student
 
 RESAMPLES = 1000
 
@@ -41,10 +43,19 @@ def finite(value: SupportsFloat) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
+@lru_cache
+def _widening(scenes: int) -> float:
+    return student.ppf(0.975, scenes - 1) / norm.ppf(0.975) * math.sqrt(scenes / (scenes - 1))
+
+
 def interval(values: np.ndarray, scenes: int) -> dict[str, float | None]:
-    """The value and 95% percentile interval, from a statistic on each row of `resamples`. One scene gives none."""
-    drawn = values[1:][np.isfinite(values[1:])]
-    low, high = np.percentile(drawn, [2.5, 97.5]) if len(drawn) and scenes > 1 else (math.nan, math.nan)
+    """The value and its 95% interval, from a statistic on each row of `resamples`. One scene gives none.
+
+    With few scenes the percentiles lie too close together, so they are moved apart to the width of a t interval.
+    """
+    drawn, low, high = values[1:][np.isfinite(values[1:])], math.nan, math.nan
+    if len(drawn) and scenes > 1:
+        low, high = values[0] + (np.percentile(drawn, [2.5, 97.5]) - values[0]) * _widening(int(scenes))
     return {"value": finite(values[0]), "low": finite(low), "high": finite(high)}
 
 

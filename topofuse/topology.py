@@ -28,7 +28,7 @@ class Truth:
     color: Tensor  # (C, n), one number for each colour
     shape: Tensor
     coords: Tensor  # (C, n, 3), in the world; z is also the size
-    floor: Tensor  # (C, n, 2), right of the first camera and ahead of it
+    floor: Tensor  # (C, n, 2), right of the first camera and ahead of it, less the trajectory index's mean
     trajectory: Tensor  # (C,)
 
     @classmethod
@@ -41,9 +41,15 @@ class Truth:
             known = sorted({word for row in words for word in row})
             return padded([[known.index(word) for word in row] for row in words])
 
-        floor = [floor_axes(np.array(clip.coords), clip.first_camera()[1]).tolist() for clip in clips]
+        floor = [floor_axes(np.array(clip.coords), clip.first_camera()[1]) for clip in clips]
+        # Each index has its own radius. Left in, it would let vectors that only tell the index apart score as a map.
+        means = {
+            k: np.concatenate([xy for clip, xy in zip(clips, floor, strict=True) if clip.trajectory == k]).mean(0)
+            for k in {clip.trajectory for clip in clips}
+        }
+        centred = padded([(xy - means[clip.trajectory]).tolist() for clip, xy in zip(clips, floor, strict=True)])
         trajectory = torch.tensor([clip.trajectory for clip in clips], device=valid.device)
-        return cls(valid, numbered(0), numbered(2), padded([clip.coords for clip in clips]), padded(floor), trajectory)
+        return cls(valid, numbered(0), numbered(2), padded([clip.coords for clip in clips]), centred, trajectory)
 
 
 # --- The identity basis ---
@@ -173,10 +179,10 @@ def map_metrics(pooled: Tensor, coords: Tensor, valid: Tensor, basis: Tensor | N
         order.append((rank - (pairs.sum((1, 2))[:, None] + 1) / 2) * pairs.flatten(1))
     rsa = (order[0] * order[1]).sum(1) / (order[0].norm(dim=1) * order[1].norm(dim=1))
 
-    # exp(entropy) of the centred singular values: 1 for a line, 2 for an even sheet.
+    # exp(entropy) of the components' shares of variance: 1 for a line, 2 for an even sheet.
     centred = (z - z.sum(1, keepdim=True) / count.clamp(min=1)[:, None, None]) * valid[..., None]
     power, components = torch.linalg.eigh(centred @ centred.mT)
-    spectrum = power.clamp(min=0).sqrt()
+    spectrum = power.clamp(min=0)
     effective_rank = torch.special.entr(spectrum / spectrum.sum(1, keepdim=True)).sum(1).exp()
 
     # Theorem 1: do the two leading components span the Laplacian's second and third eigenvectors? Two, as scenes are

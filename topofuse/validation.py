@@ -77,7 +77,7 @@ def collapse(start: folders.Json, now: folders.Json) -> str | None:
     if change.get("ratio", 0) > -0.02:
         return None
     failing = {
-        "effective_rank": change.get("effective_rank", 0) < 0 and now["effective_rank"] < 1.8,  # a flat map has 2
+        "effective_rank": change.get("effective_rank", 0) < 0 and now["effective_rank"] < 1.5,  # a line has 1
         "rsa": change.get("rsa", 0) < -0.05,
         "position_r2": change.get("position_r2", 0) < -0.1,
     }

@@ -47,6 +47,8 @@ class VisionCache:
     @torch.no_grad()
     def __call__(self, frames: Sequence[Image], layout: Layout) -> Tensor:
         """Frames of one size -> (slots * cells, D). Where frames share slots, the entry is the whole clip."""
+        if layout.own_grids:
+            return torch.cat([self([frame], Layout(1, grid)) for frame, grid in zip(frames, layout.grids, strict=True)])
         units = [frames] if layout.stride > 1 else [[frame] for frame in frames]
         keys = [
             folders.digest(layout.grid, frames[0].size, *(frame.tobytes() for frame in unit), layout.video)
