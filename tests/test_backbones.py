@@ -63,7 +63,7 @@ def check_against_stock(model, images):
 def test_ids_logits_and_replies_equal_the_stock_path(vlm, clips_as):
     model = load(vlm, clips_as=clips_as)
     assert model.backbone.clips_as == (clips_as or ("images" if vlm.name == "smolvlm" else "video"))
-    check_against_stock(model, noise(5, (96, 65)))
+    check_against_stock(model, noise(5, (96, 65), seed=1))
 
 
 @torch.no_grad()

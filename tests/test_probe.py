@@ -160,7 +160,7 @@ def test_intervals_resample_scenes_not_items():
 
 @pytest.mark.parametrize("scenes", [2, 5, 20])
 def test_intervals_keep_their_level_with_few_scenes(scenes):
-    noise = np.random.default_rng(scenes).normal(size=(500, scenes))
+    noise = np.random.default_rng(scenes).normal(size=(2000, scenes))
     results = [stats.estimate(stats.tally(np.arange(scenes), values)) for values in noise]
     assert 0.01 < np.mean([result["low"] * result["high"] > 0 for result in results]) < 0.08
 

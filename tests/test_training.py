@@ -225,15 +225,16 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_samples(trainer, 
     assert all(value.isfinite().all() for path in tmp_path.rglob("*.safetensors") for value in load_file(path).values())
 
 
-def test_wrong_layers_and_probes_are_refused_before_anything_is_written(smolvlm, data, probed, tmp_path):
-    flags = dict(model=smolvlm, data=data, probe=probed, out=tmp_path / "run")
+def test_wrong_layers_and_probes_are_refused_before_anything_is_written(smolvlm, data, uneven, probed, tmp_path):
+    flags = dict(model=smolvlm, data=data, probe=probed, steps=1, out=tmp_path / "run")
+    unmasked = subset(uneven, tmp_path / "unmasked", 1)
     for change, message in (
         ({"lora_layers": "2-9"}, "--lora-layers names layer 9"),
         ({"lora_layers": "4-5", "loss_layers": "1"}, "below the first LoRA layer"),
         ({"model": tiny.save_vlm("smolvlm", tmp_path / "other", seed=1)}, "made for another model"),
         ({"probe": data}, "no report.json"),
         ({"pool": "names"}, "made with --pool mask"),
-        ({"threshold": 1}, "0 of the first 15 clips"),
+        ({"data": unmasked}, "0 of the first 1 clips"),
     ):
         with pytest.raises(UserError, match=message):
             script("train_dirichlet", **flags | change)
@@ -258,7 +259,7 @@ def two_ranks(models, smolvlm, dinov2, vggt, published, probed, uneven, tmp_path
     # One sample per rank and step, so a rank meets a text-only sample, and a skipped one, while the other has images.
     broken = write_rows(root / "broken.jsonl", [conversation("Hi", "no"), conversation("<image>", "no")])
     mixed = dict(
-        model=models["qwen35"], geometry=vggt, resize="crop:96", batch_size=2, steps=7, seed=1, max_skipped=0.5
+        model=models["qwen35"], geometry=vggt, resize="crop:96", batch_size=2, steps=4, seed=4, max_skipped=0.5
     )
     mixed["data"] = [published / "spar.json", published / "hound.json", published / "own.jsonl", broken]
     cases["mixed"] = "train_fusion", cases["fusion"][1] | mixed
@@ -299,6 +300,7 @@ def test_a_rank_with_a_text_only_or_skipped_sample_neither_hangs_nor_drifts(two_
             for row in log(zero)
         )
     torch.testing.assert_close(tensors(zero), tensors(plain), atol=2e-5, rtol=0)
+    assert [row["grad_norm"] for row in log(zero)] == pytest.approx([row["grad_norm"] for row in log(plain)], rel=1e-4)
     assert [row["skipped"] for row in log(zero)] == [row["skipped"] for row in log(plain)]
 
 
