@@ -85,6 +85,6 @@ def show(result: dict[str, float | None], digits: int = 3, sign: str = "") -> st
     if result["value"] is None:
         return "n/a"
     value, low, high = (
-        None if result[key] is None else f"{result[key]:{sign}.{digits}f}" for key in ("value", "low", "high")
+        None if result[key] is None else f"{result[key]:{sign}z.{digits}f}" for key in ("value", "low", "high")
     )
     return f"{value} [{low}, {high}]" if low else str(value)
