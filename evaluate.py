@@ -48,6 +48,7 @@ from topofuse.ledger import Ledger
 from topofuse.model import Vlm, settle_dtype
 from topofuse.samples import Sample
 from topofuse.sources import Source, open_source
+from topofuse.store import Store
 
 # --- Settings ---
 
@@ -201,10 +202,8 @@ def answer(
     device: torch.device,
 ) -> dict[str, str]:  # fmt: skip
     """Answer and log these units. Returns the items that could not be read, which are never scored."""
-    model = Vlm(source, device, args.dtype, None if args.no_prefix_reuse else args.cache_dir)
+    model = Vlm(source, device, args.dtype, Store.of(args, plain=args.no_prefix_reuse))
     model.zero_geometry = args.geometry_control == "zero"
-    if args.no_prefix_reuse:
-        model.vision.memory_bytes = 0
     benchmark = BENCHMARKS[args.benchmark]
     skipped: dict[str, str] = {}
     with tqdm(None, "answering", sum(map(len, units)), unit="question", disable=ranks.RANK > 0) as progress:
@@ -281,7 +280,7 @@ def ask(args: argparse.Namespace, device: torch.device) -> None:
     source = open_source(args.model, args.resize, args.clips_as)
     seen = about(source.backbone, bool(source.fusion), benchmarks.user_media(args.media), args.frames or 32)
     prompts = [samples.ask_again(source.backbone, seen, question) for question in args.questions]
-    texts = decoding.generate_shared(Vlm(source, device, args.dtype, args.cache_dir), prompts, args.max_new_tokens)
+    texts = decoding.generate_shared(Vlm(source, device, args.dtype, Store.of(args)), prompts, args.max_new_tokens)
     ranks.say("\n\n".join(f"Q: {question}\nA: {text}" for question, text in zip(args.questions, texts, strict=True)))
 
 

@@ -40,6 +40,7 @@ from topofuse.hub import Weights
 from topofuse.ledger import Ledger
 from topofuse.model import Vlm, settle_dtype
 from topofuse.sources import open_source
+from topofuse.store import Store
 from topofuse.synspat import Clip, Question
 from topofuse.topology import Truth, identity_basis, map_metrics, probe_metrics, remove_basis, ridge
 from topofuse.vggt import VGGT
@@ -144,7 +145,7 @@ def extract(
 
     todo = [clip for clip in clips[ranks.RANK :: ranks.WORLD] if not activations.path(args.out, clip).exists()]
     if todo and not args.activations:
-        model = Vlm(source, device, args.dtype, args.cache_dir)
+        model = Vlm(source, device, args.dtype, Store.of(args))
         for clip in tqdm(todo, "pooling", unit="clip", disable=ranks.RANK > 0):
             # No question: it would come after the tokens that are pooled, and attention is causal.
             sample = pooling.scene_sample(backbone, clip, args.frames, args.pool, args.threshold)
@@ -389,7 +390,7 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
         raise UserError(f"no held-out scene has two valid objects in {args.probe}; lower its --threshold")
     ledger, alphas = Ledger(args.out / "trials.jsonl", list(trials)), torch.tensor(args.alphas)
     todo = [name for name in list(trials)[ranks.RANK :: ranks.WORLD] if name not in ledger.done]
-    model = Vlm(source, device, args.dtype, args.cache_dir)
+    model = Vlm(source, device, args.dtype, Store.of(args))
     for name in tqdm(todo, "steering", unit="object", disable=ranks.RANK > 0):
         c, index, other = trials[name]
         noise = torch.from_numpy(np.random.default_rng([args.seed, c, index]).standard_normal(len(inverse[0])))
@@ -461,7 +462,7 @@ def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
     manifest = ranks.claim("counterfactual.json", args, inputs)
     ledger = Ledger(args.out / "replies.jsonl", list(asked))
     clips = list(synspat.by_clip(asked.values()).items())[ranks.RANK :: ranks.WORLD]
-    model = Vlm(source, device, args.dtype, args.cache_dir)
+    model = Vlm(source, device, args.dtype, Store.of(args))
     for clip, questions in tqdm(clips, "answering", unit="clip", disable=ranks.RANK > 0):
         if any(question.id not in ledger.done for question in questions):
             seen = samples.about_clip(model.backbone, clip.frames(args.frames), "")

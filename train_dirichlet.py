@@ -29,7 +29,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from topofuse import activations, cli, folders, loader, pooling, ranks, synspat, validation
+from topofuse import activations, cli, folders, frozen, loader, pooling, ranks, synspat, validation
 from topofuse.backbones import Backbone
 from topofuse.errors import UserError
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
@@ -154,7 +154,7 @@ def check_pooling(backbone: Backbone, args: argparse.Namespace, rows: list[synsp
 
 
 def train(args: argparse.Namespace, source: Source, device: torch.device) -> None:
-    micro_batches = loader.micro_batch_count(args)
+    loader.check_flags(args, source.backbone)
     rows, held_out = synspat.read(args.data, "train"), synspat.read(args.data, "val") if args.eval_every else []
     check_pooling(source.backbone, args, rows)
     probe = folders.digest(args.probe / "basis.safetensors") if args.probe else "none"
@@ -165,21 +165,22 @@ def train(args: argparse.Namespace, source: Source, device: torch.device) -> Non
     bases = {layer: stored[layer].to(device) if stored else None for layer in args.loss_layers}  # each (D, k)
 
     # Only the new adapters train. The mergers of a fused model keep running, frozen.
-    model = Vlm(source, device, args.dtype, args.cache_dir)
+    model = Vlm(source, device, args.dtype, run.store)
     torch.manual_seed(args.seed)
     model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
-    optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay, micro_batches)
+    optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
+    collate = frozen.collator(model, args)  # a batch, with what frozen weights compute for it taken from the cache
 
     done = run.resume(optimizer)
     if args.eval_every and not done:
         run.log_validation(0, validation.measure(model, rows, held_out, bases, args))
     for step in loader.steps(rows, partial(load_sample, model.backbone, args), args, done):
         # Each term is a mean over the whole global batch: of answer tokens, and of scenes with three valid objects.
-        scenes = sum(ranks.gather(sum(pooling.counts(s) for _, samples in step.micro_batches for s in samples)))
+        scenes = sum(ranks.gather(sum(pooling.counts(s) for micro in step.micro_batches for s in micro.samples)))
         terms = []
-        for seed, samples in step.micro_batches:
-            torch.manual_seed(seed)
-            batch = model.collate(samples)
+        for micro in step.micro_batches:
+            torch.manual_seed(micro.seed)
+            batch = collate(micro.samples)
             logits, states = model(batch, args.loss_layers)  # (M, V), and (B, T, D) for each loss layer
             cross_entropy = F.cross_entropy(logits, batch.targets, reduction="sum") / max(step.answer_tokens, 1)
 
@@ -188,10 +189,10 @@ def train(args: argparse.Namespace, source: Source, device: torch.device) -> Non
                 pooled_dirichlet_ratio(states[layer], scene.weights, scene.coords, scene.valid, basis=bases[layer])
                 for layer in args.loss_layers
             ]  # each (B,)
-            ratio = torch.stack(ratios).mean(0).sum() / max(scenes, 1)
+            ratio = (torch.stack(ratios).mean(0) * batch.questions).sum() / max(scenes, 1)  # a pack counts for all
 
             loss = cross_entropy + args.lambda_dir * ratio
-            optimizer.backward(loss)
+            optimizer.backward(loss, micro.last)
             terms.append({"loss": loss.detach(), "cross_entropy": cross_entropy.detach(), "ratio": ratio.detach()})
 
         lr = learning_rate(step.number, args)

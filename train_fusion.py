@@ -16,13 +16,12 @@ Axes: M answer tokens, V the vocabulary.
 
 import argparse
 import math
-from functools import partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
-from topofuse import cli, dry_run, loader, mix, ranks
+from topofuse import cli, dry_run, frozen, loader, mix, ranks
 from topofuse.errors import UserError
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import GeometryEncoder, three_depths
@@ -114,13 +113,13 @@ def plan_fusion(args: argparse.Namespace, source: Source) -> tuple[GeometryEncod
 
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
-    micro_batches = loader.micro_batch_count(args)
     rows = mix.read(args.data, args.seed)
     args.steps = args.steps or math.ceil(len(rows) / args.batch_size)
     source = open_source(args.model, args.resize, "images", defaults=("paper", "images"), backbone_only=args.dry_run)
     if args.dry_run:
         ranks.first(lambda: dry_run.check(source.backbone, rows, args))
         return
+    loader.check_flags(args, source.backbone)
     mix.check_sources(rows, args)
     args.lora_layers = args.lora_layers or list(range(source.backbone.depth))
     source.backbone.check_layers("--lora-layers", args.lora_layers)
@@ -131,7 +130,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
         return
 
     # The decoder (or its adapters) and the mergers train. The tower, its projector and the geometry encoder do not.
-    model = Vlm(source, device, args.dtype, args.cache_dir)
+    model = Vlm(source, device, args.dtype, run.store)
     torch.manual_seed(args.seed)
     if args.lora:
         model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
@@ -139,17 +138,18 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
         model.unfreeze_decoder()
     if plan:
         (model.fusion or model.add_fusion(*plan)).requires_grad_(True)
-    optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay, micro_batches)
+    optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
+    collate = frozen.collator(model, args)  # a batch, with what frozen weights compute for it taken from the cache
 
-    for step in loader.steps(rows, partial(mix.load_sample, model.backbone, args), args, run.resume(optimizer)):
+    for step in loader.steps(rows, mix.SampleLoader(model.backbone, args), args, run.resume(optimizer)):
         # The loss is a mean over the answer tokens of the whole global batch.
         terms = []
-        for seed, samples in step.micro_batches:
-            torch.manual_seed(seed)
-            batch = model.collate(samples)  # runs the vision tower and the geometry encoder
+        for micro in step.micro_batches:
+            torch.manual_seed(micro.seed)
+            batch = collate(micro.samples)
             logits, _ = model(batch)  # (M, V); the mergers add their output on the way through the decoder
             loss = F.cross_entropy(logits, batch.targets, reduction="sum") / max(step.answer_tokens, 1)
-            optimizer.backward(loss)
+            optimizer.backward(loss, micro.last)
             terms.append({"loss": loss.detach()})
 
         lr = learning_rate(step.number, args)

@@ -21,6 +21,7 @@ from topofuse.hub import Weights
 from topofuse.model import Vlm
 from topofuse.samples import about_clip
 from topofuse.sources import open_source
+from topofuse.store import Store
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -63,7 +64,7 @@ def in_new_process(commands, ranks=None, check=True):
 
 
 def load(folder, resize=None, dtype="float32", cache_dir=None, clips_as=None):
-    return Vlm(open_source(str(folder), resize, clips_as), CPU, dtype, cache_dir)
+    return Vlm(open_source(str(folder), resize, clips_as), CPU, dtype, Store(cache_dir))
 
 
 def fuse(model, geometry, pairs=((1, 0), (2, 1), (3, 2)), trained=True):
@@ -95,6 +96,23 @@ def reply(model, sample=None, tokens=5):
 
 def rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+PACE = ("tokens_per_second", "memory_gib", "seconds_left")
+
+
+def log(run):
+    return [{key: value for key, value in row.items() if key not in PACE} for row in rows(run / "metrics.jsonl")]
+
+
+def first_gradient(run):
+    """After one step Adam's first moment is a tenth of the clipped gradient; the logged norm undoes the clipping."""
+    states = [torch.load(path)["adam"] for path in sorted(run.glob("checkpoints/*/optimizer/*.pt"))]
+    groups = range(len(states[0]["param_groups"]))
+    moments = [
+        s["state"][i]["exp_avg"].flatten() for g in groups for s in states for i in s["param_groups"][g]["params"]
+    ]
+    return 10 * torch.cat(moments) * max(1, log(run)[0]["grad_norm"])
 
 
 def write_rows(path, records):

@@ -21,7 +21,7 @@ def read(*sources, seed=0):
 
 
 def one(root, record):
-    return mix.Example(mix.Row("file:1", "file", root, json.dumps(record)), ARGS)
+    return mix.Example(mix.make_row("file", 1, root, record), ARGS)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_the_chat_layout_and_what_is_supervised(models, published, family, openi
     backbone = open_source(str(models[family]), defaults=("paper", "images")).backbone
     record = conversation("<image>\nHow far?", 1.8, "Sure?", "Yes.\\n", images=["spar/0.jpg"])
     record["conversations"].insert(0, {"from": "gpt", "value": "dropped"})
-    sample = mix.load_sample(backbone, ARGS, mix.Row("a", "a", published, json.dumps(record)))
+    sample = mix.SampleLoader(backbone, ARGS)(mix.make_row("a", 1, published, record))
     assert backbone.tokenizer.decode(sample.ids) == (
         "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
         f"<|im_start|>user\n<|vision_start|>{'<|image_pad|>' * tokens}<|vision_end|>How far?<|im_end|>\n"
@@ -64,7 +64,7 @@ def test_the_chat_layout_and_what_is_supervised(models, published, family, openi
 
 def test_marks_are_painted_before_the_resize(models, published):
     backbone = open_source(str(models["qwen35"]), defaults=("paper", "images")).backbone
-    frames = mix.load_sample(backbone, ARGS, read(published / "spar.json")[0]).frames
+    frames = mix.SampleLoader(backbone, ARGS)(read(published / "spar.json")[0]).frames
     red = [x for x in range(512) if frames[1].getpixel((x, 98))[1] < 60]
     assert (red[0] + red[-1]) / 2 == pytest.approx(259, abs=1) and len(red) == pytest.approx(41 * 518 / 1296, abs=2)
     assert frames[0].getpixel((259, 98))[1] > 100

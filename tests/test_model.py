@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 import tiny
 from helpers import example, fuse, load, logits, noise, python
 from topofuse import decoding
-from topofuse.backbones import Layout
 from topofuse.errors import UserError
 from topofuse.geometry import three_depths
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
+from topofuse.samples import about_clip
 
 assert_close = torch.testing.assert_close
 
@@ -275,9 +275,11 @@ def test_a_frame_goes_through_the_tower_once_unless_something_changed(smolvlm, t
 
     def misses(folder, frames, **options):
         encoded.clear()
-        features = load(folder, cache_dir=tmp_path / "cache", **options).vision(frames, Layout(len(frames), (8, 8)))
+        model = load(folder, cache_dir=tmp_path / "cache", **options)
+        sample = about_clip(model.backbone, frames, "")
+        features = model.features.vision(sample)
         count = len(encoded)
-        assert_close(features, load(folder, **options).vision(frames, Layout(len(frames), (8, 8))))
+        assert_close(features, load(folder, **options).features.vision(sample))
         return count
 
     tuned = load(smolvlm)

@@ -19,8 +19,10 @@ from helpers import (
     arguments,
     conversation,
     example,
+    first_gradient,
     in_new_process,
     load,
+    log,
     logits,
     python,
     rows,
@@ -33,11 +35,6 @@ from topofuse import optimizer, runs
 from topofuse.errors import UserError
 
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
-PACE = ("tokens_per_second", "memory_gib", "seconds_left")
-
-
-def log(run):
-    return [{key: value for key, value in row.items() if key not in PACE} for row in rows(run / "metrics.jsonl")]
 
 
 def test_the_defaults_are_the_papers():
@@ -140,16 +137,6 @@ def uneven(data, tmp_path_factory):
     return out
 
 
-def first_gradient(run):
-    """After one step Adam's first moment is a tenth of the clipped gradient; the logged norm undoes the clipping."""
-    states = [torch.load(path)["adam"] for path in sorted(run.glob("checkpoints/*/optimizer/*.pt"))]
-    groups = range(len(states[0]["param_groups"]))
-    moments = [
-        s["state"][i]["exp_avg"].flatten() for g in groups for s in states for i in s["param_groups"][g]["params"]
-    ]
-    return 10 * torch.cat(moments) * max(1, log(run)[0]["grad_norm"])
-
-
 def test_one_batch_and_micro_batches_give_the_same_gradient(trainer, uneven, tmp_path):
     name, flags = trainer
     flags |= dict(data=uneven, steps=1, save_every=1, batch_size=8, lora_dropout=0)
@@ -191,9 +178,9 @@ def test_a_run_stopped_in_its_second_epoch_ends_where_an_unbroken_one_does(train
 
 def test_bf16_updates_smaller_than_its_precision_add_up():
     weight = torch.nn.Parameter(torch.ones(2, 2, dtype=torch.bfloat16))
-    adam = optimizer.Optimizer([weight], 0.0, 1)
+    adam = optimizer.Optimizer([weight], 0.0)
     for _ in range(250):
-        adam.backward(weight.sum())
+        adam.backward(weight.sum(), True)
         adam.step(1e-3)
     assert weight.tolist() == [[0.75, 0.75]] * 2
 
@@ -245,7 +232,7 @@ def test_wrong_layers_and_probes_are_refused_before_anything_is_written(smolvlm,
 
 
 @pytest.fixture(scope="module")
-def two_ranks(models, smolvlm, dinov2, vggt, published, probed, uneven, tmp_path_factory):
+def two_ranks(models, smolvlm, dinov2, vggt, published, probed, data, uneven, tmp_path_factory):
     """Each case run twice: by one plain process, and by two ranks that accumulate over two micro-batches or more."""
     root = tmp_path_factory.mktemp("zero2")
     shared = dict(model=smolvlm, data=uneven, steps=4, batch_size=4, lr=1e-3, warmup=1, workers=0, save_every=2)
@@ -263,6 +250,14 @@ def two_ranks(models, smolvlm, dinov2, vggt, published, probed, uneven, tmp_path
     )
     mixed["data"] = [published / "spar.json", published / "hound.json", published / "own.jsonl", broken]
     cases["mixed"] = "train_fusion", cases["fusion"][1] | mixed
+    # A step has two packs, or one and nothing for the other rank.
+    cases["packed"] = (
+        "train_dirichlet",
+        cases["dirichlet"][1]
+        | dict(
+            data=subset(data, root / "few", 7), pack=True, lora_layers="2-4", cache_dir=root / "cache", eval_every=0
+        ),
+    )
     cases["probe"] = "probe layers", dict(model=smolvlm, data=uneven, threshold=0.1, show=[])
     cases["evaluate"] = (
         "evaluate run",
@@ -302,6 +297,12 @@ def test_a_rank_with_a_text_only_or_skipped_sample_neither_hangs_nor_drifts(two_
     torch.testing.assert_close(tensors(zero), tensors(plain), atol=2e-5, rtol=0)
     assert [row["grad_norm"] for row in log(zero)] == pytest.approx([row["grad_norm"] for row in log(plain)], rel=1e-4)
     assert [row["skipped"] for row in log(zero)] == [row["skipped"] for row in log(plain)]
+
+
+@needs_deepspeed
+def test_packs_give_the_same_steps_on_two_ranks(two_ranks):
+    plain, zero = (log(two_ranks[0] / how / "packed") for how in ("plain", "zero"))
+    assert [row["grad_norm"] for row in zero] == pytest.approx([row["grad_norm"] for row in plain], rel=1e-4)
 
 
 @needs_deepspeed

@@ -128,7 +128,8 @@ def add_model_flags(
             choices=["video", "images"],
             help="how frames enter (default: the checkpoint's; else video, where the model has it and is not fused)",
         )
-        add("--cache-dir", type=Path, help="folder that keeps vision features for later runs (default: memory only)")
+        add("--cache-dir", type=Path, help="folder that keeps what frozen weights computed (default: memory only)")
+        add("--cache-size", type=number(float, 0, 10**6), default=100, help="most GiB in --cache-dir")
 
 
 def add_pooling_flags(add: Callable[..., object], inherited: bool = False) -> None:
@@ -161,7 +162,9 @@ def add_training_flags(parser: argparse.ArgumentParser, **recipe: object) -> Non
 
     add = parser.add_argument_group("running").add_argument
     add("--seed", type=number(int, 0), default=0, help="sets the initial weights, the data order and dropout")
-    add("--micro-batch", type=number(int, 1), default=1, help="samples per forward pass on each rank")
+    add("--pack", action="store_true", help="draw a clip's questions together, and run its frames once for them all")
+    add("--no-frozen-cache", action="store_true", help="the plain path: every step computes everything from the pixels")
+    add("--micro-batch", type=number(int, 1), default=1, help="samples, or packs, per forward pass on each rank")
     add(
         "--activation-checkpointing",
         action=argparse.BooleanOptionalAction,

@@ -3,20 +3,14 @@
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from topofuse.model import Vlm
 from topofuse.samples import Sample, answer_frame
-
-
-def _new_cache(model: Vlm) -> Any:
-    return transformers.DynamicCache(config=model.decoder.config)
 
 
 def _continue(model: Vlm, hidden: Tensor, cache: Any, mask: Tensor, last: Tensor, max_new_tokens: int) -> list[str]:
@@ -43,7 +37,7 @@ def _continue(model: Vlm, hidden: Tensor, cache: Any, mask: Tensor, last: Tensor
 @torch.no_grad()
 def generate(model: Vlm, samples: Sequence[Sample], max_new_tokens: int) -> list[str]:
     """One batch of unrelated samples, each computed from its pixels."""
-    batch, cache = model.collate(samples, pad_left=True), _new_cache(model)
+    batch, cache = model.collate(samples, pad_left=True), model.new_cache()
     assert batch.mask is not None
     hidden, _ = model.states(batch, cache=cache)
     return _continue(model, hidden, cache, batch.mask, batch.positions[..., -1:], max_new_tokens)
@@ -59,13 +53,12 @@ def generate_shared(model: Vlm, samples: Sequence[Sample], max_new_tokens: int, 
             for i in range(0, len(samples), batch_size)
             for r in generate(model, samples[i : i + batch_size], max_new_tokens)
         ]
-    cut = int(first.visual.nonzero().max()) + 1  # on token ids: text cut in two can tokenise differently
+    cut = first.cut
     if not all(torch.equal(sample.ids[:cut], first.ids[:cut]) for sample in samples):
         raise ValueError("these samples do not share their tokens up to the last visual one")
-    whole, prefix = model.collate([first]), _new_cache(model)
+    whole, prefix = model.collate([first]), model.new_cache()
     start = whole.positions[..., cut : cut + 1]  # M-RoPE's counter does not equal the number of tokens
-    head = replace(whole, ids=whole.ids[:, :cut], positions=whole.positions[..., :cut], visual=whole.visual[:, :cut])
-    model.states(head, cache=prefix)
+    model.states(whole.head(cut), cache=prefix)
 
     # Padding goes between the prefix and a question. It would still pass through a recurrent layer, so a backbone
     # that has those batches only questions of one length.

@@ -24,7 +24,7 @@ DRY_RUN = "dry-run"  # the subfolder that a dry run writes
 LIBRARIES = ("torch", "transformers", "peft", "triton", "deepspeed", "numpy", "pillow", "scikit-learn")
 # These change how a result is reached, not what it is, so a run may resume with other values.
 FREE_FLAGS = {"out", "workers", "cache_dir", "device", "save_every", "keep", "micro_batch", "activation_checkpointing",
-              "max_skipped", "merge", "show"}  # fmt: skip
+              "cache_size", "no_frozen_cache", "max_skipped", "merge", "show"}  # fmt: skip
 
 Json = dict[str, Any]
 

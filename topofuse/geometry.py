@@ -1,6 +1,7 @@
 """Frozen geometry encoders: frames in, the patch tokens of chosen layers out."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import normalize, pil_to_tensor
 from transformers import AutoModel
 
-from topofuse import vggt
+from topofuse import folders, vggt
 from topofuse.errors import UserError
 from topofuse.hub import Weights
 from topofuse.vggt import PATCH
@@ -39,6 +40,11 @@ class GeometryEncoder:
             self.depth, self.width, self.skip = sizes.depth, 2 * sizes.width, vggt.SPECIAL
         else:
             raise UserError(f"--geometry {weights} is neither VGGT nor a DINOv2 model with {PATCH}-pixel patches")
+
+    @cached_property
+    def name(self) -> str:
+        """For its content."""
+        return folders.digest(self.weights.digest, self.weights.config())
 
     def load(self, device: torch.device, dtype: torch.dtype, last_layer: int) -> None:
         self.device, self.dtype = device, dtype

@@ -1,32 +1,49 @@
 """Which samples each step and rank gets, loaded ahead of time. The order follows from the seed and the step alone."""
 
 import argparse
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from topofuse import ranks, samples
+from topofuse import cli, ranks, samples
+from topofuse.backbones import Backbone
 from topofuse.errors import UserError
 from topofuse.samples import Sample
 
 
-class Identified(Protocol):
+class Loadable(Protocol):
     @property
     def id(self) -> str: ...
 
+    @property
+    def clip(self) -> Hashable:
+        """Equal for rows that show the same pixels."""
+
+    @property
+    def length(self) -> int:
+        """A guess at its tokens, made without opening any media."""
+
 
 Loaded = TypeVar("Loaded")
-Row = TypeVar("Row", bound=Identified)
+Row = TypeVar("Row", bound=Loadable)
+
+
+@dataclass
+class MicroBatch:
+    samples: list[Sample]
+    seed: int  # for its dropout
+    last: bool  # of its step
 
 
 @dataclass
 class Step:
     number: int  # from 1
-    micro_batches: list[tuple[int, list[Sample]]]  # this rank's, each with the seed for its dropout
+    micro_batches: list[MicroBatch]  # this rank's
+    share: float  # of all the clips that the run meets, how much these hold
     # The rest describes the global batch, and is the same on every rank.
     ids: list[str]
     skipped: dict[str, str]  # id -> why
@@ -39,62 +56,96 @@ def ahead(load: Callable[[Any], Loaded], things: Sequence[Any], workers: int) ->
     return iter(DataLoader(cast(Dataset, things), batch_size=None, collate_fn=load, num_workers=workers))
 
 
-def micro_batch_count(args: argparse.Namespace) -> int:
-    """Forward passes per rank and step. Refuses a global batch that the ranks cannot share equally."""
+def check_flags(args: argparse.Namespace, backbone: Backbone) -> None:
     if args.batch_size % ranks.WORLD:
         below = args.batch_size // ranks.WORLD * ranks.WORLD
         nearest = " or ".join(str(size) for size in (below, below + ranks.WORLD) if size)
         raise UserError(
             f"--batch-size {args.batch_size} is global, and {ranks.WORLD} ranks do not divide it; use {nearest}"
         )
-    return -(-args.batch_size // ranks.WORLD // args.micro_batch)
+    if args.pack and backbone.recurrent:
+        raise UserError(f"--pack: no mask keeps questions apart in the linear attention of {args.model}; leave it out")
 
 
-@lru_cache(maxsize=2)
-def _epoch(seed: int, epoch: int, size: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(size)
+def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
+    """The positions of equal keys, in order of first appearance."""
+    groups = defaultdict(list)
+    for position, key in enumerate(keys):
+        groups[key].append(position)
+    return list(groups.values())
 
 
-@dataclass
-class _Draws(Dataset, Generic[Row]):
-    """The endless stream of shuffled epochs. An item is (row id, its sample or why it has none)."""
+class Plan(Generic[Row]):
+    """Steps take their rows from an endless stream of shuffled epochs. Under --pack a clip's rows stay together."""
 
-    rows: Sequence[Row]
-    load: Callable[[Row], Sample]
-    seed: int
-    max_tokens: int
+    def __init__(self, rows: Sequence[Row], load: Callable[[Row], Sample], args: argparse.Namespace) -> None:
+        self.rows, self.load, self.args = rows, load, args
+        self.packs = _grouped(row.clip for row in rows) if args.pack else None
+        self.epochs: dict[int, np.ndarray] = {}
 
-    def __getitem__(self, draw: int) -> tuple[str, Sample | str]:
+    def row(self, draw: int) -> Row:
         epoch, offset = divmod(draw, len(self.rows))
-        row = self.rows[_epoch(self.seed, epoch, len(self.rows))[offset]]
-        try:
-            sample = self.load(row)
-        except (UserError, OSError) as error:
-            return row.id, str(error)
-        if len(sample.ids) > self.max_tokens:  # cutting would lose the answer, or break the images
-            return row.id, f"{len(sample.ids)} tokens, over --max-tokens {self.max_tokens}"
-        return row.id, sample
+        if epoch not in self.epochs:
+            order = np.random.default_rng([self.args.seed, epoch]).permutation(len(self.packs or self.rows))
+            self.epochs = {epoch: np.concatenate([self.packs[i] for i in order]) if self.packs else order}
+        return self.rows[self.epochs[epoch][offset]]
+
+    def drawn(self, step: int) -> list[Row]:
+        return [self.row(draw) for draw in range((step - 1) * self.args.batch_size, step * self.args.batch_size)]
+
+    def deal(self, rows: Sequence[Row], rank: int, world: int) -> list[list[list[int]]]:
+        """A rank's micro-batches, each a list of sequences, each a list of places in `rows`.
+
+        Longest first. So a micro-batch needs little padding, and ranks, which wait for each other after every backward
+        pass, have about as much to do in each.
+        """
+        sequences = _grouped(row.clip if self.args.pack else place for place, row in enumerate(rows))
+        sequences.sort(key=lambda places: (-rows[places[0]].length, -len(places)))
+        passes = -(-len(sequences) // (world * self.args.micro_batch))
+        chunks = np.array_split(np.arange(len(sequences)), passes * world)
+        turns = [turn * world + (world - 1 - rank if turn % 2 else rank) for turn in range(passes)]
+        return [[sequences[i] for i in chunks[turn]] for turn in turns]
+
+    def _sample(self, row: Row) -> Sample:
+        sample = self.load(row)
+        if len(sample.ids) > self.args.max_tokens:  # cutting would lose the answer, or break the images
+            raise UserError(f"{len(sample.ids)} tokens, over --max-tokens {self.args.max_tokens}")
+        return sample
+
+    def __call__(self, step: int) -> tuple[list[MicroBatch], dict[str, str]]:
+        """This rank's part of a step, and the rows that it had to skip. Runs in a loader worker."""
+        rows, micro_batches, skipped = self.drawn(step), [], {}
+        dealt = self.deal(rows, ranks.RANK, ranks.WORLD)
+        for sequences in dealt:
+            kept: list[Sample] = []
+            for places in sequences:
+                loaded = []
+                for row in (rows[place] for place in places):
+                    try:
+                        loaded.append(self._sample(row))
+                    except (UserError, OSError) as error:
+                        skipped[row.id] = str(error)
+                kept += samples.pack(loaded, self.args.max_tokens)
+            for sample in kept:
+                _ = sample.pixels  # hashed here, off the training loop
+            first = (step - 1) * len(rows) + (sequences[0][0] if sequences else 0)
+            seed = int(np.random.SeedSequence([self.args.seed, first]).generate_state(1)[0])
+            micro_batches.append(MicroBatch(kept or [samples.blank()], seed, len(micro_batches) + 1 == len(dealt)))
+        return micro_batches, skipped
 
 
 def steps(rows: Sequence[Row], load: Callable[[Row], Sample], args: argparse.Namespace, done: int) -> Iterator[Step]:
     """Steps done + 1 to args.steps. A row that `load` refuses with a UserError is skipped and reported."""
-    share = args.batch_size // ranks.WORLD
-    firsts = [step * args.batch_size + ranks.RANK * share for step in range(done, args.steps)]
-    loader = DataLoader(
-        _Draws(rows, load, args.seed, args.max_tokens), batch_sampler=[[*range(i, i + share)] for i in firsts],
-        collate_fn=list, num_workers=args.workers,
-    )  # fmt: skip
-    for number, (first, drawn) in enumerate(zip(firsts, loader, strict=True), done + 1):
-        micro_batches = []
-        for start in range(0, share, args.micro_batch):
-            kept = [item for _, item in drawn[start : start + args.micro_batch] if isinstance(item, Sample)]
-            seed = int(np.random.SeedSequence([args.seed, first + start]).generate_state(1)[0])
-            micro_batches.append((seed, kept or [samples.blank()]))
-        counts = [
-            (name, item if isinstance(item, str) else (len(item.ids), int(item.answer.sum()))) for name, item in drawn
-        ]
-        everyone = [entry for part in ranks.gather(counts) for entry in part]
-        sizes = [item for _, item in everyone if not isinstance(item, str)]
-        skipped = {name: item for name, item in everyone if isinstance(item, str)}
-        tokens, answer_tokens = sum(size for size, _ in sizes), sum(size for _, size in sizes)
-        yield Step(number, micro_batches, [name for name, _ in everyone], skipped, tokens, answer_tokens)
+    plan, numbers = Plan(rows, load, args), range(done + 1, args.steps + 1)
+    clips = len({plan.row(draw).clip for draw in range(min(len(rows), args.steps * args.batch_size))})
+    sizes = {len(pack) for pack in plan.packs or []}
+    if len(sizes) == 1 and args.batch_size % (whole := sizes.pop() * ranks.WORLD) and ranks.RANK == 0:
+        cli.warn(f"--pack saves most with a --batch-size that is a multiple of {whole}: whole clips on every rank")
+    for number, (micro_batches, skipped) in zip(numbers, ahead(plan, numbers, args.workers), strict=True):
+        mine = [sample for micro in micro_batches for sample in micro.samples if sample.answer.any()]
+        counts = skipped, sum(len(sample.ids) for sample in mine), sum(int(sample.answer.sum()) for sample in mine)
+        reasons, tokens, answer_tokens = zip(*ranks.gather(counts), strict=True)
+        ids = [row.id for row in plan.drawn(number)]
+        skipped = {name: part[name] for name in ids for part in reasons if name in part}
+        share = len({tuple(sample.pixels) for sample in mine}) / clips
+        yield Step(number, micro_batches, share, ids, skipped, sum(tokens), sum(answer_tokens))

@@ -1,6 +1,6 @@
 """A training mix: annotation files in the conversation format and folders of rendered scenes, each with a share.
 
-Reading a mix parses no row. A row is checked when it is used, and then a bad one is skipped by its id.
+Reading a mix opens no media. A row is checked when it is used, and then a bad one is skipped by its id.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -22,6 +23,7 @@ from topofuse.errors import UserError
 from topofuse.samples import IMAGE, Sample, Turn
 
 VIDEO = "<video>"
+USUAL_FRAMES, USUAL_FRAME_TOKENS = 8, 200  # only to sort the rows of a step by length
 SPEAKERS = {"human": "human", "user": "human", "gpt": "gpt", "assistant": "gpt", "system": "system"}
 
 
@@ -50,6 +52,16 @@ class Row:
     source: str
     root: Path
     content: str | synspat.Question  # JSON stays text until it is used: every loader worker holds all rows
+    clip: Hashable  # equal for rows that show the same pixels
+    length: int  # a guess at its tokens
+
+
+def make_row(name: str, number: int, root: Path, record: folders.Json) -> Row:
+    images, video = record.get("images") or record.get("image"), record.get("video")
+    frames = USUAL_FRAMES if video else len(images) if isinstance(images, list) else int(bool(images))
+    clip = folders.digest(name, images, video, record.get("spar_info")) if frames else f"{name}:{number}"
+    length = frames * USUAL_FRAME_TOKENS + len(str(record.get("conversations"))) // 4
+    return Row(f"{name}:{number}", name, root, json.dumps(record), clip, length)
 
 
 def read(parts: list[Part], seed: int) -> list[Row]:
@@ -60,13 +72,13 @@ def read(parts: list[Part], seed: int) -> list[Row]:
         name = name if names.count(name) == 1 else f"{name}#{index + 1}"
         if part.path.is_dir():
             prefix = f"{name}:" if len(parts) > 1 else ""  # alone, it logs the same ids as train_dirichlet.py
-            found = [Row(prefix + q.id, name, part.path, q) for q in synspat.read(part.path, "train")]
+            found = [Row(prefix + q.id, name, part.path, q, q.clip, q.length) for q in synspat.read(part.path, "train")]
         elif not part.path.is_file():
             raise UserError(f"--data {part.path} does not exist; a source is written PATH[,root=FOLDER][,share=0.6]")
         elif not part.root.is_dir():
             raise UserError(f"--data {part.path}: the media root {part.root} is not a folder")
         else:
-            found = [Row(f"{name}:{n}", name, part.root, json.dumps(row)) for n, row in folders.read_table(part.path)]
+            found = [make_row(name, n, part.root, row) for n, row in folders.read_table(part.path)]
         count = math.floor(len(found) * part.share)
         if not count:
             raise UserError(f"--data {part.path}: a share of {float(part.share)} of its {len(found)} rows is no row")
@@ -152,9 +164,19 @@ class MissingMedia(UserError):
     pass
 
 
-def load_sample(backbone: Backbone, args: argparse.Namespace, row: Row) -> Sample:
-    example = Example(row, args)
-    return samples.conversation(backbone, example.turns, example.images())
+class SampleLoader:
+    """A row as a sample. The rows of a pack come one after another, so the last frames decoded are kept."""
+
+    def __init__(self, backbone: Backbone, args: argparse.Namespace) -> None:
+        self.backbone, self.args = backbone, args
+        self.clip: Hashable = None
+        self.views: list[Image] = []
+
+    def __call__(self, row: Row) -> Sample:
+        example = Example(row, self.args)
+        if row.clip != self.clip:
+            self.views, self.clip = self.backbone.view(example.images(), False), row.clip
+        return samples.about_views(self.backbone, example.turns, self.views)
 
 
 def check_sources(rows: list[Row], args: argparse.Namespace) -> None:

@@ -4,9 +4,9 @@ import argparse
 import inspect
 import os
 import shutil
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,12 @@ from torch import Tensor, nn
 
 from topofuse import folders, hub, released
 from topofuse.errors import UserError
+from topofuse.features import Features
 from topofuse.fusion import Fusion, FusionConfig, Patches
 from topofuse.geometry import GeometryEncoder
 from topofuse.samples import Objects, Sample
 from topofuse.sources import ADAPTER_FILE, FUSION_FILE, MANIFEST, Source
-from topofuse.vision_cache import VisionCache
+from topofuse.store import Store
 
 
 @dataclass
@@ -34,12 +35,43 @@ class Batch:
     ids: Tensor  # (B, T)
     positions: Tensor  # (..., B, T)
     visual: Tensor  # bool (B, T)
-    vision: Tensor  # (N, D), one row per visual token
-    geometry: list[Patches]  # one per sample, on a fused model
     predictors: Tensor  # (M,) indices into B*T: the tokens whose next token is in the loss
     targets: Tensor  # (M,) those next tokens
     objects: Objects
-    mask: Tensor | None  # bool (B, T), False at padding on the left
+    questions: Tensor  # (B,) how many samples each row stands for: more than one in a pack
+    mask: Tensor | None  # bool: (B, T), False at padding on the left; or with packs (B, 1, T, T), who sees whom
+    vision: Tensor  # (N, D), one row per visual token
+    geometry: list[Patches] = field(default_factory=list)  # one per sample, on a fused model
+    start: tuple[int, Tensor] | None = None  # in place of those two: a layer, and the state (B, T, D) that enters it
+
+    def head(self, cut: int) -> "Batch":
+        """Of one row, the tokens up to a place that is behind its frames and ahead of its questions."""
+        ids, positions, visual = self.ids[:, :cut], self.positions[..., :cut], self.visual[:, :cut]
+        return replace(self, ids=ids, positions=positions, visual=visual, mask=None)
+
+    def tail(self, cut: int) -> "Batch":
+        """The other tokens, to be run against the keys of `head`."""
+        ids, positions, visual = self.ids[:, cut:], self.positions[..., cut:], self.visual[:, cut:]
+        mask = None if self.mask is None else self.mask[:, :, cut:]
+        return replace(self, ids=ids, positions=positions, visual=visual, mask=mask, geometry=[])
+
+
+class _PassThrough(nn.Module):
+    def forward(self, hidden: Tensor, **_: object) -> Tensor:
+        return hidden
+
+
+@contextmanager
+def passed_through(layers: nn.ModuleList, skipped: range) -> Iterator[None]:
+    """Inside this block these layers do nothing. Slicing the list would not do: Qwen3.5 picks masks by index."""
+    kept = {index: layers[index] for index in skipped}
+    try:
+        for index in skipped:
+            layers[index] = _PassThrough()
+        yield
+    finally:
+        for index, layer in kept.items():
+            layers[index] = layer
 
 
 def settle_dtype(args: argparse.Namespace, device: torch.device) -> None:
@@ -51,7 +83,7 @@ def settle_dtype(args: argparse.Namespace, device: torch.device) -> None:
 class Vlm(nn.Module):
     """Everything starts frozen and in eval mode. A trainer unfreezes what it trains."""
 
-    def __init__(self, source: Source, device: torch.device, dtype: str, cache_dir: Path | None = None) -> None:
+    def __init__(self, source: Source, device: torch.device, dtype: str, store: Store | None = None) -> None:
         super().__init__()
         transformers.logging.disable_progress_bar()
         self.source, self.backbone = source, source.backbone
@@ -61,7 +93,7 @@ class Vlm(nn.Module):
         else:
             self.stock = source.weights.load(transformers.AutoModelForImageTextToText, device, self.dtype)
         self.decoder: Any = self.stock.get_submodule(self.backbone.decoder_path)
-        self.vision = VisionCache(self.backbone, self.stock, cache_dir)
+        self.features = Features(self.backbone, self.stock, store or Store())
         self.lora: Any = None  # the PeftModel, which changes `stock` in place
         self.adapters: list[Path | None] = []  # the folder of each active adapter, oldest first; None for a new one
         self.fusion: Fusion | None = None
@@ -154,9 +186,22 @@ class Vlm(nn.Module):
 
     # --- Running ---
 
-    def collate(self, batch: Sequence[Sample], pad_left: bool = False) -> Batch:
-        """Pad the samples, move them to the device, and run the frozen encoders on their frames."""
+    def collate(self, samples: Sequence[Sample], pad_left: bool = False) -> Batch:
+        """`pad`, and the frozen encoders' features of the frames."""
+        batch = self.pad(samples, pad_left)
+        batch.vision = torch.cat([batch.vision, *(self.features.vision(sample) for sample in samples if sample.frames)])
+        if self.fusion and self.geometry:
+            batch.geometry = [self.features.geometry(sample, self.geometry, self.fusion.config) for sample in samples]
+            for patches in batch.geometry if self.zero_geometry else []:
+                patches.tokens = [torch.zeros_like(tokens) for tokens in patches.tokens]
+        return batch
+
+    def pad(self, batch: Sequence[Sample], pad_left: bool = False) -> Batch:
+        """The samples' tokens and objects on the device."""
         length = max(len(sample.ids) for sample in batch)
+
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(self.device, non_blocking=True)
 
         def padded(rows: Sequence[Tensor]) -> Tensor:  # each (..., T) -> (..., B, T)
             gaps = [length - row.shape[-1] for row in rows]
@@ -166,40 +211,35 @@ class Vlm(nn.Module):
 
         ids, answer, visual = (padded([getattr(s, name) for s in batch]) for name in ("ids", "answer", "visual"))
         answers = answer.flatten().nonzero()[:, 0]
-        mask = padded([torch.ones_like(sample.answer) for sample in batch]) if pad_left else None
+        mask = moved(padded([torch.ones_like(sample.answer) for sample in batch])) if pad_left else None
         # On the right, positions run on through the padding: transformers takes a restart for a packed sample.
         rows = [sample.ids for sample in batch] if pad_left else ids
         positions = padded(
             [self.backbone.positions(self.stock, row, s.layout) for row, s in zip(rows, batch, strict=True)]
         )
+        if any(sample.starts for sample in batch):
+            # Each question takes the positions that it would have alone, and sees the shared tokens and itself.
+            shifts = [torch.tensor([0, *(start - s.starts[0] for start in s.starts)])[s.segments] for s in batch]
+            positions = positions - padded(shifts)
+            segment = moved(padded([sample.segments for sample in batch]))[:, None, None]  # (B, 1, 1, T)
+            mask = ((segment == 0) | (segment == segment.mT)).tril()
 
         n = max([len(sample.objects.valid) for sample in batch if sample.objects], default=1)
         weights, coords = torch.zeros(len(batch), n, ids.shape[1]), torch.zeros(len(batch), n, 3)
         valid = torch.zeros(len(batch), n, dtype=torch.bool)
-        vision, geometry = [torch.empty(0, self.backbone.width, device=self.device, dtype=self.dtype)], []
         for b, sample in enumerate(batch):
             if scene := sample.objects:
                 n, used = scene.weights.shape
                 weights[b, :n, :used], coords[b, :n], valid[b, :n] = scene.weights, scene.coords, scene.valid
-            if sample.frames:
-                vision.append(self.vision(sample.frames, sample.layout))
-            if self.fusion and self.geometry:  # sample by sample: VGGT lets the frames it is given see each other
-                config = self.fusion.config
-                grid = sample.layout.grid[0] * config.merge, sample.layout.grid[1] * config.merge
-                shown = sample.geometry_frames or sample.frames
-                shown = [shown[i * len(shown) // len(sample.frames)] for i in range(len(sample.frames))]
-                tokens = self.geometry(shown, grid, [layer for layer, _ in config.pairs], self.backbone.seen)
-                tokens = [torch.zeros_like(x) for x in tokens] if self.zero_geometry else tokens
-                geometry.append(Patches(tokens, grid, self.geometry.skip))
-
-        def moved(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, non_blocking=True)
 
         return Batch(
-            moved(ids), moved(positions), moved(visual), torch.cat(vision), geometry,
-            moved(answers - 1), moved(ids.flatten()[answers]), Objects(moved(weights), moved(coords), moved(valid)),
-            None if mask is None else moved(mask),
+            moved(ids), moved(positions), moved(visual), moved(answers - 1), moved(ids.flatten()[answers]),
+            Objects(moved(weights), moved(coords), moved(valid)), moved(torch.tensor([s.questions for s in batch])),
+            mask, torch.empty(0, self.backbone.width, device=self.device, dtype=self.dtype),
         )  # fmt: skip
+
+    def new_cache(self) -> Any:
+        return transformers.DynamicCache(config=self.decoder.config)
 
     def decode(self, embeddings: Tensor, positions: Tensor, cache: Any, mask: Tensor | None) -> Tensor:
         """The bare decoder: no fusion, nothing captured."""
@@ -210,18 +250,22 @@ class Vlm(nn.Module):
 
     def states(self, batch: Batch, layers: Sequence[int] = (), cache: Any = None) -> tuple[Tensor, dict[int, Tensor]]:
         """The final hidden state (B, T, D), and the output of each of `layers`: after fusion, before the final norm."""
-        embeddings = self.backbone.embed(self.stock, batch.ids).masked_scatter(batch.visual[..., None], batch.vision)
+        first, hidden = batch.start or (
+            0,
+            self.backbone.embed(self.stock, batch.ids).masked_scatter(batch.visual[..., None], batch.vision),
+        )
         captured: dict[int, Tensor] = {}
 
         def keep(layer: int, _: nn.Module, inputs: object, output: Tensor) -> None:
             captured[layer] = output
 
         with ExitStack() as hooks:
-            if self.fusion:
+            hooks.enter_context(passed_through(self.decoder.layers, range(first)))
+            if self.fusion and batch.geometry:
                 hooks.enter_context(self.fusion.injected(self.decoder.layers, batch.geometry, batch.visual))
             for layer in layers:
                 hooks.enter_context(self.decoder.layers[layer].register_forward_hook(partial(keep, layer)))
-            return self.decode(embeddings, batch.positions, cache, batch.mask), captured
+            return self.decode(hidden, batch.positions, cache, batch.mask), captured
 
     def forward(self, batch: Batch, layers: Sequence[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
         """Float32 logits (M, V) for `batch.targets` and nowhere else, and the output (B, T, D) of each of `layers`."""
@@ -233,9 +277,8 @@ class Vlm(nn.Module):
         """In one pass, a scene's object vectors (layers, n, D) and which are valid (n,), on the CPU."""
         batch = self.collate([sample])
         states = self.states(batch, layers)[1]
-        return torch.cat([batch.objects.weights @ states[i].float() for i in layers]).cpu(), batch.objects.valid[
-            0
-        ].cpu()
+        pooled = torch.cat([batch.objects.weights @ states[layer].float() for layer in layers])
+        return pooled.cpu(), batch.objects.valid[0].cpu()
 
     # --- Saving ---
 

@@ -33,7 +33,7 @@ class Optimizer:
     batch was split.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], weight_decay: float, micro_batches: int) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter], weight_decay: float) -> None:
         self.parameters = list(parameters)
         # ZeRO-2 makes its own masters. In float32 a parameter is its own master.
         self.masters = [
@@ -44,17 +44,16 @@ class Optimizer:
             {"params": [p for p in self.masters if p.ndim <= 1], "weight_decay": 0.0},  # biases and norms
         ]
         self.adam = torch.optim.AdamW([group for group in groups if group["params"]], betas=(0.9, 0.999), fused=True)
-        self.engine: Any = self._zero2(micro_batches) if ranks.UNDER_TORCHRUN else None
+        self.engine: Any = self._zero2() if ranks.UNDER_TORCHRUN else None
 
-    def _zero2(self, micro_batches: int) -> Any:
+    def _zero2(self) -> Any:
         os.environ.setdefault("DS_ACCELERATOR", self.parameters[0].device.type)
         import deepspeed
 
         config = {
             "train_micro_batch_size_per_gpu": 1,  # only for DeepSpeed's own sample counter
-            "gradient_accumulation_steps": micro_batches,
             "gradient_clipping": MAX_GRAD_NORM,
-            "bf16": {"enabled": self.parameters[0].dtype == torch.bfloat16, "check_grad_overflow": True},
+            "bf16": {"enabled": self.parameters[0].dtype == torch.bfloat16},
             "data_types": {"grad_accum_dtype": "fp32"},
             "zero_optimization": {
                 "stage": 2,
@@ -64,13 +63,15 @@ class Optimizer:
         }
         # DeepSpeed casts and broadcasts all of the module it is given. It gets only what trains, which keeps frozen
         # weights off the network and rotary frequencies in float32.
-        return deepspeed.initialize(model=nn.ParameterList(self.parameters), optimizer=self.adam, config=config)[0]
+        engine = deepspeed.initialize(model=nn.ParameterList(self.parameters), optimizer=self.adam, config=config)[0]
+        engine.optimizer.check_grad_overflow = True  # the config has no such setting for float32
+        return engine
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """`last` is whether `step` comes next."""
         if self.engine:
+            self.engine.set_gradient_accumulation_boundary(last)
             self.engine.backward(loss * ranks.WORLD, scale_wrt_gas=False)  # DeepSpeed averages over ranks
-            if not self.engine.is_gradient_accumulation_boundary():
-                self.engine.step()  # only counts the micro-batch
             return
         loss.backward()
         for parameter, master in zip(self.parameters, self.masters, strict=True):
@@ -84,7 +85,7 @@ class Optimizer:
             group["lr"] = lr
         if self.engine:
             self.engine.step()
-            return float(self.engine.get_global_grad_norm())
+            return math.nan if self.engine.optimizer.overflow else float(self.engine.get_global_grad_norm())
         norm = float(nn.utils.clip_grad_norm_(self.masters, MAX_GRAD_NORM))
         if math.isfinite(norm):
             self.adam.step()

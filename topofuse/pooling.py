@@ -1,6 +1,7 @@
 """Which tokens stand for each object of a scene: the weights that the Dirichlet kernel and the probes pool with."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -46,27 +47,38 @@ def name_list(clip: Clip, shown: Sequence[int]) -> tuple[str, dict[int, int]]:
     return text + ".\n", ends
 
 
+@lru_cache(maxsize=1)  # the questions of a pack come one after another
+def _seen(
+    backbone: Backbone, clip: Clip, frames: int | None, pool: str, threshold: float
+) -> tuple[Sample, list[int], Tensor | None]:
+    """What does not depend on the question: the frames, the objects they show, and the weights on visual tokens."""
+    if len(clip.names) > MAX_OBJECTS:
+        raise UserError(f"scene {clip.scene_id} has {len(clip.names)} objects, and the limit is {MAX_OBJECTS}")
+    masks, seen = clip.masks(frames), samples.about_clip(backbone, clip.frames(frames), "")
+    if pool == "names":
+        return seen, clip.shown(masks), None
+    return seen, [], mask_weights(coverage(backbone, masks, len(clip.names), seen.layout), threshold)
+
+
 def scene_sample(
     backbone: Backbone, clip: Clip, frames: int | None, pool: str, threshold: float, question: str = "",
     answer: str | None = None,
 ) -> Sample:  # fmt: skip
     """A clip and a question, with each object's weights: over its visual tokens, or on its name in the prompt."""
-    if len(clip.names) > MAX_OBJECTS:
-        raise UserError(f"scene {clip.scene_id} has {len(clip.names)} objects, and the limit is {MAX_OBJECTS}")
-    masks = clip.masks(frames)
-    if pool == "names":
-        listing, ends = name_list(clip, clip.shown(masks))
+    seen, shown, on_tokens = _seen(backbone, clip, frames, pool, threshold)
+    if on_tokens is None:
+        listing, ends = name_list(clip, shown)
         question = listing + question
-    sample = samples.about_clip(backbone, clip.frames(frames), question, answer)
+    sample = samples.ask_again(backbone, seen, question, answer)
     weights = torch.zeros(len(clip.names), len(sample.ids))
-    if pool == "names":
+    if on_tokens is None:
         weights[list(ends), samples.tokens_at(backbone, sample.layout, question, list(ends.values()))] = 1
     else:
-        weights[:, sample.visual] = mask_weights(coverage(backbone, masks, len(clip.names), sample.layout), threshold)
+        weights[:, sample.visual] = on_tokens
     sample.objects = Objects(weights, torch.tensor(clip.coords), weights.any(1))
     return sample
 
 
-def counts(sample: Sample) -> bool:
-    """Whether the sample's scene has enough valid objects to have a ratio."""
-    return sample.objects is not None and int(sample.objects.valid.sum()) >= MIN_OBJECTS
+def counts(sample: Sample) -> int:
+    """How many ratios a sample stands for: one for each of its questions, if its scene has enough valid objects."""
+    return sample.questions * (sample.objects is not None and int(sample.objects.valid.sum()) >= MIN_OBJECTS)

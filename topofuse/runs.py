@@ -18,6 +18,7 @@ from topofuse.loader import Step
 from topofuse.model import Vlm
 from topofuse.optimizer import Optimizer
 from topofuse.sources import checkpoints
+from topofuse.store import GIB, Store
 
 
 def _rewind(log: Path, step: int) -> list[folders.Json]:
@@ -36,6 +37,7 @@ class Run:
             ranks.say(f"{self.out} has already finished")
         self.log_path = self.out / "metrics.jsonl"
         self.validation_path = self.out / "validation.jsonl"
+        self.store, self.forecast_due = Store.of(args, plain=args.no_frozen_cache), True
         self.skipped = 0
         self.seconds: list[float] = []
         self.clock = time.perf_counter()
@@ -84,12 +86,20 @@ class Run:
             f"step {step.number}/{self.args.steps}  {losses}  lr {lr:.1e}  grad norm {grad_norm:.2f}  "
             f"{speed:.0f} tokens/s  {memory:.1f} GiB  {timedelta(seconds=left)} left"
         )
+        self._forecast(step)
         # Judged on at least 100 samples, so that one bad row at the start does not end a long run.
         drawn = min(self.args.steps * len(step.ids), max(step.number * len(step.ids), 100))
         if self.skipped > self.args.max_skipped * drawn:
             raise UserError(
                 f"{self.skipped} samples skipped, over --max-skipped {self.args.max_skipped}; see {self.log_path}"
             )
+
+    def _forecast(self, step: Step) -> None:
+        """What the cache will need, from the first step that adds to it."""
+        if self.forecast_due and self.store.folder and self.store.added and step.share:
+            self.forecast_due, need = False, self.store.added / step.share / GIB
+            over = ", and what does not fit is computed each time" * (need > self.args.cache_size)
+            ranks.say(f"--cache-dir will need about {need:.3g} GiB; --cache-size is {self.args.cache_size:g}{over}")
 
     def log_validation(self, step: int, measured: folders.Json) -> None:
         if ranks.RANK == 0:
@@ -99,7 +109,7 @@ class Run:
             print(f"step {step}, held out:  {values}", flush=True)
             for message in filter(None, [warning, *(f"left out {k}: {v}" for k, v in measured["skipped"].items())]):
                 cli.warn(message)
-        self.clock = time.perf_counter()
+        self.clock, self.store.added = time.perf_counter(), 0
 
     @contextmanager
     def _saving(self, folder: Path, model: Vlm) -> Iterator[Path]:

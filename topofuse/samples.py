@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
+from topofuse import folders
 from topofuse.backbones import Backbone, Layout
 from topofuse.errors import UserError
 
@@ -37,6 +40,29 @@ class Sample:
     layout: Layout = NO_FRAMES
     objects: Objects | None = None
     geometry_frames: list[Image] | None = None  # a control: what the geometry encoder sees in place of `frames`
+    starts: tuple[int, ...] = ()  # in a pack, where the tokens of each question begin
+
+    @property
+    def questions(self) -> int:
+        return len(self.starts) or 1
+
+    @property
+    def segments(self) -> Tensor:
+        """(T,): 0 for what a pack's questions share, and from 1 on the question that a token belongs to."""
+        return torch.bucketize(torch.arange(len(self.ids)), torch.tensor(self.starts, dtype=torch.long), right=True)
+
+    @property
+    def cut(self) -> int:
+        """The tokens up to the last visual one. Counted on ids: text cut in two can tokenise differently."""
+        return int(self.visual.nonzero().max()) + 1 if self.frames else 0
+
+    @cached_property
+    def pixels(self) -> list[str]:
+        return pixel_digests(self.frames)
+
+
+def pixel_digests(frames: Sequence[Image]) -> list[str]:
+    return [folders.digest(frame.size, frame.tobytes()) for frame in frames]
 
 
 def _check_plain(backbone: Backbone, text: str) -> None:
@@ -98,7 +124,11 @@ def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout) -> Sampl
 
 def conversation(backbone: Backbone, turns: Sequence[Turn], images: Sequence[Image], video: bool = False) -> Sample:
     """User turns hold one IMAGE for each of `images`, or one for all of them if they are a video."""
-    frames = backbone.view(images, video)
+    return about_views(backbone, turns, backbone.view(images, video), video)
+
+
+def about_views(backbone: Backbone, turns: Sequence[Turn], frames: list[Image], video: bool = False) -> Sample:
+    """`conversation`, for images that have been through `backbone.view`."""
     sample = tokenize(backbone, turns, backbone.layout(frames[0].size, len(frames), video) if frames else NO_FRAMES)
     sample.frames = frames
     return sample
@@ -123,9 +153,9 @@ def about_images(backbone: Backbone, images: Sequence[Image]) -> Sample:
     return sample
 
 
-def ask_again(backbone: Backbone, sample: Sample, question: str) -> Sample:
+def ask_again(backbone: Backbone, sample: Sample, question: str, answer: str | None = None) -> Sample:
     """Another question about the frames of a sample from `about_clip`."""
-    other = tokenize(backbone, [(_opening(sample.layout) + question, None)], sample.layout)
+    other = tokenize(backbone, [(_opening(sample.layout) + question, answer)], sample.layout)
     other.frames, other.geometry_frames = sample.frames, sample.geometry_frames
     return other
 
@@ -135,6 +165,43 @@ def tokens_at(backbone: Backbone, layout: Layout, question: str, offsets: Sequen
     prompt = backbone.expand(_render(backbone, [(_opening(layout) + question, None)], layout.video), layout)
     encoding, start = backbone.tokenizer(prompt, add_special_tokens=False), prompt.rindex(question.rstrip())
     return [encoding.char_to_token(start + offset) for offset in offsets]
+
+
+def _shared_tokens(group: Sequence[Sample]) -> int:
+    """How far all agree. It ends before any token that predicts an answer, which each question needs for itself."""
+    most = min(int(sample.answer.nonzero().min()) - 1 for sample in group)
+    ids = torch.stack([sample.ids[:most] for sample in group])
+    return int((ids == ids[0]).all(0).cumprod(0).sum())
+
+
+def pack(about_one_clip: Sequence[Sample], max_tokens: int) -> list[Sample]:
+    """Samples with the same frames as one sequence: the tokens they share, then the rest of each.
+
+    A new sequence begins where that would pass `max_tokens`, or where the text ahead of the frames differs.
+    """
+    groups: list[list[Sample]] = []
+    for sample in about_one_clip:
+        for group in groups:
+            shared = _shared_tokens([*group, sample])
+            length = shared + sum(len(member.ids) - shared for member in (*group, sample))
+            if shared >= max(sample.cut, group[0].cut) and length <= max_tokens:
+                group.append(sample)
+                break
+        else:
+            groups.append([sample])
+    return [_join(group) if len(group) > 1 else group[0] for group in groups]
+
+
+def _join(group: Sequence[Sample]) -> Sample:
+    first, shared = group[0], _shared_tokens(group)
+    ids, answer, visual = (
+        torch.cat([getattr(first, name)[:shared], *(getattr(sample, name)[shared:] for sample in group)])
+        for name in ("ids", "answer", "visual")
+    )
+    starts = tuple(accumulate((len(sample.ids) - shared for sample in group[:-1]), initial=shared))
+    scene = first.objects  # pooled ahead of the question, so the same for all
+    scene = scene and replace(scene, weights=F.pad(scene.weights, (0, len(ids) - len(first.ids))))
+    return replace(first, ids=ids, answer=answer, visual=visual, objects=scene, starts=starts)
 
 
 def blank() -> Sample:

@@ -72,6 +72,11 @@ class Question:
     answer: str
     kind: str
 
+    @property
+    def length(self) -> int:
+        """A guess at the tokens of its text. The clips of one folder are equally long."""
+        return len(self.text + self.answer) // 4
+
 
 def shown_in(mask: np.ndarray, objects: int) -> np.ndarray:
     return np.bincount(mask[mask > 0], minlength=objects + 1)[1:] > VISIBLE * mask.size

@@ -1,0 +1,265 @@
+"""Cached, packed and sorted paths against the plain one, and what makes the cache miss."""
+
+import argparse
+import json
+import os
+import shutil
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import tiny
+from helpers import (
+    CPU,
+    conversation,
+    example,
+    first_gradient,
+    fuse,
+    load,
+    log,
+    script,
+    subset,
+    tensors,
+    write_rows,
+)
+from topofuse import frozen, loader, pooling, samples, synspat
+from topofuse.backbones import SmolVlm
+from topofuse.errors import UserError
+from topofuse.geometry import GeometryEncoder
+from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
+from topofuse.store import GIB, Store
+
+
+def with_lora(model, first=2, checkpointing=False):
+    torch.manual_seed(0)
+    model.requires_grad_(False).add_lora(range(first, tiny.LAYERS), 4, 8, 0.0)
+    for parameter in model.start_training(checkpointing):
+        torch.nn.init.normal_(parameter, std=0.1)
+    return model
+
+
+def asked(model, data, pool="mask"):
+    """Four questions about one clip, and one about another."""
+    return [
+        pooling.scene_sample(model.backbone, q.clip, None, pool, 0.05, q.text, q.answer)
+        for q in synspat.read(data, "train")[:5]
+    ]
+
+
+def loss_and_gradients(model, batches):
+    model.zero_grad()
+    total = torch.zeros(2)
+    for batch in batches:
+        logits, states = model(batch, [4])
+        ratio = pooled_dirichlet_ratio(states[4], batch.objects.weights, batch.objects.coords, batch.objects.valid)
+        terms = torch.stack([F.cross_entropy(logits, batch.targets, reduction="sum"), (ratio * batch.questions).sum()])
+        (terms[0] / 20 + terms[1]).backward()
+        total += terms.detach()
+    assert total.min() > 0
+    return total, [parameter.grad.clone() for parameter in model.parameters() if parameter.requires_grad]
+
+
+def counting(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **options: calls.append(args) or original(*args, **options))
+    return calls
+
+
+@pytest.mark.parametrize("fused, first, pool", [(False, 2, "mask"), (True, 4, "mask"), (False, 1, "names")])
+def test_cached_and_packed_steps_equal_plain_ones(vlm, dinov2, data, tmp_path, fused, first, pool):
+    def opened(cache_dir):
+        model = load(vlm, cache_dir=cache_dir)
+        return with_lora(fuse(model, dinov2) if fused else model, first, checkpointing=fused)
+
+    model = opened(None)
+    alone = [*asked(model, data, pool), example(model, frames=0)]
+    expected = loss_and_gradients(model, (model.collate([sample]) for sample in alone))
+    plans = [[[sample] for sample in alone], [alone]]
+    if not model.backbone.recurrent:
+        (pack,) = samples.pack(alone[:4], 10_000)
+        assert pack.questions == 4 and pack.visual.sum() == alone[0].visual.sum()
+        plans += [[[pack], alone[4:]], [[alone[4], pack, alone[5]]]]
+    for plan in plans[1:]:
+        assert_close(loss_and_gradients(model, map(model.collate, plan)), expected, atol=2e-4, rtol=2e-4)
+    results = []
+    for _ in ("cold", "warm"):
+        model = opened(tmp_path)
+        collate = frozen.FrozenLayers(model, first).collate
+        results.append([loss_and_gradients(model, map(collate, plan)) for plan in plans])
+        assert_close(results[-1], [expected] * len(plans), atol=2e-4, rtol=2e-4)
+    assert_close(*results, atol=0, rtol=0)
+
+
+def test_a_warm_step_runs_nothing_frozen_and_a_new_question_only_its_own_tokens(smolvlm, data, tmp_path, monkeypatch):
+    encoded = counting(monkeypatch, SmolVlm, "encode")
+
+    def tokens_through_layer_0(index):
+        model, seen = with_lora(load(smolvlm, cache_dir=tmp_path)), []
+        model.decoder.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
+        sample = asked(model, data)[index]
+        model(frozen.FrozenLayers(model, 2).collate([sample]))
+        return sum(seen), len(sample.ids), sample.cut
+
+    ran, length, cut = tokens_through_layer_0(0)
+    assert ran == length and tokens_through_layer_0(0)[0] == 0
+    ran, length, cut = tokens_through_layer_0(1)
+    assert ran == length - cut and len(encoded) == 1
+
+
+def test_other_weights_frames_resolution_dtype_or_band_miss(models, dinov2, tmp_path, monkeypatch):
+    computed, base = counting(monkeypatch, frozen.FrozenLayers, "_lower_layers"), models["qwen25"]
+
+    def misses(folder=base, first=3, seed=0, **options):
+        computed.clear()
+        model = with_lora(load(folder, cache_dir=tmp_path / "cache", **options), first)
+        frozen.FrozenLayers(model, first).collate([example(model, seed=seed)])
+        return bool(computed)
+
+    with_lora(load(base), first=0).save(tmp_path / "adapted", {})
+    fuse(load(base), dinov2).save(tmp_path / "fused", {})
+    rewired = shutil.copytree(base, tmp_path / "rewired")
+    config = json.loads((rewired / "config.json").read_text())
+    config["text_config"]["rope_parameters"]["rope_theta"] = 100.0
+    (rewired / "config.json").write_text(json.dumps(config))
+    other = tiny.save_vlm("qwen25", tmp_path / "other", seed=1)
+    changes = [{}, {"seed": 1}, {"resize": "crop:56"}, {"resize": "area:20000-30000"}, {"dtype": "bfloat16"}]
+    changes += [{"first": 4}, {"clips_as": "images"}]
+    changes += [{"folder": folder} for folder in (other, rewired, tmp_path / "adapted", tmp_path / "fused")]
+    assert [(misses(**change), misses(**change)) for change in changes] == [(True, False)] * len(changes)
+    assert not misses(shutil.copytree(base, tmp_path / "moved"))
+
+
+def test_what_cannot_be_exact_falls_back_and_says_so(models, dinov2, capsys):
+    args = argparse.Namespace(lora_layers=[2], no_frozen_cache=False, max_tokens=10**6)
+    dropping, stretching = load(models["smolvlm"]), load(models["internvl"])
+    dropping.decoder.config.attention_dropout = 0.1
+    stretching.decoder.config.rope_parameters["rope_type"] = "dynamic"
+    fused = fuse(load(models["qwen25"]), dinov2).requires_grad_(False)
+    for model, reason in ((dropping, "dropout"), (stretching, "RoPE"), (fused, "geometry is added after layer 2")):
+        assert frozen.collator(model, args) == model.collate and reason in capsys.readouterr().out
+    frozen.collator(load(models["qwen35"]), args)
+    assert "cached vision features" in capsys.readouterr().out
+
+
+def test_the_scripts_train_the_same_with_and_without_the_cache(trainer, tmp_path, monkeypatch, capsys):
+    name, flags = trainer
+    flags |= dict(lora_layers="2-4", cache_dir=tmp_path / "cache") | ({"lora": True} if "fusion" in name else {})
+    plain = script(name, out=tmp_path / "plain", no_frozen_cache=True, **flags)
+    assert not (tmp_path / "cache").exists()
+    cold = script(name, out=tmp_path / "cold", **flags)
+    assert "--cache-dir will need about" in capsys.readouterr().out
+    calls = [counting(monkeypatch, *at) for at in ((SmolVlm, "encode"), (GeometryEncoder, "__call__"))]
+    warm = script(name, out=tmp_path / "warm", **flags)
+    assert calls == [[], []]
+    for path in sorted((tmp_path / "cache").rglob("*.safetensors")):  # a flipped bit in each; the header stays whole
+        data = path.read_bytes()
+        path.write_bytes(data[:-2] + bytes([data[-2] ^ 64]) + data[-1:])
+    mended = script(name, out=tmp_path / "mended", **flags)
+    assert "checksum is wrong" in capsys.readouterr().err and calls[0]
+    script(name, out=tmp_path / "after", **flags)
+    assert "checksum" not in capsys.readouterr().err
+    assert [row["loss"] for row in log(cold)] == pytest.approx([row["loss"] for row in log(plain)], rel=1e-5)
+    for run in (warm, mended):
+        assert_close(tensors(run), tensors(cold), atol=0, rtol=0)
+
+
+def test_a_packed_step_of_a_script_equals_its_samples_one_by_one(trainer, data, tmp_path):
+    name, flags = trainer
+    few = subset(data, tmp_path / "few", 11)  # clips of 4, 4 and 3 questions
+    flags |= dict(data=few, steps=1, save_every=1, batch_size=11, lora_dropout=0)
+    alone = script(name, out=tmp_path / "alone", no_frozen_cache=True, **flags)
+    for size in (1, 2):
+        packed = script(name, out=tmp_path / str(size), pack=True, micro_batch=size, **flags)
+        assert_close(first_gradient(packed), first_gradient(alone), atol=1e-5, rtol=1e-3)
+        for key in {"loss", "ratio", "grad_norm", "scenes_counted"} & log(alone)[0].keys():
+            assert log(packed)[0][key] == pytest.approx(log(alone)[0][key], rel=1e-5)
+        assert log(packed)[0]["tokens"] < log(alone)[0]["tokens"] / 2
+
+
+def test_conversations_pack_only_where_pixels_and_the_text_ahead_of_them_agree(smolvlm, published, tmp_path):
+    first, second = ({"image": f"hound/4410021/c01_000{i}.jpeg"} for i in (1, 2))
+    records = [
+        conversation("<image>Which?", "yes", **first), conversation("<image>Which?", "no", **first),
+        conversation("<image>Is it red?", "no", "Blue?", "yes", **first), conversation("Look: <image>", "no", **first),
+        conversation("<image>Which?", "no", **second), conversation("Which?", "no"), conversation("<image>", **first),
+    ]  # fmt: skip
+    source = f"{write_rows(tmp_path / 'rows.jsonl', records)},root={published}"
+    flags = dict(model=smolvlm, geometry="none", data=source, steps=1, save_every=1, batch_size=7, workers=0)
+    alone, packed = (script("train_fusion", out=tmp_path / str(pack), pack=pack, **flags) for pack in (False, True))
+    assert_close(first_gradient(packed), first_gradient(alone), atol=1e-5, rtol=1e-3)
+    assert 2 * 64 < log(alone)[0]["tokens"] - log(packed)[0]["tokens"] < 3 * 64
+    assert list(log(packed)[0]["skipped"]) == ["rows.jsonl:7"]
+
+
+def test_a_pack_stays_within_the_token_limit_and_qwen35_refuses_to_pack(models, data, tmp_path):
+    alone = asked(load(models["smolvlm"]), data)[:4]
+    limit = len(samples.pack(alone, 10_000)[0].ids) - 1
+    assert [sample.questions for sample in samples.pack(alone, limit)] == [3, 1]
+    for name, flags in (("train_dirichlet", dict(no_basis=True, lora_layers="2")), ("train_fusion", {})):
+        with pytest.raises(UserError, match=r"--pack.*linear attention"):
+            script(name, model=models["qwen35"], data=data, out=tmp_path / "run", pack=True, **flags)
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_dealing_evens_out_lengths_and_keeps_each_step_whole(pack):
+    table = [SimpleNamespace(id=str(i), clip=i // 3, length=(i // 3 * 37) % 101) for i in range(96)]
+    for world, micro_batch in ((1, 1), (4, 1), (2, 3), (8, 2)):
+        plan = loader.Plan(table, None, argparse.Namespace(seed=0, batch_size=24, pack=pack, micro_batch=micro_batch))
+        assert Counter(row.id for step in range(5, 9) for row in plan.drawn(step)) == Counter(row.id for row in table)
+        drawn = plan.drawn(2)
+        assert len({row.clip for row in drawn}) == 8 or not pack
+        dealt = [plan.deal(drawn, rank, world) for rank in range(world)]
+        turns = [[i for micro in turn for places in micro for i in places] for turn in zip(*dealt, strict=True)]
+        assert sorted(i for turn in turns for i in turn) == list(range(24))
+        assert max(len(micro) for mine in dealt for micro in mine) <= micro_batch
+        lengths = [length for turn in turns for length in sorted((drawn[i].length for i in turn), reverse=True)]
+        assert lengths == sorted(lengths, reverse=True)
+
+
+def test_geometry_layers_are_shared_between_ablations(smolvlm, vggt, dinov2, tmp_path, monkeypatch):
+    calls = counting(monkeypatch, GeometryEncoder, "__call__")
+
+    def encoded(geometry, pairs, **options):
+        calls.clear()
+        model = fuse(load(smolvlm, cache_dir=tmp_path), geometry, pairs)
+        model.collate([example(model, **options)])
+        return [layer for call in calls for layer in call[3]]
+
+    assert encoded(vggt, [(1, 0), (3, 1)]) == [1, 3] and encoded(vggt, [(3, -1), (2, 1), (3, 2)]) == [2]
+    assert encoded(vggt, [(1, 0)], frames=1) == encoded(vggt, [(1, 0)], seed=1) == encoded(dinov2, [(1, 0)]) == [1]
+
+
+def on_disk(folder):
+    return {path.stem: path.stat().st_size for path in folder.glob("topofuse-cache/*/*.safetensors")}
+
+
+def test_the_store_keeps_to_its_limit_and_evicts_only_what_this_run_has_not_used(tmp_path, capsys):
+    (tmp_path / "mine.safetensors").write_bytes(bytes(10**5))
+    entry, limit = {"x": torch.ones(2500)}, 45_000
+    earlier = Store(tmp_path, limit / GIB, 0)
+    for key in "abcde":
+        earlier.put("kind", key, entry)
+    assert set(on_disk(tmp_path)) == set("abcd") and "reached --cache-size" in capsys.readouterr().err
+    for path in tmp_path.glob("*/*/*.safetensors"):
+        os.utime(path, (0, 0))
+    later = Store(tmp_path, limit / GIB, 0)
+    assert later.get("kind", "a", CPU) and not later.get("kind", "e", CPU)
+    for key in "fghij":
+        later.put("kind", key, entry)
+    assert set(on_disk(tmp_path)) == set("afgh") and (tmp_path / "mine.safetensors").exists()
+
+
+def test_runs_that_share_a_store_see_whole_entries_and_keep_to_its_limit_together(tmp_path):
+    def work(store):
+        for index in range(60):
+            entry = store.get("kind", str(index), CPU) or store.put("kind", str(index), {"x": torch.ones(2500) * index})
+            assert entry["x"].tolist() == [index] * 2500
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [Store(tmp_path, 300_000 / GIB, 0) for _ in range(4)]))
+    assert 200_000 < sum(on_disk(tmp_path).values()) <= 300_000
