@@ -2,10 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-pretrained lint
+.PHONY: demo study bench test test-pretrained lint
 
 demo: $(READY)
 	PYTHON=$(BIN)/python bash recipes/demo.sh out/demo
+
+study: $(READY)
+	PYTHON=$(BIN)/python bash recipes/study.sh
+
+bench: $(READY)
+	$(BIN)/python -m bench.run
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile
@@ -21,5 +27,5 @@ lint: $(READY)
 
 $(READY): requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -r requirements.txt
+	$(BIN)/python -m pip install --no-compile -r requirements.txt
 	touch $@

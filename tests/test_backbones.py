@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import probe
 import train_dirichlet
+from bench.baselines import stock_inputs
 from helpers import fuse, load, logits, noise, reply, script
 from topofuse import geometry, pooling, samples, synspat
 from topofuse.errors import UserError
@@ -21,31 +22,9 @@ from topofuse.vggt import load_vggt
 assert_close = torch.testing.assert_close
 
 
-def stock_inputs(model, images, question):
-    """What a user of transformers alone would feed the model, with tiling off and the right video settings."""
-    video, processor = model.backbone.clips_as == "video", model.backbone.processor
-    media = [{"type": "video"}] if video else [{"type": "image"}] * len(images)
-    messages = [{"role": "system", "content": [{"type": "text", "text": model.backbone.system}]}] * bool(
-        model.backbone.system
-    )
-    messages.append({"role": "user", "content": [*media, {"type": "text", "text": question}]})
-    text = processor.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False)
-    family = model.stock.config.model_type
-    if not video:
-        options = {"idefics3": {"do_image_splitting": False}, "internvl": {"crop_to_patches": False}}.get(family, {})
-        return processor(text=text, images=[images], return_tensors="pt", **options)
-    options = {"do_sample_frames": False}
-    if family.startswith("qwen"):
-        options["video_metadata"] = [dict(fps=2, total_num_frames=len(images), frames_indices=list(range(len(images))))]
-    else:
-        stills = processor.image_processor
-        options |= {"size": dict(stills.size), "image_mean": stills.image_mean, "image_std": stills.image_std}
-    return processor(text=text, videos=[images], return_tensors="pt", **options)
-
-
 @torch.no_grad()
 def check_against_stock(model, images):
-    inputs, tokenizer = stock_inputs(model, images, "Which is closer?"), model.backbone.tokenizer
+    inputs, tokenizer = stock_inputs(model.backbone, images, "Which is closer?"), model.backbone.tokenizer
     prompt = samples.about_clip(model.backbone, images, "Which is closer?")
     taught = samples.about_clip(model.backbone, images, "Which is closer?", "the red cube")
     assert prompt.ids.tolist() == taught.ids[~taught.answer].tolist() == inputs["input_ids"][0].tolist()
@@ -71,7 +50,7 @@ def test_images_of_their_own_sizes_equal_the_stock_path(vlm):
     model, images = load(vlm, clips_as="images"), noise(1, (96, 64)) + noise(1, (64, 160))
     sample = samples.ask_again(model.backbone, samples.about_images(model.backbone, images), "Which?")
     ours = model.stock.lm_head(model.states(model.collate([sample]))[0])
-    assert_close(ours, model.stock(**stock_inputs(model, images, "Which?")).logits, atol=2e-4, rtol=1e-4)
+    assert_close(ours, model.stock(**stock_inputs(model.backbone, images, "Which?")).logits, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.pretrained

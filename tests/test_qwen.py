@@ -7,46 +7,11 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
+from bench import random_models
 from helpers import example, load, logits, python, reply, rows, script
 from topofuse import runs
 from topofuse.errors import UserError
 from topofuse.fusion import FusionConfig, Merger
-
-
-def qwen25(width, mlp, layers, heads, kv_heads, vocabulary, tied):
-    text = dict(
-        hidden_size=width, intermediate_size=mlp, num_hidden_layers=layers, num_attention_heads=heads,
-        num_key_value_heads=kv_heads, vocab_size=vocabulary, rms_norm_eps=1e-6,
-        rope_parameters=dict(rope_type="default", rope_theta=1e6, mrope_section=[16, 24, 24]),
-    )  # fmt: skip
-    vision = dict(
-        depth=32, hidden_size=1280, intermediate_size=3420, num_heads=16, out_hidden_size=width, tokens_per_second=2
-    )
-    return hf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=tied)
-
-
-def qwen35():
-    rope = dict(
-        rope_type="default",
-        rope_theta=1e7,
-        mrope_section=[11, 11, 10],
-        mrope_interleaved=True,
-        partial_rotary_factor=0.25,
-    )
-    text = dict(
-        hidden_size=2560, intermediate_size=9216, num_hidden_layers=32, num_attention_heads=16, num_key_value_heads=4,
-        head_dim=256, vocab_size=248320, linear_num_key_heads=16, linear_num_value_heads=32, linear_key_head_dim=128,
-        linear_value_head_dim=128, rope_parameters=rope,
-    )  # fmt: skip
-    vision = dict(
-        depth=24,
-        hidden_size=1024,
-        intermediate_size=4096,
-        num_heads=16,
-        out_hidden_size=2560,
-        num_position_embeddings=2304,
-    )
-    return hf.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=True)
 
 
 def count(module):
@@ -56,9 +21,9 @@ def count(module):
 def test_full_size_parameter_counts():
     with torch.device("meta"):
         build = hf.AutoModelForImageTextToText.from_config
-        assert count(build(qwen25(2048, 11008, 36, 16, 2, 151936, True))) == 3_754_622_976
-        assert count(build(qwen25(3584, 18944, 28, 28, 4, 152064, False))) == 8_292_166_656
-        model = build(qwen35())
+        assert count(build(random_models.qwen25("3B"))) == 3_754_622_976
+        assert count(build(random_models.qwen25("7B"))) == 8_292_166_656
+        model = build(random_models.qwen35())
         assert (count(model), count(model.model.visual)) == (4_539_265_536, 333_514_240)
         assert count(Merger(FusionConfig([(11, 0)]), 2048, 2560)) == 44_048_896
 

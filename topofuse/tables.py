@@ -24,6 +24,12 @@ def markdown(table: Table) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, [":--", *["--:"] * (len(header) - 1)], *rows))
 
 
+def fill_block(page: Path, name: str, text: str) -> None:
+    """Replace what stands between <!-- name --> and <!-- end --> in a page of the docs."""
+    before, mark, rest = folders.read_text(page).partition(f"<!-- {name} -->\n")
+    folders.write_text(page, f"{before}{mark}{text}{rest[rest.index('<!-- end -->') :]}")
+
+
 def latex(table: Table) -> str:
     def escape(text: str) -> str:
         return "".join(LATEX.get(c, f"\\{c}" if c in "&%$#_{}" else c) for c in text)

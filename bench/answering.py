@@ -1,0 +1,54 @@
+"""18 questions about a clip: each alone through the stock `generate`, and all behind one prefix as evaluate.py does."""
+
+import argparse
+
+import torch
+from tqdm import tqdm
+
+import evaluate
+from bench import baselines
+from bench.setting import Setting
+from bench.timing import row, watching
+from topofuse import benchmarks, decoding
+from topofuse.folders import Json
+from topofuse.fusion import FusionConfig
+from topofuse.geometry import GeometryEncoder, three_depths
+from topofuse.hub import Weights
+from topofuse.model import Vlm
+from topofuse.sources import open_source
+from topofuse.store import Store
+
+QUESTIONS, TOKENS = 18, 3
+
+
+def evaluation(setting: Setting) -> dict[str, Json]:
+    data = setting.scenes(1, setting.pick(4, 32, 2), QUESTIONS)
+    items = benchmarks.read(benchmarks.BENCHMARKS["synspat"], data, "train")
+    source = open_source(setting.model("qwen35"), clips_as="images")
+    model, backbone = Vlm(source, setting.device, setting.dtype, Store(memory_bytes=0)), source.backbone
+    if setting.name != "cpu":
+        encoder = GeometryEncoder(Weights.find(setting.geometry()))
+        pairs = [(layer, index) for index, layer in enumerate(three_depths(encoder.depth))]
+        for parameter in model.add_fusion(encoder, FusionConfig(pairs, width=setting.pick(0, 4096, 16))).parameters():
+            torch.nn.init.normal_(parameter, std=0.02)
+
+    # With only plain text to choose from, neither side can stop before its third token.
+    bias = torch.zeros(model.stock.lm_head.out_features, device=model.device, dtype=model.dtype)
+    bias[len(backbone.tokenizer) :] = bias[list(backbone.tokenizer.get_added_vocab().values())] = -torch.inf
+    model.stock.lm_head.register_forward_hook(lambda _, inputs, logits: logits + bias)
+
+    # Reading and resizing the frames is left out on both sides, since both can do it in loader workers.
+    ready = evaluate.prepare(backbone, bool(model.fusion), argparse.Namespace(blind=False, frames=None), {}, items)
+    prompts, frames = [sample for _, sample in ready.asked], ready.asked[0][1].frames
+    with watching(setting.device) as ours:
+        for _ in range(setting.pick(4, 6, 2)):
+            replies = ours.time(lambda: decoding.generate_shared(model, prompts, TOKENS, batch_size=8), QUESTIONS)
+    with watching(setting.device) as baseline:
+        expected = []
+        for item in tqdm(items, "baseline", unit="question"):
+            inputs = baselines.stock_inputs(backbone, frames, item.prompt)
+            expected.append(baseline.time(lambda: baselines.reply(model, frames, inputs, TOKENS)))  # noqa: B023
+    del ours.seconds[0], baseline.seconds[0]
+    differing = sum(a != b for a, b in zip(replies, expected, strict=True)) / QUESTIONS
+    # Random weights put their best tokens within bf16's rounding of each other.
+    return {"evaluation": row(ours, baseline, differing, 0.5 if setting.dtype == "bfloat16" else 0)}

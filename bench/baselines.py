@@ -1,0 +1,102 @@
+"""The plain path, as a competent user of transformers would write it: the stock processor, the stock model's forward
+and `generate`, and eager PyTorch. It has the same dtype and SDPA, and forms logits only for the answer."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from topofuse.backbones import Backbone
+from topofuse.model import Vlm
+from topofuse.samples import Sample
+
+
+def stock_inputs(backbone: Backbone, images: Sequence[Image], question: str) -> Any:
+    """The processor's output for a question, with tiling off and the right video settings."""
+    video, processor, family = backbone.clips_as == "video", backbone.processor, backbone.config.model_type
+    media = [{"type": "video"}] if video else [{"type": "image"}] * len(images)
+    messages = [{"role": "system", "content": [{"type": "text", "text": backbone.system}]}] * bool(backbone.system)
+    asked = {"role": "user", "content": [*media, {"type": "text", "text": question}]}
+    text = processor.apply_chat_template([*messages, asked], add_generation_prompt=True, enable_thinking=False)
+    if not video:
+        tiling = {"idefics3": {"do_image_splitting": False}, "internvl": {"crop_to_patches": False}}.get(family, {})
+        return processor(text=text, images=[images], return_tensors="pt", **tiling)
+    options: dict[str, object] = {"do_sample_frames": False}
+    if family.startswith("qwen"):
+        options["video_metadata"] = [dict(fps=2, total_num_frames=len(images), frames_indices=list(range(len(images))))]
+    else:
+        stills = processor.image_processor
+        options |= {"size": dict(stills.size), "image_mean": stills.image_mean, "image_std": stills.image_std}
+    return processor(text=text, videos=[images], return_tensors="pt", **options)
+
+
+def with_answer(inputs: Any, sample: Sample) -> Any:
+    answer = sample.ids[None, sample.answer]
+    for name, tail in (("input_ids", answer), ("attention_mask", answer * 0 + 1), ("mm_token_type_ids", answer * 0)):
+        if name in inputs:
+            inputs[name] = torch.cat([inputs[name], tail], 1)
+    return inputs
+
+
+def window_merge(tokens: Tensor, weight: Tensor, grid: tuple[int, int], skip: int) -> Tensor:
+    x = F.rms_norm(tokens[:, skip:], weight.shape, weight, 1e-6)
+    x = x.reshape(len(x), grid[0] // 2, 2, grid[1] // 2, 2, -1).transpose(2, 3)
+    return x.reshape(-1, 4 * len(weight))
+
+
+def scatter_add(hidden: Tensor, geometry: Tensor, mask: Tensor) -> Tensor:
+    return hidden + torch.zeros_like(hidden).masked_scatter(mask[..., None], geometry)
+
+
+def dirichlet_ratio(hidden: Tensor, weights: Tensor, coords: Tensor, basis: Tensor | None) -> Tensor:
+    """Of one scene's valid objects: (T, D), (n, T), (n, 3), (D, k)."""
+    z = weights @ hidden.float()
+    z = z if basis is None else z - z @ basis @ basis.T
+    i, j = torch.triu_indices(len(z), len(z), 1, device=z.device)
+    distance, apart = (coords[i] - coords[j]).norm(dim=1), (z[i] - z[j]).square().sum(1)
+    tau = distance.sort().values[(len(i) - 1) // 2 : len(i) // 2 + 1].mean() / 2
+    return (torch.exp(-0.5 * (distance / tau) ** 2) * apart).sum() / apart.sum()
+
+
+@contextmanager
+def fused(model: Vlm, frames: Sequence[Image], ids: Tensor) -> Iterator[None]:
+    """Run the geometry encoder, if the model has one, and add the mergers' output in the prefill."""
+    with ExitStack() as hooks:
+        if model.fusion and model.geometry:
+            pairs, layout = model.fusion.config.pairs, model.backbone.layout(frames[0].size, len(frames), False)
+            grid, visual = (2 * layout.grid[0], 2 * layout.grid[1]), model.backbone.visual(ids, layout)
+            features, mergers = model.geometry(frames, grid, [g for g, _ in pairs]), model.fusion.mergers
+
+            def add(rows: Tensor, _: nn.Module, inputs: object, hidden: Tensor) -> Tensor:
+                return scatter_add(hidden, rows, visual) if hidden.shape[1] > 1 else hidden
+
+            for (_, layer), merger, tokens in zip(pairs, mergers, features, strict=True):
+                rows = merger(window_merge(tokens, merger.get_parameter("norm"), grid, model.geometry.skip))
+                hooks.enter_context(model.decoder.layers[layer].register_forward_hook(partial(add, rows)))
+        yield
+
+
+def reply(model: Vlm, frames: Sequence[Image], inputs: Any, tokens: int) -> str:
+    inputs = inputs.to(model.device)
+    with torch.no_grad(), fused(model, frames, inputs["input_ids"]):
+        ids = model.stock.generate(**inputs, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens)
+    return model.backbone.tokenizer.decode(ids[0, -tokens:]).strip()
+
+
+def losses(model: Vlm, sample: Sample, inputs: Any, layers: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+    """The summed cross-entropy of the answer, and the mean ratio over `layers` if the scene has one."""
+    inputs, count, states = inputs.to(model.device), int(sample.answer.sum()), []
+    with fused(model, sample.frames, inputs["input_ids"]), ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(model.decoder.layers[layer].register_forward_hook(lambda *call: states.append(call[2])))
+        logits = model.stock(**inputs, use_cache=False, logits_to_keep=count + 1).logits[0, :-1]
+    cross_entropy = F.cross_entropy(logits.float(), inputs["input_ids"][0, -count:], reduction="sum")
+    if not layers or not (scene := sample.objects) or scene.valid.sum() < 3:
+        return cross_entropy, None
+    weights, coords = scene.weights[scene.valid].to(model.device), scene.coords[scene.valid].to(model.device)
+    return cross_entropy, torch.stack([dirichlet_ratio(state[0], weights, coords, None) for state in states]).mean()

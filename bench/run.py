@@ -1,0 +1,85 @@
+"""Measure topofuse beside its baselines, check that their outputs agree, and write the figures down.
+
+Each part runs in a process of its own. Its rows replace the older ones in bench/results/SETTING.json and in
+docs/speed.md, if the hardware and versions are the same; otherwise the file starts afresh.
+
+    make bench
+    python -m bench.run --parts kernels vggt
+"""
+
+import argparse
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from bench import answering, operators, report, scaling, training
+from bench.setting import Setting, words
+from topofuse import cli, folders, tables
+
+ROOT = Path(__file__).parent.parent
+PARTS = {
+    "evaluation": answering.evaluation, "dirichlet": training.dirichlet, "fusion": training.fusion,
+    "scaling": scaling.scaling, "paper_run": training.paper_run, "vggt": operators.vggt, "kernels": operators.kernels,
+}  # fmt: skip
+GPU_ONLY = ("paper_run", "vggt", "kernels")
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name()
+    listing = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", listing.read_text() if listing.exists() else "")
+    return f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def measure(part: str, setting: str, device: torch.device, path: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        threads = torch.get_num_threads()
+        rows = PARTS[part](Setting(setting, device, Path(scratch)))
+        torch.set_num_threads(threads)
+    machine = {"format": folders.FORMAT, "hardware": hardware(device), "versions": folders.versions()}
+    older = folders.read_json(path) if path.exists() else {}
+    kept = older["rows"] if machine.items() <= older.items() else {}
+    folders.write_json(path, machine | {"rows": kept | rows})
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = cli.Parser(__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="default: all that the device has targets for")
+    parser.add_argument("--tiny", action="store_true", help="only try the GPU's code, at toy sizes on any device")
+    parser.add_argument("--out", type=Path, help="folder for the JSON, in place of bench/results and the docs")
+    parser.add_argument("--in-process", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args(argv)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    setting = "tiny" if args.tiny else "gpu" if device.type == "cuda" else "cpu"
+    parts = args.parts or [part for part in PARTS if setting != "cpu" or part not in GPU_ONLY]
+    if setting == "cpu" and set(parts) & set(GPU_ONLY):
+        parser.error(f"{', '.join(GPU_ONLY)} need a GPU, or --tiny")
+    if args.tiny and not args.out:
+        parser.error("--tiny needs --out")
+    path = (args.out or ROOT / "bench/results") / f"{setting}.json"
+    if args.in_process:
+        for part in parts:
+            measure(part, setting, device, path)
+        return
+
+    failed = []
+    for part in parts:
+        print(f"\n=== {part} ===", flush=True)
+        command = [sys.executable, "-m", "bench.run", "--in-process", *words(parts=part, out=path.parent.resolve())]
+        failed += [part] * bool(subprocess.run(command + ["--tiny"] * args.tiny, cwd=ROOT).returncode)
+    table = report.markdown(setting, folders.read_json(path) if path.exists() else {})
+    print(f"\n{table}\nFigures: {path}")
+    if not args.out:
+        tables.fill_block(ROOT / "docs/speed.md", setting, table)
+    if failed:
+        sys.exit(f"error: these parts failed, and their rows were left as they were: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
