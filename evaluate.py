@@ -20,35 +20,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-import torch
-from tqdm import tqdm
-
-from topofuse import (
-    benchmarks,
-    cli,
-    decoding,
-    folders,
-    hub,
-    items,
-    loader,
-    plots,
-    ranks,
-    samples,
-    stats,
-    synspat,
-    tables,
-)
-from topofuse.backbones import Backbone
+from topofuse import benchmarks, cli
 from topofuse.benchmarks import BENCHMARKS, Benchmark
-from topofuse.errors import UserError
-from topofuse.folders import Json
-from topofuse.items import Item, Media
-from topofuse.ledger import Ledger
-from topofuse.model import Vlm, settle_dtype
-from topofuse.samples import Sample
-from topofuse.sources import Source, open_source
-from topofuse.store import Store
 
 # --- Settings ---
 
@@ -85,12 +58,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--blind", action="store_true", help="control: send no images")
     add("--geometry-control", choices=["zero", "other"], help="control: zero features, or another scene's")
     add("--workers", type=cli.number(int, 0), default=2, help="processes per rank that decode media ahead of the model")
-    add(
-        "--max-skipped",
-        type=cli.number(float, 0, 1),
-        default=0.25,
-        help="stop if this share of the items is unreadable",
-    )
+    cli.add_max_skipped(add)
 
     add = ask.add_argument
     add("questions", nargs="+", metavar="QUESTION")
@@ -112,6 +80,38 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     if args.command == "run" and args.blind and args.geometry_control:
         parser.error("--blind leaves no geometry for --geometry-control")
     return args
+
+
+if __name__ == "__main__":
+    parse_args()  # answers --help, or a wrong flag, ahead of the slow imports
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from topofuse import (
+    decoding,
+    folders,
+    hub,
+    items,
+    loader,
+    plots,
+    ranks,
+    records,
+    samples,
+    stats,
+    synspat,
+    tables,
+)
+from topofuse.backbones import Backbone
+from topofuse.errors import UserError
+from topofuse.items import Item, Media
+from topofuse.ledger import Ledger, check_skipped
+from topofuse.model import Vlm, settle_dtype
+from topofuse.records import Json
+from topofuse.samples import Sample
+from topofuse.sources import Source, open_source
+from topofuse.store import Store
 
 
 def read_benchmark(args: argparse.Namespace) -> tuple[Benchmark, list[Item], str | None]:
@@ -224,25 +224,12 @@ def answer(
     return skipped
 
 
-def check_skipped(skipped: dict[str, str], total: int, args: argparse.Namespace) -> None:
-    if not skipped:
-        return
-    reasons = list(dict.fromkeys(skipped.values()))
-    summary = f"{len(skipped)} of {total} questions cannot be asked: {'; '.join(reasons[:5])}" + "; ..." * (
-        len(reasons) > 5
-    )
-    if len(skipped) > args.max_skipped * total or len(skipped) == total:
-        raise UserError(f"{summary}. That is over --max-skipped {args.max_skipped}")
-    if ranks.RANK == 0:
-        cli.warn(f"{summary}. The result will be partial")
-
-
 def run(args: argparse.Namespace, device: torch.device) -> None:
     benchmark, everything, revision = read_benchmark(args)
     chosen = everything[: args.limit]
     absent = {shown: shown.missing() for shown in dict.fromkeys(item.media for item in everything) if not args.blind}
     skipped = {item.id: f"{absent[item.media][0]} is missing" for item in chosen if absent.get(item.media)}
-    check_skipped(skipped, len(chosen), args)
+    check_skipped(skipped, len(chosen), "questions", args.max_skipped)
     others = {}
     if args.geometry_control == "other":  # each scene gets the next one's
         scenes = {item.scene: item.media for item in everything if not absent[item.media]}
@@ -259,10 +246,9 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
 
     units = plan([item for item in chosen if item.id not in skipped], args)[ranks.RANK :: ranks.WORLD]
     todo = [unit for unit in units if not all(map(is_done, unit))]
-    unreadable = answer(source, todo, others, ledger, args, device) if todo else {}
-    unreadable = {name: reason for part in ranks.gather(unreadable) for name, reason in part.items()}
+    unreadable = ranks.merged(answer(source, todo, others, ledger, args, device) if todo else {})
     rows = ledger.collect()
-    check_skipped(unreadable and skipped | unreadable, len(chosen), args)
+    check_skipped(unreadable and skipped | unreadable, len(chosen), "questions", args.max_skipped)
     if ranks.RANK == 0:
         backbone, skipped = source.backbone, skipped | unreadable
         protocol = {
@@ -397,7 +383,7 @@ def compare(args: argparse.Namespace) -> None:
 
     benchmark, values = BENCHMARKS[first["benchmark"]], {}
     for folder, result in results.items():
-        rows = [row for _, row in folders.read_rows(folder / "predictions.jsonl") if row["id"] not in result["skipped"]]
+        rows = [row for _, row in records.read_rows(folder / "predictions.jsonl") if row["id"] not in result["skipped"]]
         scenes = len({row["scene"] for row in rows})
         values[folder] = figures(benchmark, rows, [row["score"] for row in rows], stats.resamples(scenes))
     names = list(values[first_folder])

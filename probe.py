@@ -21,29 +21,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import torch
-from PIL import Image
-from safetensors.numpy import load_file as load_arrays
-from safetensors.numpy import save_file as save_arrays
-from safetensors.torch import save_file
-from scipy.linalg import orthogonal_procrustes
-from torch import Tensor
-from tqdm import tqdm
-
-from topofuse import activations, cli, decoding, folders, media, pooling, probe_reports, ranks, samples, stats, synspat
-from topofuse.backbones import overlap
-from topofuse.errors import UserError
-from topofuse.folders import Json
-from topofuse.geometry import GeometryEncoder, three_depths
-from topofuse.hub import Weights
-from topofuse.ledger import Ledger
-from topofuse.model import Vlm, settle_dtype
-from topofuse.sources import open_source
-from topofuse.store import Store
-from topofuse.synspat import Clip, Question
-from topofuse.topology import Truth, identity_basis, map_metrics, probe_metrics, remove_basis, ridge
-from topofuse.vggt import VGGT
+from topofuse import cli
 
 # --- Settings ---
 
@@ -74,6 +52,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--probe", type=Path, help="also score with this probe's basis, such as the base model's")
     add("--activations", type=Path, metavar="PROBE", help="analyse that folder's vectors again; needs no model")
     add("--show", nargs="*", metavar="SCENE", help="ids of scenes to draw (default: two validation scenes)")
+    cli.add_max_skipped(add)
 
     add = command("steer", "does the model read the probe's direction?")
     add("--probe", type=Path, required=True, help="folder from `layers` on this model and data")
@@ -90,27 +69,54 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--objects", type=cli.number(int, 1), default=3, help="per scene")
     add("--trajectory", type=cli.number(int, 0), default=0, help="world axes hold within one trajectory index")
 
-    command("counterfactual", "do answers follow colours or places? Needs render_scenes.py --counterfactuals")
+    add = command("counterfactual", "do answers follow colours or places? Needs render_scenes.py --counterfactuals")
+    cli.add_max_skipped(add)
 
     add = command("compare", "paired differences from the first probe", model=False, scenes=False)
     add("arms", nargs="+", metavar="PROBE", help="a folder, or NAME=FOLDER,FOLDER,... for the seeds of one arm")
     add("--split", choices=["train", "val", "all"], default="val", help="tuned models have seen the training scenes")
     add(
         "--view",
-        choices=list(probe_reports.VIEWS),
+        choices=["raw", "spatial", "other"],
         default="spatial",
         help="which basis is removed: none, own, --probe's",
     )
     add("--layers", type=cli.layers, help="to average in the table (default: the first probe's loss layers)")
 
     add = command("roi", "Figure C of SpatialStack's supplement", scenes=False)
-    add("--geometry", help=f"VGGT or DINOv2 by hub id or folder (default: a fused model's own, else {VGGT})")
+    add("--geometry", help=f"VGGT or DINOv2 by hub id or folder (default: a fused model's own, else {cli.VGGT})")
     add("--image", type=Path, required=True, help="an image file")
     add(
         "--box", type=cli.number(int, 0), nargs=4, required=True, metavar=("X1", "Y1", "X2", "Y2"), help="in its pixels"
     )
     return parser.parse_args(argv)
 
+
+if __name__ == "__main__":
+    parse_args()  # answers --help, or a wrong flag, ahead of the slow imports
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.numpy import load_file as load_arrays
+from safetensors.numpy import save_file as save_arrays
+from safetensors.torch import save_file
+from scipy.linalg import orthogonal_procrustes
+from torch import Tensor
+from tqdm import tqdm
+
+from topofuse import activations, decoding, folders, media, pooling, probe_reports, ranks, samples, stats, synspat
+from topofuse.backbones import overlap
+from topofuse.errors import UserError
+from topofuse.geometry import GeometryEncoder, three_depths
+from topofuse.hub import Weights
+from topofuse.ledger import Ledger, check_skipped
+from topofuse.model import Vlm, settle_dtype
+from topofuse.records import Json
+from topofuse.sources import open_source
+from topofuse.store import Store
+from topofuse.synspat import Clip, Question
+from topofuse.topology import Truth, identity_basis, map_metrics, probe_metrics, remove_basis, ridge
 
 # --- layers ---
 
@@ -143,13 +149,16 @@ def extract(
         raise UserError(f"--probe {args.probe} was made for another model or pooling")
     manifest = ranks.claim("probe.json", args, inputs)
 
-    todo = [clip for clip in clips[ranks.RANK :: ranks.WORLD] if not activations.path(args.out, clip).exists()]
+    todo = [clip for clip in clips[ranks.RANK :: ranks.WORLD] if activations.lacking(args.out, clip)]
     if todo and not args.activations:
         model = Vlm(source, device, args.dtype, Store.of(args))
         for clip in tqdm(todo, "pooling", unit="clip", disable=ranks.RANK > 0):
-            # No question: it would come after the tokens that are pooled, and attention is causal.
-            sample = pooling.scene_sample(backbone, clip, args.frames, args.pool, args.threshold)
-            activations.write(args.out, clip, *model.pool_objects(sample, range(backbone.depth)))
+            try:  # no question: it would come after the tokens that are pooled, and attention is causal
+                sample = pooling.scene_sample(backbone, clip, args.frames, args.pool, args.threshold)
+            except UserError as error:
+                activations.skip(args.out, clip, backbone.depth, backbone.width, str(error))
+            else:
+                activations.write(args.out, clip, *model.pool_objects(sample, range(backbone.depth)))
     ranks.barrier()
     return manifest, made
 
@@ -196,7 +205,7 @@ def recovered_map(z: Tensor, true: np.ndarray) -> np.ndarray:
 
 
 def find_warnings(report: Json) -> list[str]:
-    warnings = []
+    warnings = [f"left out {name}: {reason}" for name, reason in report["skipped"].items()]
     if report["valid_share"] < 0.7:
         warnings.append(f"only {report['valid_share']:.0%} of the objects could be pooled; lower --threshold")
     before, after = (report["summary"]["all"][view]["position_r2"]["value"] for view in ("raw", "spatial"))
@@ -226,6 +235,8 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
         return
 
     store, number = args.activations or args.out, {scene: index for index, scene in enumerate(scenes)}
+    skipped = {clip.id: reason for clip in clips if (reason := activations.lacking(store, clip))}
+    check_skipped(skipped, len(clips), "clips", args.max_skipped)
     truth = Truth.of(clips, activations.read(store, clips, None).to(device))
     is_val = np.array([split == "val" for split in scenes.values()])
     splits = {"train": ~is_val, "val": is_val, "all": is_val | ~is_val}
@@ -294,6 +305,7 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
         "summary": for_all(lambda tally: stats.estimate(tally[loss_layers])),
         "metrics": for_all(lambda tally: [stats.estimate(layer) for layer in tally]),
         "rank_sweep": {"layer": centre, "ranks": tried, "metrics": sweep} if tried else None, "scene_splits": scenes,
+        "skipped": skipped,
     }  # fmt: skip
     report["warnings"] = find_warnings(report)
     with folders.atomic(args.out / "basis.safetensors") as scratch:
@@ -462,23 +474,29 @@ def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
     manifest = ranks.claim("counterfactual.json", args, inputs)
     ledger = Ledger(args.out / "replies.jsonl", list(asked))
     clips = list(synspat.by_clip(asked.values()).items())[ranks.RANK :: ranks.WORLD]
-    model = Vlm(source, device, args.dtype, Store.of(args))
+    model, skipped = Vlm(source, device, args.dtype, Store.of(args)), {}
     for clip, questions in tqdm(clips, "answering", unit="clip", disable=ranks.RANK > 0):
         if any(question.id not in ledger.done for question in questions):
-            seen = samples.about_clip(model.backbone, clip.frames(args.frames), "")
-            prompts = [samples.ask_again(model.backbone, seen, question.text) for question in questions]
+            try:
+                seen = samples.about_clip(model.backbone, clip.frames(args.frames), "")
+                prompts = [samples.ask_again(model.backbone, seen, question.text) for question in questions]
+            except UserError as error:
+                skipped[clip.scene_id] = str(error)  # with all its variants, since a flip needs them all
+                continue
             replies = decoding.generate_shared(model, prompts, synspat.reply_tokens(source.baseline))
             for question, reply in zip(questions, replies, strict=True):
                 ledger.append({"id": question.id, "reply": reply, "choice": synspat.choice(question, reply)})
-    done = ledger.collect()
+    done, skipped = ledger.collect(), ranks.merged(skipped)
+    check_skipped(skipped, len({q.clip.scene_id for q in asked.values()}), "scenes", args.max_skipped)
     if ranks.RANK > 0:
         return
 
     # A flip is a change of option (yes or no; first or second), so that it can be counted across changed names.
     groups: dict[str, dict[str, Json]] = defaultdict(dict)
     for fact, question in zip(facts, asked.values(), strict=True):
-        truth = synspat.choice(question, question.answer)
-        groups[fact["original_id"]][fact["variant"]] = fact | done[question.id] | {"truth": truth}
+        if question.clip.scene_id not in skipped:
+            truth = synspat.choice(question, question.answer)
+            groups[fact["original_id"]][fact["variant"]] = fact | done[question.id] | {"truth": truth}
     events = [
         {
             "color_flip": g["color_swap"]["choice"] != g["original"]["choice"],
@@ -503,7 +521,7 @@ def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
     }
     trained_on = set(scenes) & {question.clip.scene_id for question in synspat.read(args.data, "train")}
     report = manifest | {"questions": len(groups), "scenes": len(set(scenes)), "rates": rates}
-    report |= {"training_scenes": len(trained_on), "tuned": source.tuned_from is not None}
+    report |= {"training_scenes": len(trained_on), "tuned": source.tuned_from is not None, "skipped": skipped}
     folders.write_json(args.out / "results.json", report)
     probe_reports.counterfactual_page(args.out, report)
 
@@ -583,7 +601,7 @@ def similarity(patches: Tensor, region: Image.Image, seen: float) -> Tensor:
 
 @torch.no_grad()
 def roi(args: argparse.Namespace, device: torch.device) -> None:
-    image, (x1, y1, x2, y2) = media.to_rgb(media.open_image(args.image)), args.box
+    (image,), (x1, y1, x2, y2) = media.open_images([args.image], media.to_rgb), args.box
     if not (x1 < x2 <= image.width and y1 < y2 <= image.height):
         raise UserError(f"--box needs X1 < X2 <= {image.width} and Y1 < Y2 <= {image.height}, the size of {args.image}")
     source = open_source(args.model, args.resize)
@@ -593,7 +611,7 @@ def roi(args: argparse.Namespace, device: torch.device) -> None:
     if not region.getbbox():
         raise UserError(f"--resize {backbone.resize.rule} leaves nothing of --box; move it, or use --resize native")
     own = source.geometry if not args.geometry else None
-    geometry = GeometryEncoder(own.weights if own else Weights.find(args.geometry or VGGT))
+    geometry = GeometryEncoder(own.weights if own else Weights.find(args.geometry or cli.VGGT))
     inputs = {"model": source.digest(), "geometry": geometry.weights.digest, "image": folders.digest(args.image)}
     folders.claim("roi.json", args, inputs)
 

@@ -22,9 +22,10 @@ import numpy as np
 from PIL import Image, ImageDraw
 from tqdm import tqdm
 
-from topofuse import cli, folders, media, plots, synspat
+from topofuse import cli, folders, limits, media, records, synspat
 from topofuse.errors import UserError
 from topofuse.raycast import Solid, intrinsics, render
+from topofuse.records import Json
 from topofuse.synspat import COLORS, RELATIONS, eye_of, floor_axes, project
 
 # --- Settings ---
@@ -45,7 +46,12 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     add = parser.add_argument
     add("--out", type=Path, required=True, help="folder to write")
-    add("--scenes", type=cli.number(int, 2), default=1000, help="the last tenth, and at least one, is validation")
+    add(
+        "--scenes",
+        type=cli.number(int, 2, limits.SCENES),
+        default=1000,
+        help="the last tenth, and at least one, is validation",
+    )
     add("--frames", type=cli.number(int, 1, 1000), default=16, help="frames per trajectory")
     add("--size", type=cli.number(int, 16, 4096), default=448, help="side of a frame in pixels")
     add("--trajectories", type=cli.number(int, 1, 64), default=4, help="camera paths per scene")
@@ -268,7 +274,7 @@ def film(args: argparse.Namespace, solids: list[Solid], cameras: np.ndarray, fol
     return list(itertools.compress(solids, shown))
 
 
-def describe(solids: list[Solid], image_path: str) -> folders.Json:
+def describe(solids: list[Solid], image_path: str) -> Json:
     return {
         "image_path": image_path,
         "object_names": [s.name for s in solids],
@@ -281,9 +287,9 @@ def write_scene(folder: Path, solids: list[Solid], paths: list[np.ndarray], size
     folders.write_json(folder / "scene.json", {"objects": [*map(asdict, solids)], "trajectories": trajectories})
 
 
-def read_scene(folder: Path) -> tuple[list[Solid], list[np.ndarray], list[folders.Json]]:
+def read_scene(folder: Path) -> tuple[list[Solid], list[np.ndarray], list[Json]]:
     """Its objects, its camera paths, and the questions about its first clip."""
-    scene, rows = folders.read_json(folder / "scene.json"), folders.read_rows(folder / "questions.jsonl")
+    scene, rows = records.read_json(folder / "scene.json"), records.read_rows(folder / "questions.jsonl")
     paths = [np.array(trajectory["world_to_camera"]) for trajectory in scene["trajectories"]]
     return [Solid(**thing) for thing in scene["objects"]], paths, [row for _, row in rows if row["trajectory"] == 0]
 
@@ -369,7 +375,7 @@ def true_answer(question: str, solids: list[Solid], camera: np.ndarray) -> tuple
     return "yes" if sign * (a - b)[axis] > 0 else "no", abs((a - b)[axis])
 
 
-def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[folders.Json]:
+def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[Json]:
     """Four rows for each usable question about the scene's first clip, or none if the scene allows no swap."""
     solids, (cameras, *_), questions = read_scene(folder)
     rng = np.random.default_rng([args.seed, 2, int(folder.name[2:], 16)])
@@ -396,7 +402,7 @@ def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[folders.
                 rows.append(row | ids | asked | describe(changed, f"{place}/t0/frames"))
 
     # After the position swap, which came last, a question may be a near-tie or be about a hidden object.
-    masks = (np.asarray(media.open_image(path)) for path in media.frame_files(args.out / place / "t0/masks"))
+    masks = (np.asarray(media.open_images([path])[0]) for path in media.frame_files(args.out / place / "t0/masks"))
     shown = list(itertools.compress(moved, np.any([synspat.shown_in(mask, len(moved)) for mask in masks], 0)))
     fair = {row["id"] for row in questions if true_answer(row["question"], shown, cameras[0])[1] >= NEAR_TIE}
     return [row for row in rows if row["original_id"] in fair]
@@ -427,6 +433,8 @@ def top_view(solids: list[Solid], cameras: np.ndarray, size: int = 448) -> Image
 
 
 def contact_sheet(scenes: list[Path], path: Path) -> None:
+    from topofuse import plots  # matplotlib is too slow to import for --help
+
     entries = []
     for folder in scenes[:6]:
         solids, (cameras, *_), rows = read_scene(folder)
@@ -438,8 +446,8 @@ def contact_sheet(scenes: list[Path], path: Path) -> None:
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     folders.claim("dataset.json", args, {}, unrecorded=["workers"])
-    swapped: list[list[folders.Json]] = []
-    with ProcessPoolExecutor(max(1, min(args.workers, args.scenes))) as pool:
+    swapped: list[list[Json]] = []
+    with ProcessPoolExecutor(max(1, min(args.workers, args.scenes)), initializer=cli.end_with_parent) as pool:
         each = pool.map if args.workers > 1 else map
         scenes = list(tqdm(each(partial(make_scene, args), range(args.scenes)), "rendering", args.scenes, unit="scene"))
         untried = scenes[::-1]  # validation scenes first
@@ -457,7 +465,7 @@ def main(argv: list[str] | None = None) -> None:
     contact_sheet(scenes, args.out / "contact_sheet.png")
     held_out = max(1, args.scenes // 10)
     for split, members in (("train", scenes[:-held_out]), ("val", scenes[-held_out:])):
-        rows = (row for scene in members for _, row in folders.read_rows(scene / "questions.jsonl"))
+        rows = (row for scene in members for _, row in records.read_rows(scene / "questions.jsonl"))
         folders.write_rows(args.out / f"{split}.jsonl", rows)
         count = len(members) * args.trajectories * args.questions
         print(f"{args.out / split}.jsonl: {count} questions about {len(members)} scenes")

@@ -25,19 +25,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-import torch
-import torch.nn.functional as F
-
-from topofuse import activations, cli, folders, frozen, loader, pooling, ranks, synspat, validation
-from topofuse.backbones import Backbone
-from topofuse.errors import UserError
-from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.model import Vlm, settle_dtype
-from topofuse.optimizer import Optimizer, learning_rate
-from topofuse.runs import Run
-from topofuse.samples import Sample
-from topofuse.sources import Source, open_source
+from topofuse import cli
 
 # --- Settings: the defaults are Appendix H's ---
 
@@ -75,10 +63,29 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     return args
 
 
+if __name__ == "__main__":
+    parse_args()  # answers --help, or a wrong flag, ahead of the slow imports
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from topofuse import activations, folders, frozen, loader, pooling, ranks, synspat, validation
+from topofuse.backbones import Backbone
+from topofuse.errors import UserError
+from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
+from topofuse.model import Vlm, settle_dtype
+from topofuse.optimizer import Optimizer, learning_rate
+from topofuse.records import Json
+from topofuse.runs import Run
+from topofuse.samples import Sample
+from topofuse.sources import Source, open_source
+
+
 def settle_flags(args: argparse.Namespace) -> Source:
     """Fill in the flags that default to the probe's, and refuse those that do not fit it or the model."""
     report = activations.read_report(args.probe) if args.probe else {}
-    probed: folders.Json = report.get("extraction", {"pool": args.pool or "mask", "threshold": 0.3})
+    probed: Json = report.get("extraction", {"pool": args.pool or "mask", "threshold": 0.3})
     defaults = (probed["resize"], probed["clips_as"]) if report else None
     source = open_source(args.model, args.resize, args.clips_as, defaults=defaults)
     if report and probed["origin"] != source.origin:
@@ -199,8 +206,7 @@ def train(args: argparse.Namespace, source: Source, device: torch.device) -> Non
         run.log(step, terms, lr, grad_norm=optimizer.step(lr), scenes_counted=scenes)
         if args.eval_every and (step.number % args.eval_every == 0 or step.number == args.steps):
             run.log_validation(step.number, validation.measure(model, rows, held_out, bases, args))
-        if step.number % args.save_every == 0:
-            run.checkpoint(step.number, model, optimizer)
+        run.checkpoint_if_due(step.number, model, optimizer)
     run.finish(model)
 
 

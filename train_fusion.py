@@ -18,19 +18,7 @@ import argparse
 import math
 from pathlib import Path
 
-import torch
-import torch.nn.functional as F
-
-from topofuse import cli, dry_run, frozen, loader, mix, ranks
-from topofuse.errors import UserError
-from topofuse.fusion import FusionConfig
-from topofuse.geometry import GeometryEncoder, three_depths
-from topofuse.hub import Weights
-from topofuse.model import Vlm, settle_dtype
-from topofuse.optimizer import Optimizer, learning_rate
-from topofuse.runs import Run
-from topofuse.sources import Source, open_source
-from topofuse.vggt import VGGT
+from topofuse import cli
 
 # --- Settings: the defaults are Table B's ---
 
@@ -45,7 +33,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("data").add_argument
     add(
         "--data",
-        type=mix.Part.parse,
+        type=cli.Part.parse,
         nargs="+",
         required=True,
         metavar="SOURCE",
@@ -53,11 +41,14 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     )
     add("--out", type=Path, required=True, help="folder to write")
     add("--frame-interval", type=cli.number(float, 1e-3), default=2.0, help="seconds of video for each frame")
-    add("--min-frames", type=cli.number(int, 1), default=4, help="per video; the most is --frames, by default 8")
+    add("--min-frames", type=cli.number(int, 1, 1024), default=4, help="per video; the most is --frames, by default 8")
     add("--dry-run", action="store_true", help="check the data and write OUT/dry-run/; loads no weights")
 
     add = parser.add_argument_group("method").add_argument
-    add("--geometry", help=f"VGGT or DINOv2 by hub id or folder, or `none` (default: a fused model's own, else {VGGT})")
+    add(
+        "--geometry",
+        help=f"VGGT or DINOv2 by hub id or folder, or `none` (default: a fused model's own, else {cli.VGGT})",
+    )
     add(
         "--pairs",
         type=cli.layer_pair,
@@ -65,7 +56,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         metavar="G:D",
         help="add geometry layer G after decoder layer D, or with -1 before layer 0 (default for VGGT: 11:0 17:1 23:2)",
     )
-    add("--merger-width", type=cli.number(int, 1), help="of each merger's hidden layer (default: 4096)")
+    add("--merger-width", type=cli.number(int, 1, 65536), help="of each merger's hidden layer (default: 4096)")
     add("--lora", action="store_true", help="train adapters instead of the whole decoder")
     add("--lora-layers", type=cli.layers, help="with --lora, e.g. 13-21 (default: all)")
     cli.add_lora_flags(add)
@@ -82,6 +73,22 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("--pairs has no meaning with --geometry none")
     return args
 
+
+if __name__ == "__main__":
+    parse_args()  # answers --help, or a wrong flag, ahead of the slow imports
+
+import torch
+import torch.nn.functional as F
+
+from topofuse import dry_run, frozen, loader, mix, ranks
+from topofuse.errors import UserError
+from topofuse.fusion import FusionConfig
+from topofuse.geometry import GeometryEncoder, three_depths
+from topofuse.hub import Weights
+from topofuse.model import Vlm, settle_dtype
+from topofuse.optimizer import Optimizer, learning_rate
+from topofuse.runs import Run
+from topofuse.sources import Source, open_source
 
 # --- Which geometry goes where ---
 
@@ -102,7 +109,7 @@ def plan_fusion(args: argparse.Namespace, source: Source) -> tuple[GeometryEncod
         return None
 
     source.backbone.check_layers("--pairs", [layer for _, layer in args.pairs] if args.pairs else [2])
-    geometry = GeometryEncoder(Weights.find(args.geometry or VGGT))
+    geometry = GeometryEncoder(Weights.find(args.geometry or cli.VGGT))
     pairs = args.pairs or [(layer, index) for index, layer in enumerate(three_depths(geometry.depth))]
     if max(pairs)[0] >= geometry.depth:
         raise UserError(f"--pairs names layer {max(pairs)[0]} of {geometry.weights}, which has 0-{geometry.depth - 1}")
@@ -154,8 +161,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
 
         lr = learning_rate(step.number, args)
         run.log(step, terms, lr, grad_norm=optimizer.step(lr))
-        if step.number % args.save_every == 0:
-            run.checkpoint(step.number, model, optimizer)
+        run.checkpoint_if_due(step.number, model, optimizer)
     run.finish(model)
 
 

@@ -10,11 +10,11 @@ from bench import baselines
 from bench.setting import Setting
 from bench.timing import row, watching
 from topofuse import benchmarks, decoding
-from topofuse.folders import Json
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import GeometryEncoder, three_depths
 from topofuse.hub import Weights
 from topofuse.model import Vlm
+from topofuse.records import Json
 from topofuse.sources import open_source
 from topofuse.store import Store
 

@@ -13,7 +13,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from topofuse.folders import Json
+from topofuse.records import Json
 
 T = TypeVar("T")
 

@@ -19,9 +19,9 @@ from bench.setting import Setting, script, words
 from bench.timing import Watch, difference, row, watching
 from topofuse import folders, pooling, samples, synspat
 from topofuse.backbones import Backbone
-from topofuse.folders import Json
 from topofuse.model import Vlm
 from topofuse.optimizer import Optimizer, learning_rate
+from topofuse.records import Json
 from topofuse.samples import Sample
 from topofuse.sources import Source, open_source
 

@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from topofuse import folders
 from topofuse.decoding import generate
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import GeometryEncoder
@@ -41,7 +42,8 @@ def arguments(command, flags):
 def script(command, **flags):
     """Run a script in this process: script("probe layers", basis_rank=9, ...). Returns its --out."""
     name, words = arguments(command, flags)
-    importlib.import_module(name).main(words)
+    with folders.HELD:
+        importlib.import_module(name).main(words)
     return flags.get("out")
 
 

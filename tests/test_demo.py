@@ -16,7 +16,7 @@ def test_the_five_scripts_run_on_the_real_models(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "shows the machinery, not a gain" in done.stdout
-    assert len(list(tmp_path.glob("cache/*/*.safetensors"))) == 16
+    assert len(list(tmp_path.glob("cache/topofuse-cache/vision/*.safetensors"))) == 16
     for arm in ("base", "dirichlet", "fusion"):
         results = json.loads((tmp_path / f"eval-{arm}/results.json").read_text())
         assert results["count"] == 4 and results["unparsed_share"] < 1

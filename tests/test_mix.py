@@ -9,7 +9,7 @@ from PIL import Image
 
 import train_fusion
 from helpers import conversation, rows, script, write_rows
-from topofuse import media, mix
+from topofuse import cli, media, mix
 from topofuse.errors import UserError
 from topofuse.sources import open_source
 
@@ -17,7 +17,7 @@ ARGS = train_fusion.parse_args(["--data", "x", "--out", "y"])
 
 
 def read(*sources, seed=0):
-    return mix.read([mix.Part.parse(str(source)) for source in sources], seed)
+    return mix.read([cli.Part.parse(str(source)) for source in sources], seed)
 
 
 def one(root, record):
@@ -78,7 +78,7 @@ def test_shares_are_floored_and_drawn_without_replacement(tmp_path):
     assert len(read(f"{write_rows(path, [{}] * 100)},share=0.29")) == 29  # 0.29 * 100 is below 29 in floats
     assert len({row.id for row in read(path, path)}) == 200
     with pytest.raises(argparse.ArgumentTypeError, match="at most 1"):
-        mix.Part.parse("a.json,share=60")
+        cli.Part.parse("a.json,share=60")
 
 
 def test_a_file_saved_on_windows_reads_the_same(published, tmp_path):

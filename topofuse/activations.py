@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from topofuse import folders, hub
 from topofuse.errors import UserError
+from topofuse.records import Json
 from topofuse.synspat import Clip
 
 
@@ -16,9 +18,24 @@ def path(probe: Path, clip: Clip) -> Path:
     return probe / "activations" / f"{folders.digest(clip.scene_id, clip.trajectory)}.safetensors"
 
 
-def write(probe: Path, clip: Clip, pooled: Tensor, valid: Tensor) -> None:
+def write(probe: Path, clip: Clip, pooled: Tensor, valid: Tensor, skipped: str = "") -> None:
     with folders.atomic(path(probe, clip)) as scratch:
-        save_file({"pooled": pooled, "valid": valid}, scratch, {"clip": f"{clip.scene_id}/t{clip.trajectory}"})
+        save_file({"pooled": pooled, "valid": valid}, scratch, {"clip": clip.id, "skipped": skipped})
+
+
+def skip(probe: Path, clip: Clip, layers: int, width: int, reason: str) -> None:
+    """A clip that cannot be read has no valid object, so no metric counts it."""
+    objects = len(clip.names)
+    write(probe, clip, torch.zeros(layers, objects, width), torch.zeros(objects, dtype=torch.bool), reason)
+
+
+def lacking(probe: Path, clip: Clip) -> str:
+    """Why the folder has no vectors of this clip, or nothing if it has."""
+    try:
+        with hub.open_tensors(path(probe, clip)) as file:
+            return file.metadata().get("skipped", "")
+    except (UserError, FileNotFoundError) as error:
+        return str(error)
 
 
 def read(probe: Path, clips: Sequence[Clip], layer: int | None) -> Tensor:
@@ -30,13 +47,13 @@ def read(probe: Path, clips: Sequence[Clip], layer: int | None) -> Tensor:
     return pad_sequence(parts, batch_first=True)
 
 
-def read_report(probe: Path) -> folders.Json:
+def read_report(probe: Path) -> Json:
     if not (probe / "report.json").is_file():
         raise UserError(f"{probe} has no report.json; run `probe.py layers` to the end first")
     return folders.read_stored(probe / "report.json")
 
 
-def stored_in(probe: Path, report: folders.Json) -> Path:
+def stored_in(probe: Path, report: Json) -> Path:
     """The probe folder that holds a report's vectors: its own, or the one that --activations named."""
     return probe / (report["flags"]["activations"] or ".")
 

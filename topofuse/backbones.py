@@ -19,6 +19,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as smart_resize_video
 from transformers.vision_utils import get_vision_window_index
 
+from topofuse import limits
 from topofuse.errors import UserError
 from topofuse.hub import Weights
 from topofuse.media import Resize
@@ -323,6 +324,9 @@ class OneVision(Backbone):
         views = super().view(images, video, masks)
         if video or not views:
             return views
+        square = max(views[0].size), max(views[0].size)
+        limits.check_image("an image padded to a square", square)
+        limits.check_sample("the padded sample", len(views), len(views) * math.prod(square))
         x, y = (max(views[0].size) - side for side in views[0].size)
         fill = 0 if masks else tuple(int(255 * mean) for mean in self.processor.image_processor.image_mean)
         return [ImageOps.expand(view, (x // 2, y // 2, x - x // 2, y - y // 2), fill) for view in views]

@@ -13,7 +13,7 @@ from string import ascii_uppercase as LETTERS
 
 import numpy as np
 
-from topofuse import cli, folders, media, replies, synspat
+from topofuse import cli, media, records, replies, synspat
 from topofuse.errors import UserError
 from topofuse.items import File, Item, Media, Row, read_rows
 
@@ -100,7 +100,7 @@ def read_vsibench(root: Path, split: str) -> Found:
     paths = files(root, "test.jsonl", "test_*.parquet")
     root, pruned = paths[0].parent, None
     if (root / "pruned_ids.txt").is_file():
-        pruned = set(folders.read_text(root / "pruned_ids.txt").split())
+        pruned = set(records.read_text(root / "pruned_ids.txt").split())
     elif (root / "test_pruned.parquet").is_file():
         pruned = {row.id() for row in read_rows([root / "test_pruned.parquet"])}
     for row in read_rows(paths):
@@ -174,7 +174,7 @@ def read_mindcube(root: Path, split: str) -> Found:
     table = File.find(root, inside + name.removeprefix("data/"), "data.zip")
     if table.stamp() is None:
         raise UserError(f"--data {root} holds no {name}, unpacked or in data.zip")
-    for line, values in folders.read_rows(table.source()):
+    for line, values in records.read_rows(table.source()):
         row = Row(f"{table}:{line}", values)
         name, question = row.id(), row.text("question")
         task = next((s for s in ("around", "rotation", "translation", "among") if s in name.lower()), "other")
@@ -269,15 +269,15 @@ def score_synspat(item: Item, reply: str) -> Scored:
 
 def user_media(paths: Sequence[Path]) -> Media:
     """Several paths are images. One is an image, a frame folder or a video."""
-    return Media(tuple(map(File, paths)), clip=len(paths) == 1 and paths[0].suffix.lower() not in media.IMAGE_SUFFIXES)
+    return Media(tuple(map(File, paths)), clip=len(paths) == 1 and not media.is_still(paths[0]))
 
 
 def read_custom(path: Path, split: str) -> Found:
     if not path.is_file():
         raise UserError(f"--data {path} must be a .jsonl file with media, question, options and answer in each row")
-    for row in read_rows([path]):
+    for number, row in enumerate(read_rows([path]), 1):
         name, answer, options = (
-            row.id("id", row.where.rpartition(":")[2]),
+            row.id("id", str(number)),
             row.text("answer").strip(),
             row.texts("options"),
         )
@@ -298,7 +298,7 @@ def read_custom(path: Path, split: str) -> Found:
         paths = [entry.replace("\\", "/") for entry in row.texts("media")]
         if not paths:
             raise UserError(f"{row.where}: 'media' is missing; to ask without it, use --blind")
-        shown, scene = user_media([path.parent / entry for entry in paths]), row.text("scene", " ".join(paths))
+        shown, scene = user_media([path.parent / entry for entry in paths]), row.id("scene", " ".join(paths))
         yield row, Item(name, row.text("task", "all"), scene, prompt, answer, shown, options)
 
 

@@ -2,13 +2,29 @@
 
 import argparse
 import math
+import multiprocessing
+import os
 import re
 import sys
+import threading
 from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import NoReturn
 
+from topofuse import limits
 from topofuse.errors import UserError
+
+VGGT = "facebook/VGGT-1B"
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|(can't|cannot|unable to) allocate|ALLOC_FAILED|signal: Killed", re.IGNORECASE
+)
+LESS_MEMORY = (
+    "Every model needs less with fewer --frames, a smaller --resize, fewer --workers or --dtype bfloat16. To train, "
+    "lower --micro-batch or --max-tokens, add --activation-checkpointing or --lora, or use more ranks. To evaluate, "
+    "lower --batch-size"
+)
 
 
 class _Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
@@ -32,6 +48,24 @@ def run(main: Callable[[], None]) -> None:
         main()
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:  # PyTorch has a class of its own for this only on a GPU
+        if not isinstance(error, MemoryError) and not OUT_OF_MEMORY.search(str(error)):
+            raise
+        sys.exit(f"error: out of memory. {LESS_MEMORY}. {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        print("interrupted; the same command carries on", file=sys.stderr)
+        sys.exit(130)
+
+
+def end_with_parent() -> None:
+    """For a worker process, which would otherwise wait for ever once its script has been killed."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def warn(message: str) -> None:
@@ -82,6 +116,25 @@ def resize(text: str) -> str:
     return text
 
 
+@dataclass(frozen=True)
+class Part:
+    """One SOURCE of --data."""
+
+    path: Path
+    root: Path  # media paths in the rows start here
+    share: Fraction
+
+    @classmethod
+    def parse(cls, text: str) -> "Part":
+        """A flag type: PATH[,root=FOLDER][,share=0.6]"""
+        path, *rest = re.split(r",(root|share)=", text)
+        options = dict(zip(rest[::2], rest[1::2], strict=True))
+        share = options.get("share", "1")
+        if not re.fullmatch(r"(\d*\.)?\d+", share) or not 0 < Fraction(share) <= 1:
+            raise argparse.ArgumentTypeError(f"share must be above 0 and at most 1, as in share=0.6; got {text!r}")
+        return cls(Path(path).expanduser(), Path(options.get("root", Path(path).parent)).expanduser(), Fraction(share))
+
+
 def arms(texts: list[str]) -> dict[str, list[Path]]:
     """What `compare` takes: FOLDER, or NAME=FOLDER,FOLDER,... for several seeds. Returns the folders by name."""
     found: dict[str, list[Path]] = {}
@@ -122,7 +175,11 @@ def add_model_flags(
         help="auto is bfloat16 on CUDA, else float32",
     )
     if clips:
-        add("--frames", type=number(int, 1), help=f"most frames per clip, evenly spaced (default: {default_frames})")
+        add(
+            "--frames",
+            type=number(int, 1, limits.FRAMES),
+            help=f"most frames per clip, evenly spaced (default: {default_frames})",
+        )
         add(
             "--clips-as",
             choices=["video", "images"],
@@ -142,8 +199,12 @@ def add_pooling_flags(add: Callable[..., object], inherited: bool = False) -> No
     add("--threshold", type=number(float, 0, 1), help=f"share of a token that an object must cover ({default} 0.3)")
 
 
+def add_max_skipped(add: Callable[..., object]) -> None:
+    add("--max-skipped", type=number(float, 0, 1), default=0.25, help="stop if more than this share has to be skipped")
+
+
 def add_lora_flags(add: Callable[..., object]) -> None:
-    add("--lora-rank", type=number(int, 1), default=16, help="rank of each adapter")
+    add("--lora-rank", type=number(int, 1, 4096), default=16, help="rank of each adapter")
     add("--lora-alpha", type=number(int, 1), default=32, help="an adapter's output is scaled by alpha / rank")
     add("--lora-dropout", type=number(float, 0, 0.99), default=0.05, help="on each adapter's input")
 
@@ -161,7 +222,12 @@ def add_training_flags(parser: argparse.ArgumentParser, **recipe: object) -> Non
     parser.set_defaults(**recipe)
 
     add = parser.add_argument_group("running").add_argument
-    add("--seed", type=number(int, 0), default=0, help="sets the initial weights, the data order and dropout")
+    add(
+        "--seed",
+        type=number(int, 0, limits.SEED),
+        default=0,
+        help="sets the initial weights, the data order and dropout",
+    )
     add("--pack", action="store_true", help="draw a clip's questions together, and run its frames once for them all")
     add("--no-frozen-cache", action="store_true", help="the plain path: every step computes everything from the pixels")
     add("--micro-batch", type=number(int, 1), default=1, help="samples, or packs, per forward pass on each rank")
@@ -172,5 +238,10 @@ def add_training_flags(parser: argparse.ArgumentParser, **recipe: object) -> Non
     )
     add("--workers", type=number(int, 0), default=2, help="processes per rank that load samples ahead of the step")
     add("--keep", type=number(int, 1), default=2, help="newest checkpoints to keep")
-    add("--max-tokens", type=number(int, 2), default=12_800, help="longer samples are skipped and counted")
-    add("--max-skipped", type=number(float, 0, 1), default=0.25, help="stop once this share of the samples is skipped")
+    add(
+        "--max-tokens",
+        type=number(int, 2, limits.TOKENS),
+        default=12_800,
+        help="longer samples are skipped and counted",
+    )
+    add_max_skipped(add)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from topofuse.errors import UserError
 from topofuse.model import Vlm
 from topofuse.samples import Sample, answer_frame
 
@@ -22,8 +23,10 @@ def _continue(model: Vlm, hidden: Tensor, cache: Any, mask: Tensor, last: Tensor
     replies: list[list[int]] = [[] for _ in hidden]
     running = set(range(len(hidden)))
     for step in range(1, max_new_tokens + 1):
-        tokens = model.stock.lm_head(hidden[:, -1:]).argmax(-1)  # (B, 1)
-        chosen = tokens[:, 0].tolist()
+        best, tokens = model.stock.lm_head(hidden[:, -1:]).max(-1)  # (B, 1)
+        chosen = tokens.where(best.isfinite(), -1)[:, 0].tolist()
+        if -1 in chosen:
+            raise UserError("the model's logits are not finite, so it has no answer; its weights may be damaged")
         running = {row for row in running if chosen[row] not in stops}
         for row in running:
             replies[row].append(chosen[row])

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from topofuse import cli, folders, loader, media, mix, plots, samples
 from topofuse.backbones import Backbone
 from topofuse.errors import UserError
+from topofuse.records import Json
 
 PROBLEMS = ("missing media", "bad row", "too long")
 SHEET_ROWS, SHEET_FRAMES = 12, 6
@@ -57,7 +58,7 @@ def tally(findings: list[Finding]) -> dict[str, int]:
     } | {problem: sum(found.problem == problem for found in findings) for problem in PROBLEMS}
 
 
-def chart(groups: list[folders.Json], path: Path) -> None:
+def chart(groups: list[Json], path: Path) -> None:
     sources = list(dict.fromkeys(group["source"] for group in groups))
     figure = Figure((11, 1.2 + 0.25 * len(groups)), layout="constrained")
     for axes, name in zip(figure.subplots(1, 2, sharey=True), ("rows", "tokens"), strict=True):

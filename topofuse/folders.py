@@ -1,22 +1,25 @@
-"""Output folders and the JSON files in them: who owns a folder, and writes that happen whole or not at all."""
+"""Output folders: which run owns one, and writes that happen whole or not at all."""
 
 import argparse
 import hashlib
-import io
 import json
 import os
 import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import is_dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from topofuse import __version__
+import filelock
+from safetensors import SafetensorError
+
+from topofuse import __version__, records
 from topofuse.errors import UserError
+from topofuse.records import Json
 
 FORMAT = 1
 PARTIAL = ".partial-"  # prefix of what is still being written
@@ -26,66 +29,27 @@ LIBRARIES = ("torch", "transformers", "peft", "triton", "deepspeed", "numpy", "p
 FREE_FLAGS = {"out", "workers", "cache_dir", "device", "save_every", "keep", "micro_batch", "activation_checkpointing",
               "cache_size", "no_frozen_cache", "max_skipped", "merge", "show"}  # fmt: skip
 
-Json = dict[str, Any]
-
-
-class Readable(Protocol):
-    def read_bytes(self) -> bytes: ...
-
-
-def read_text(path: Readable) -> str:
-    try:
-        return io.TextIOWrapper(io.BytesIO(path.read_bytes()), "utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
-
-
-def _parse(text: str, where: object, kind: type) -> Any:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{where} is not valid JSON: {error}") from error
-    if not isinstance(value, kind):
-        raise UserError(f"{where} must be a JSON {'object' if kind is dict else 'array'}")
-    return value
-
-
-def read_json(path: Path) -> Json:
-    return _parse(read_text(path), path, dict)
-
-
-def read_rows(path: Readable) -> list[tuple[int, Json]]:
-    """The objects of a JSON Lines file, each with its line number."""
-    lines = enumerate(read_text(path).split("\n"), 1)
-    return [(n, _parse(line, f"{path}:{n}", dict)) for n, line in lines if line.strip()]
-
-
-def read_table(path: Path) -> list[tuple[int, Json]]:
-    """Numbered objects from JSON Lines (.jsonl) or from one JSON array (.json)."""
-    if path.suffix.lower() == ".jsonl":
-        return read_rows(path)
-    if path.suffix.lower() != ".json":
-        raise UserError(f"{path} must end in .json (one array of rows) or .jsonl (one row a line)")
-    rows = list(enumerate(_parse(read_text(path), path, list), 1))
-    for n, row in rows:
-        if not isinstance(row, dict):
-            raise UserError(f"{path}: row {n} must be a JSON object")
-    return rows
+HELD = ExitStack()  # the lock on this run's --out, kept until the process ends or claims another
 
 
 def read_log(path: Path) -> list[Json]:
     """The rows of a log that we append to. A last line without its newline was cut off by a kill, and is dropped."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     return [
-        _parse(line.decode(errors="replace"), f"{path}:{n}", dict) for n, line in enumerate(lines, 1) if line.strip()
+        records.parse(line.decode(errors="replace"), f"{path}:{n}", dict)
+        for n, line in enumerate(lines, 1)
+        if line.strip()
     ]
 
 
 def read_stored(path: Path) -> Json:
     """A JSON file that a script wrote, refused if it comes from a later format."""
-    stored = read_json(path)
+    stored = records.read_json(path)
     if stored.get("format") != FORMAT:
-        raise UserError(f"{path} has format {stored.get('format')!r}, and topofuse {__version__} reads format {FORMAT}")
+        raise UserError(
+            f"{path} has format {stored.get('format')!r}, and topofuse {__version__} reads format {FORMAT}; "
+            "open it with the release that wrote it, or a later one"
+        )
     return stored
 
 
@@ -97,15 +61,31 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot write {path}: {error}. Once that is mended, the same command carries on") from error
+
+
+def sync(*paths: Path) -> None:
+    """Wait until these files are on the disk, so that they outlast the machine as well as the process."""
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `path` if the block ends without an error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name}")
-    try:
-        yield scratch
-        scratch.replace(path)
-    finally:
-        remove(scratch)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            scratch.replace(path)
+        finally:
+            remove(scratch)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -122,7 +102,7 @@ def write_rows(path: Path, rows: Iterable[Json]) -> None:
 
 
 def append_row(path: Path, row: Json) -> None:
-    with path.open("a", encoding="utf-8", newline="\n") as log:
+    with writing(path), path.open("a", encoding="utf-8", newline="\n") as log:
         log.write(json.dumps(row) + "\n")
 
 
@@ -162,6 +142,19 @@ def describe(args: argparse.Namespace, folder: Path, unrecorded: Collection[str]
     return {"format": FORMAT, "flags": json.loads(json.dumps(flags, default=plain)), "versions": versions()}
 
 
+def _lock(out: Path) -> None:
+    """The system frees the lock however its process ends, so none is ever stale."""
+    HELD.close()
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+        try:
+            HELD.enter_context(filelock.FileLock(out / ".lock", timeout=2))  # time for a killed run's workers to go
+        except filelock.Timeout as error:
+            raise UserError(
+                f"--out {out} is in use by a run that is still going; stop it, or choose another"
+            ) from error
+
+
 def claim(manifest: str, args: argparse.Namespace, inputs: dict[str, str], unrecorded: Collection[str] = ()) -> Json:
     """Make `args.out` the folder of this run, or check that it already is. Returns the manifest.
 
@@ -171,8 +164,14 @@ def claim(manifest: str, args: argparse.Namespace, inputs: dict[str, str], unrec
     out: Path = args.out
     record = describe(args, out, unrecorded) | {"inputs": inputs}
     flags = record["flags"]
+    in_use = out.is_file() or any(entry.name[0] != "." and entry.name != DRY_RUN for entry in out.glob("*"))
+    if in_use and not (out / manifest).exists():
+        raise UserError(f"--out {out} exists and holds no {manifest}; choose a new or empty folder")
+    _lock(out)
     if (out / manifest).exists():
         stored = read_stored(out / manifest)
+        if not all(isinstance(stored.get(key), dict) for key in ("inputs", "flags")):
+            raise UserError(f"{out / manifest} is damaged: it lacks its inputs or flags")
         changes = [f"--{name} holds other content" for name in inputs if stored["inputs"].get(name) != inputs[name]]
         changes += [
             f"--{name.replace('_', '-')} was {was}, now {flags.get(name)}"
@@ -182,8 +181,6 @@ def claim(manifest: str, args: argparse.Namespace, inputs: dict[str, str], unrec
         if changes:
             raise UserError(f"--out {out} holds a different run ({'; '.join(changes)}); choose another folder")
         record = stored
-    elif out.is_file() or any(entry.name[0] != "." and entry.name != DRY_RUN for entry in out.glob("*")):
-        raise UserError(f"--out {out} exists and holds no {manifest}; choose a new or empty folder")
     else:
         write_json(out / manifest, record)
     for leftover in [*out.glob(f"{PARTIAL}*"), *out.glob(f"*/{PARTIAL}*")]:

@@ -11,8 +11,9 @@ import huggingface_hub
 import torch
 from safetensors import SafetensorError, safe_open
 
-from topofuse import folders
+from topofuse import folders, records
 from topofuse.errors import UserError
+from topofuse.records import Json
 
 SETTINGS_FILES = [
     "*.json",
@@ -53,8 +54,8 @@ class Weights:
         """The folder with its tensors in it. They are downloaded only now, so that mistakes are refused first."""
         return download(self.hub_id, self.folder.name, ["*.safetensors"]) if self.hub_id else self.folder
 
-    def config(self) -> folders.Json:
-        return folders.read_json(self.folder / "config.json") if (self.folder / "config.json").is_file() else {}
+    def config(self) -> Json:
+        return records.read_json(self.folder / "config.json") if (self.folder / "config.json").is_file() else {}
 
     def tensor_files(self) -> list[Path]:
         files = sorted(self.complete.glob("model*.safetensors"))
@@ -66,7 +67,7 @@ class Weights:
     def digest(self) -> str:
         return folders.digest(*self.tensor_files())
 
-    def reference(self, seen_from: Path) -> folders.Json:
+    def reference(self, seen_from: Path) -> Json:
         """What a checkpoint in `seen_from` stores to find these weights again, whether it moves with them or alone."""
         if self.hub_id:
             return {"hub_id": self.hub_id, "revision": self.folder.name, "digest": self.digest}
@@ -74,7 +75,7 @@ class Weights:
         return {"paths": paths, "digest": self.digest}
 
     @classmethod
-    def follow(cls, reference: folders.Json, seen_from: Path) -> "Weights":
+    def follow(cls, reference: Json, seen_from: Path) -> "Weights":
         if "hub_id" in reference:
             return cls.find(reference["hub_id"], reference["revision"])
         for path in reference["paths"]:

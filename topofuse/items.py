@@ -4,6 +4,7 @@ Archives are read in place and never unpacked.
 """
 
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,8 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL.Image import Image
 
-from topofuse import folders, media
+from topofuse import folders, limits, media, records
 from topofuse.errors import UserError
+from topofuse.records import Json
 
 IMAGE_COLUMNS = ("image", "image_1", "image_2", "image_3", "image_4")
 
@@ -58,8 +60,11 @@ class File:
             return self.path
         try:
             with zipfile.ZipFile(self.path) as opened:
-                return media.Blob(opened.read(self.member), str(self))
-        except (zipfile.BadZipFile, KeyError) as error:
+                size = opened.getinfo(self.member).file_size
+                limits.check(str(self), size, limits.FILE_BYTES, "bytes", "unpack the archive beside itself")
+                with opened.open(self.member) as member:
+                    return media.Blob(member.read(size + 1), str(self))
+        except (zipfile.BadZipFile, zlib.error, KeyError) as error:
             raise UserError(f"cannot read {self}: {error}") from error
 
 
@@ -85,16 +90,19 @@ class Media:
 
     def load(self, frames: int | None) -> list[Image]:
         if self.cell:
-            (row,) = _image_group(self.files[0].path, self.cell[0]).slice(self.cell[1], 1).to_pylist()
+            try:
+                (row,) = _image_group(self.files[0].path, self.cell[0]).slice(self.cell[1], 1).to_pylist()
+            except pa.ArrowException as error:
+                raise UserError(f"{self.files[0]} is damaged: {error}") from error
             cells = [cell for value in row.values() for cell in (value if isinstance(value, list) else [value]) if cell]
             blobs = [media.Blob(c["bytes"] if isinstance(c, dict) else c, f"in {self.files[0]}") for c in cells]
             if not blobs:
                 raise UserError(f"its row in {self.files[0]} holds no image")
-            return [media.to_rgb(media.open_image(blob)) for blob in blobs]
+            return media.Stills(blobs).read(range(len(blobs)))
         if self.clip:
             clip = media.open_frames(self.files[0].source())
             return clip.read(media.spaced(len(clip), frames))
-        return [media.to_rgb(media.open_image(file.source())) for file in self.files]
+        return media.Stills([file.source() for file in self.files]).read(range(len(self.files)))
 
 
 @dataclass(frozen=True)
@@ -112,7 +120,7 @@ class Item:
 class Row:
     """A row of a benchmark file. What is missing or of the wrong kind is reported with its place."""
 
-    def __init__(self, where: str, values: folders.Json, images: Media | None = None) -> None:
+    def __init__(self, where: str, values: Json, images: Media | None = None) -> None:
         self.where, self.values, self.images = where, values, images
 
     def text(self, key: str, default: str | None = None) -> str:
@@ -123,9 +131,8 @@ class Row:
         return str(value)
 
     def id(self, key: str = "id", default: str | None = None) -> str:
-        """7, 7.0 and "7" are one id."""
-        value = self.values.get(key)
-        return str(int(value)) if isinstance(value, float) and value.is_integer() else self.text(key, default).strip()
+        self.text(key, default)
+        return records.as_id(default if self.values.get(key) in (None, "") else self.values[key])
 
     def texts(self, key: str) -> tuple[str, ...]:
         """A list, which may be absent or a single value."""
@@ -138,7 +145,7 @@ def read_rows(paths: Sequence[Path]) -> Iterator[Row]:
     """The rows of JSON, JSON Lines and parquet files. A parquet row's images are left in the file until needed."""
     for path in paths:
         if path.suffix != ".parquet":
-            yield from (Row(f"{path}:{n}", values) for n, values in folders.read_table(path))
+            yield from (Row(f"{path}:{n}", values) for n, values in records.read_table(path))
             continue
         try:
             file, n = pq.ParquetFile(path), 0

@@ -1,9 +1,11 @@
-"""A JSON Lines file of results by id that is written as they come, resumes, and is shared out among ranks."""
+"""Work by id that ranks share out: results that are written as they come and resume, and what had to be skipped."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from topofuse import folders, ranks
+from topofuse import cli, folders, ranks
+from topofuse.errors import UserError
+from topofuse.records import Json
 
 
 class Ledger:
@@ -12,15 +14,15 @@ class Ledger:
         self.mine = path.with_suffix(f".rank{ranks.RANK}.jsonl") if ranks.RANK else path
         self.done = self.collect()
 
-    def append(self, row: folders.Json) -> None:
+    def append(self, row: Json) -> None:
         folders.append_row(self.mine, row)
 
-    def collect(self) -> dict[str, folders.Json]:
+    def collect(self) -> dict[str, Json]:
         """Wait for all ranks, and join their rows into the one file, in the order of `ids`."""
         ranks.barrier()
         return ranks.first(self._join)
 
-    def _join(self) -> dict[str, folders.Json]:
+    def _join(self) -> dict[str, Json]:
         parts = sorted(self.path.parent.glob(f"{self.path.stem}.rank*.jsonl"))
         found = {row["id"]: row for path in (self.path, *parts) for row in folders.read_log(path)}
         rows = {name: found[name] for name in self.ids if name in found}
@@ -28,3 +30,16 @@ class Ledger:
         for path in parts:
             path.unlink()
         return rows
+
+
+def check_skipped(skipped: dict[str, str], total: int, things: str, max_skipped: float) -> None:
+    """`skipped` has the reason for each id, from all ranks. Shows them, and stops the run if they are too many."""
+    if not skipped:
+        return
+    first_with = {reason: name for name, reason in reversed(skipped.items())}
+    shown = [f"{name}: {reason}" for name, reason in skipped.items() if first_with[reason] == name]
+    summary = f"{len(skipped)} of {total} {things} cannot be used: {'; '.join(shown[:5])}" + "; ..." * (len(shown) > 5)
+    if len(skipped) > max_skipped * total or len(skipped) == total:
+        raise UserError(f"{summary}. That is over --max-skipped {max_skipped}")
+    if ranks.RANK == 0:
+        cli.warn(f"{summary}. The result will be partial")

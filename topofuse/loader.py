@@ -1,9 +1,15 @@
 """Which samples each step and rank gets, loaded ahead of time. The order follows from the seed and the step alone."""
 
 import argparse
+import atexit
+import ctypes
+import multiprocessing
+import os
+import signal
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
@@ -51,9 +57,18 @@ class Step:
     answer_tokens: int
 
 
+def _start_worker(leaving: ctypes.c_bool, _: int) -> None:
+    """A scheduler sends SIGTERM to every process of a job. Workers outlast it, so that the trainer can save."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0) if leaving.value else None)
+    cli.end_with_parent()
+
+
 def ahead(load: Callable[[Any], Loaded], things: Sequence[Any], workers: int) -> Iterator[Loaded]:
     """`map(load, things)`, computed a little in advance by worker processes."""
-    return iter(DataLoader(cast(Dataset, things), batch_size=None, collate_fn=load, num_workers=workers))
+    leaving = multiprocessing.RawValue(ctypes.c_bool)
+    atexit.register(setattr, leaving, "value", True)  # SIGTERM is also how Python ends its workers when it exits
+    start = partial(_start_worker, leaving)
+    return iter(DataLoader(cast(Dataset, things), None, collate_fn=load, num_workers=workers, worker_init_fn=start))
 
 
 def check_flags(args: argparse.Namespace, backbone: Backbone) -> None:

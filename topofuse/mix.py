@@ -7,43 +7,24 @@ import argparse
 import json
 import math
 import os
-import re
 from collections.abc import Hashable
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL.Image import Image
 
-from topofuse import folders, marks, media, samples, synspat
+from topofuse import folders, marks, media, records, samples, synspat
 from topofuse.backbones import Backbone
+from topofuse.cli import Part
 from topofuse.errors import UserError
+from topofuse.records import Json
 from topofuse.samples import IMAGE, Sample, Turn
 
 VIDEO = "<video>"
 USUAL_FRAMES, USUAL_FRAME_TOKENS = 8, 200  # only to sort the rows of a step by length
 SPEAKERS = {"human": "human", "user": "human", "gpt": "gpt", "assistant": "gpt", "system": "system"}
-
-
-@dataclass(frozen=True)
-class Part:
-    """One SOURCE of --data."""
-
-    path: Path
-    root: Path  # media paths in the rows start here
-    share: Fraction
-
-    @classmethod
-    def parse(cls, text: str) -> "Part":
-        """A flag type: PATH[,root=FOLDER][,share=0.6]"""
-        path, *rest = re.split(r",(root|share)=", text)
-        options = dict(zip(rest[::2], rest[1::2], strict=True))
-        share = options.get("share", "1")
-        if not re.fullmatch(r"(\d*\.)?\d+", share) or not 0 < Fraction(share) <= 1:
-            raise argparse.ArgumentTypeError(f"share must be above 0 and at most 1, as in share=0.6; got {text!r}")
-        return cls(Path(path).expanduser(), Path(options.get("root", Path(path).parent)).expanduser(), Fraction(share))
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +37,7 @@ class Row:
     length: int  # a guess at its tokens
 
 
-def make_row(name: str, number: int, root: Path, record: folders.Json) -> Row:
+def make_row(name: str, number: int, root: Path, record: Json) -> Row:
     images, video = record.get("images") or record.get("image"), record.get("video")
     frames = USUAL_FRAMES if video else len(images) if isinstance(images, list) else int(bool(images))
     clip = folders.digest(name, images, video, record.get("spar_info")) if frames else f"{name}:{number}"
@@ -78,7 +59,7 @@ def read(parts: list[Part], seed: int) -> list[Row]:
         elif not part.root.is_dir():
             raise UserError(f"--data {part.path}: the media root {part.root} is not a folder")
         else:
-            found = [make_row(name, n, part.root, row) for n, row in folders.read_table(part.path)]
+            found = [make_row(name, n, part.root, row) for n, row in records.read_table(part.path)]
         count = math.floor(len(found) * part.share)
         if not count:
             raise UserError(f"--data {part.path}: a share of {float(part.share)} of its {len(found)} rows is no row")

@@ -18,11 +18,12 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from topofuse import folders, hub, released
+from topofuse import folders, hub, records, released
 from topofuse.errors import UserError
 from topofuse.features import Features
 from topofuse.fusion import Fusion, FusionConfig, Patches
 from topofuse.geometry import GeometryEncoder
+from topofuse.records import Json
 from topofuse.samples import Objects, Sample
 from topofuse.sources import ADAPTER_FILE, FUSION_FILE, MANIFEST, Source
 from topofuse.store import Store
@@ -134,7 +135,7 @@ class Vlm(nn.Module):
         self.adapters.append(folder)
 
     def _load_adapter(self, folder: Path) -> None:
-        folders.read_json(folder / "adapter_config.json")  # or peft would look for it on the hub
+        records.read_json(folder / "adapter_config.json")  # or peft would look for it on the hub
         config, tensors = peft.LoraConfig.from_pretrained(str(folder)), hub.read_tensors(folder / ADAPTER_FILE)
         config.lora_dropout = 0.0
         self._attach(config, folder)
@@ -282,7 +283,7 @@ class Vlm(nn.Module):
 
     # --- Saving ---
 
-    def save(self, folder: Path, flags: folders.Json) -> None:
+    def save(self, folder: Path, flags: Json) -> None:
         """Write a folder that `--model` opens. It holds everything tuned, in this run or in those before it."""
         folder.mkdir(parents=True)
         source, adapters = self.source, []

@@ -3,6 +3,8 @@
 import argparse
 import math
 import os
+import re
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from topofuse import ranks
+from topofuse import folders, ranks
 from topofuse.errors import UserError
 
 MAX_GRAD_NORM = 1.0
@@ -111,13 +113,26 @@ class Optimizer:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        torch.save({"masters": self._shard(), "adam": self.adam.state_dict()}, self._file(folder))
+        with self._file(folder).open("wb") as file:
+            try:
+                torch.save({"masters": self._shard(), "adam": self.adam.state_dict()}, file)
+            except RuntimeError as error:  # PyTorch's own complaint hides the system's
+                raise error.__context__ or error from None
+        folders.sync(self._file(folder))
+
+    def damage(self, folder: Path) -> str | None:
+        """What is wrong with this rank's file, if anything. torch.load does not look at its checksums."""
+        path, shards = self._file(folder), re.findall(r"-of-(\d+)", " ".join(p.name for p in folder.glob("zero2-*")))
+        how = f"under torchrun with {shards[0]} ranks" if shards else "under plain python"
+        if not path.exists() and any(folder.glob("*.pt")) and not (self.engine and shards[:1] == [str(ranks.WORLD)]):
+            raise UserError(f"{folder} was written {how}, and is split accordingly; resume the run the same way")
+        try:
+            with zipfile.ZipFile(path) as archive:
+                return archive.testzip() and f"{path} fails its checksum"
+        except (FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError, NotImplementedError) as error:
+            return f"{path}: {error}"
 
     def load(self, folder: Path) -> None:
-        if not self._file(folder).exists():
-            shards = len(list(folder.glob("zero2-*")))
-            how = f"under torchrun with {shards} ranks" if shards else "under plain python"
-            raise UserError(f"{folder} was written {how}, and is split accordingly; resume the run the same way")
         state = torch.load(self._file(folder), map_location="cpu", weights_only=True)
         for tensor, saved in zip(self._shard(), state["masters"], strict=True):
             tensor.copy_(saved)

@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from PIL.Image import Image
 
 from topofuse import folders
+from topofuse.records import Json
 
 Table = Sequence[Sequence[object]]  # the first row is the header
 STYLE = """
@@ -32,9 +33,9 @@ def save(figure: Figure, path: Path) -> Path:
     return path
 
 
-def training_curves(rows: Sequence[folders.Json], held_out: Sequence[folders.Json], path: Path) -> None:
+def training_curves(rows: Sequence[Json], held_out: Sequence[Json], path: Path) -> None:
     figure = Figure((15, 5.6 if held_out else 2.8), layout="constrained")
-    panels: list[tuple[Sequence[folders.Json], str, list[str]]]
+    panels: list[tuple[Sequence[Json], str, list[str]]]
     panels = [(rows, "", [name for name in ("loss", "cross_entropy", "ratio", "grad_norm", "lr") if name in rows[0]])]
     panels += [(held_out, "held-out ", ["accuracy", "ratio", "rsa", "effective_rank", "position_r2"])] * bool(held_out)
     for index, (log, prefix, names) in enumerate(panels):

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from topofuse import folders, samples
 from topofuse.backbones import Backbone, Layout
-from topofuse.errors import UserError
-from topofuse.kernels.dirichlet import MAX_OBJECTS, MIN_OBJECTS
+from topofuse.kernels.dirichlet import MIN_OBJECTS
 from topofuse.samples import Objects, Sample
 from topofuse.synspat import Clip
 
@@ -52,8 +51,6 @@ def _seen(
     backbone: Backbone, clip: Clip, frames: int | None, pool: str, threshold: float
 ) -> tuple[Sample, list[int], Tensor | None]:
     """What does not depend on the question: the frames, the objects they show, and the weights on visual tokens."""
-    if len(clip.names) > MAX_OBJECTS:
-        raise UserError(f"scene {clip.scene_id} has {len(clip.names)} objects, and the limit is {MAX_OBJECTS}")
     masks, seen = clip.masks(frames), samples.about_clip(backbone, clip.frames(frames), "")
     if pool == "names":
         return seen, clip.shown(masks), None

@@ -12,7 +12,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from topofuse import cli, media, plots, stats
-from topofuse.folders import Json
+from topofuse.records import Json
 from topofuse.synspat import COLORS, Clip
 
 METRICS = {  # key -> (title, the value that chance gives)

@@ -13,7 +13,9 @@ import torch.distributed as dist
 
 from topofuse import folders
 from topofuse.errors import UserError
+from topofuse.records import Json
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 UNDER_TORCHRUN = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
@@ -47,6 +49,11 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def merged(mine: dict[K, T]) -> dict[K, T]:
+    """Every rank's entries in one dict."""
+    return {key: value for part in gather(mine) for key, value in part.items()}
+
+
 def barrier() -> None:
     gather(None)
 
@@ -56,9 +63,7 @@ def first(action: Callable[[], T]) -> T:
     return gather(action() if RANK == 0 else None)[0]  # type: ignore[return-value]
 
 
-def claim(
-    manifest: str, args: argparse.Namespace, inputs: dict[str, str], unrecorded: Collection[str] = ()
-) -> folders.Json:
+def claim(manifest: str, args: argparse.Namespace, inputs: dict[str, str], unrecorded: Collection[str] = ()) -> Json:
     """`folders.claim` for all ranks, which must see one and the same --out."""
     record = first(lambda: folders.claim(manifest, args, inputs, unrecorded))
     deadline = time.monotonic() + VISIBLE_WITHIN

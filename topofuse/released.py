@@ -11,11 +11,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from topofuse import cli, folders, hub, vggt
+from topofuse import cli, hub, vggt
 from topofuse.errors import UserError
 from topofuse.fusion import Fusion, FusionConfig
 from topofuse.geometry import GeometryEncoder
 from topofuse.hub import Weights
+from topofuse.records import Json
 
 # The other values of these settings select fusion methods that are not the paper's.
 REQUIRED = {
@@ -35,7 +36,7 @@ GEOMETRY_KEY = re.compile(
 )
 
 
-def settings(weights: Weights) -> folders.Json | None:
+def settings(weights: Weights) -> Json | None:
     """The config of a checkpoint in this layout, or None for any other folder."""
     config = weights.config()
     if not config.get("use_geometry_encoder"):
@@ -55,11 +56,11 @@ def _fusion_tensors(weights: Weights) -> dict[str, hub.StoredTensor]:
     )
 
 
-def plan_fusion(weights: Weights, config: folders.Json) -> tuple[GeometryEncoder, FusionConfig]:
+def plan_fusion(weights: Weights, config: Json) -> tuple[GeometryEncoder, FusionConfig]:
     pairs = list(zip(config["geometry_encoder_layers"], config["geometry_fusion_layers"], strict=True))
     widths = [tensor.shape[0] for name, tensor in _fusion_tensors(weights).items() if name.endswith("geo_mlp.0.weight")]
     if not vggt.aggregator_tensors(weights.tensor_files()):
-        name = config.get("geometry_encoder_path") or vggt.VGGT
+        name = config.get("geometry_encoder_path") or cli.VGGT
         cli.warn(f"{weights} holds no VGGT tensors; using {name}, which its config names")
         weights = Weights.find(name)
     return GeometryEncoder(weights), FusionConfig(pairs, width=widths[0] if widths else FusionConfig.width)

@@ -2,10 +2,14 @@
 
 import argparse
 import math
+import shutil
+import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -17,15 +21,22 @@ from topofuse.errors import UserError
 from topofuse.loader import Step
 from topofuse.model import Vlm
 from topofuse.optimizer import Optimizer
+from topofuse.records import Json
 from topofuse.sources import checkpoints
 from topofuse.store import GIB, Store
 
 
-def _rewind(log: Path, step: int) -> list[folders.Json]:
+def _rewind(log: Path, step: int) -> list[Json]:
     rows = [row for row in folders.read_log(log) if row["step"] <= step]
     if log.exists():
         folders.write_rows(log, rows)
     return rows
+
+
+def _set_aside(folder: Path, damage: str) -> None:
+    aside = folder.with_name(f"damaged-{folder.name}")
+    folders.remove(aside)
+    cli.warn(f"a checkpoint is damaged ({damage}); it is now {folder.rename(aside)}, and its steps will be run again")
 
 
 class Run:
@@ -39,16 +50,23 @@ class Run:
         self.validation_path = self.out / "validation.jsonl"
         self.store, self.forecast_due = Store.of(args, plain=args.no_frozen_cache), True
         self.skipped = 0
+        self.terminated = False
         self.seconds: list[float] = []
         self.clock = time.perf_counter()
 
     def resume(self, optimizer: Optimizer) -> int:
-        """Load the newest checkpoint, if any, and drop what was logged after it. Returns the steps done."""
+        """Load the newest sound checkpoint, if any, and drop what was logged after it. Returns the steps done."""
         done = 0
-        for folder in checkpoints(self.out)[-1:]:
+        for folder in reversed(ranks.first(lambda: checkpoints(self.out))):
+            if damage := [*filter(None, ranks.gather(optimizer.damage(folder / "optimizer")))]:
+                ranks.first(partial(_set_aside, folder, damage[0]))
+                continue
             done = int(folder.name.removeprefix("step-"))
             optimizer.load(folder / "optimizer")
             ranks.say(f"resuming from {folder}")
+            break
+        ranks.barrier()
+        ranks.first(self._prune)
         rows = ranks.first(lambda: _rewind(self.log_path, done))
         ranks.first(lambda: _rewind(self.validation_path, done or -1))
         self.skipped = sum(name in row["skipped"] for row in rows for name in row["samples"])
@@ -57,6 +75,7 @@ class Run:
             f"training {sum(map(torch.numel, optimizer.parameters)):,} parameters in {self.args.dtype} with {kernels}"
             + (f", ZeRO-2 on {ranks.WORLD} ranks" if ranks.UNDER_TORCHRUN else "")
         )
+        self.usual_handler = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
         self.clock = time.perf_counter()
         return done
 
@@ -101,7 +120,7 @@ class Run:
             over = ", and what does not fit is computed each time" * (need > self.args.cache_size)
             ranks.say(f"--cache-dir will need about {need:.3g} GiB; --cache-size is {self.args.cache_size:g}{over}")
 
-    def log_validation(self, step: int, measured: folders.Json) -> None:
+    def log_validation(self, step: int, measured: Json) -> None:
         if ranks.RANK == 0:
             warning = validation.collapse([*folders.read_log(self.validation_path), measured][0], measured)
             folders.append_row(self.validation_path, {"step": step, **measured, "warning": warning})
@@ -115,23 +134,38 @@ class Run:
     def _saving(self, folder: Path, model: Vlm) -> Iterator[Path]:
         """Rank 0 writes the model, every rank may add files, and then the folder gets its name."""
         scratch = folder.with_name(folders.PARTIAL + folder.name)
-        if ranks.RANK == 0:
-            logs = [folders.read_log(path) for path in (self.log_path, self.validation_path)]
-            plots.training_curves(logs[0], logs[1], self.out / "curves.png")
-            model.save(scratch, self.manifest["flags"])
-        ranks.barrier()
-        yield scratch
+        try:
+            with folders.writing(folder):
+                if ranks.RANK == 0:
+                    logs = [folders.read_log(path) for path in (self.log_path, self.validation_path)]
+                    plots.training_curves(logs[0], logs[1], self.out / "curves.png")
+                    model.save(scratch, self.manifest["flags"])
+                    folders.sync(*scratch.rglob("*"), self.out / "run.json", self.log_path, self.validation_path)
+                ranks.barrier()
+                yield scratch
+        except UserError:
+            shutil.rmtree(scratch, ignore_errors=True)  # frees the disk; another rank may be doing the same
+            raise
         ranks.barrier()
         ranks.first(lambda: scratch.rename(folder))
 
-    def checkpoint(self, step: int, model: Vlm, optimizer: Optimizer) -> None:
-        with self._saving(self.out / "checkpoints" / f"step-{step:07}", model) as folder:
-            optimizer.save(folder / "optimizer")
-        if ranks.RANK == 0:
-            for old in checkpoints(self.out)[: -self.args.keep]:  # renamed first, so that none is ever half there
-                folders.remove(old.rename(old.with_name(folders.PARTIAL + old.name)))
+    def _prune(self) -> None:
+        for old in checkpoints(self.out)[: -self.args.keep]:  # renamed first, so that none is ever half there
+            folders.remove(old.rename(old.with_name(folders.PARTIAL + old.name)))
+
+    def checkpoint_if_due(self, step: int, model: Vlm, optimizer: Optimizer) -> None:
+        """Every --save-every steps, and after SIGTERM to any rank, which then ends the run."""
+        stop = any(ranks.gather(self.terminated)) and step < self.args.steps
+        if stop or step % self.args.save_every == 0:
+            with self._saving(self.out / "checkpoints" / f"step-{step:07}", model) as folder:
+                optimizer.save(folder / "optimizer")
+            ranks.first(self._prune)
+        if stop:
+            ranks.say(f"SIGTERM: saved step {step}; the same command carries on")
+            sys.exit(128 + signal.SIGTERM)
 
     def finish(self, model: Vlm) -> None:
         with self._saving(self.out / "final", model):
             pass
+        signal.signal(signal.SIGTERM, self.usual_handler)
         ranks.say(f"saved {self.out / 'final'}; {self.skipped} samples skipped; curves in {self.out / 'curves.png'}")

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
-from topofuse import folders
+from topofuse import folders, limits
 from topofuse.backbones import Backbone, Layout
 from topofuse.errors import UserError
 
@@ -100,6 +100,8 @@ def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout) -> Sampl
     marked, expected = sum(question.count(IMAGE) for question, _ in turns), 1 if layout.video else layout.frames
     if marked != expected:
         raise UserError(f"the text has {marked} {IMAGE} placeholders for {expected} images")
+    cells = sum(gh * gw for gh, gw in layout.grids)
+    limits.check("the sample", cells, limits.TOKENS, "visual tokens", "use fewer --frames or a smaller --resize")
     lead, closing = answer_frame(backbone)
     ids: list[int] = []
     answers: list[bool] = []
@@ -115,8 +117,8 @@ def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout) -> Sampl
             piece = backbone.tokenizer.encode(text, add_special_tokens=False, verbose=False)
             ids += piece
             answers += [learnt] * len(piece)
+            limits.check("the sample", len(ids), limits.TOKENS, "tokens or more")
     visual = backbone.visual(torch.tensor(ids), layout)
-    cells = sum(gh * gw for gh, gw in layout.grids)
     if visual.sum() != cells:  # masked_scatter_add relies on this
         raise UserError(f"the chat template gave {visual.sum()} visual tokens, not {cells}")
     return Sample(torch.tensor(ids), torch.tensor(answers), visual, layout=layout)

@@ -43,7 +43,7 @@ class Source:
 
 def checkpoints(run: Path) -> list[Path]:
     """A run's checkpoints, oldest first."""
-    return sorted((run / "checkpoints").glob("step-*"))
+    return sorted((run / "checkpoints").glob("step-" + "[0-9]" * 7))
 
 
 def _clips_as(asked: str | None, default: str, fused: bool) -> str:
@@ -63,6 +63,7 @@ def open_source(
     found = Weights.find(name)
     folder = found.folder
     if (folder / "run.json").exists():
+        folders.read_stored(folder / "run.json")
         if not (folder / "final").is_dir():
             hint = "".join(f", or give {path}" for path in checkpoints(folder)[-1:])
             raise UserError(f"--model {name} is a run that has not finished; run its command again{hint}")

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from topofuse import folders, media
+from topofuse import folders, limits, media, records
 from topofuse.errors import UserError
+from topofuse.records import Json
 
 SPLITS = ("train", "val")
 COLORS = {
@@ -35,6 +36,10 @@ class Clip:
     names: tuple[str, ...]
     coords: tuple[tuple[float, ...], ...]
 
+    @property
+    def id(self) -> str:
+        return f"{self.scene_id}/t{self.trajectory}"
+
     def frames(self, count: int | None) -> list[Image.Image]:
         return media.load_frames(self.folder, count)
 
@@ -42,7 +47,7 @@ class Clip:
         """The mask of each of `frames(count)`: object index + 1, and 0 for the background."""
         files = media.frame_files(self.folder)
         paths = [self.folder.parent / "masks" / f"{files[i].stem}.png" for i in media.spaced(len(files), count)]
-        masks = [media.open_image(path) for path in paths]
+        masks = media.open_images(paths)
         for path, mask in zip(paths, masks, strict=True):
             if mask.mode not in ("L", "P", "I;16") or np.asarray(mask).max() > len(self.names):
                 raise UserError(f"{path} must have one channel, with values from 0 to {len(self.names)}")
@@ -54,7 +59,7 @@ class Clip:
     def first_camera(self) -> tuple[np.ndarray, np.ndarray]:
         """The 3x3 intrinsics, and the first frame's 4x4 world-to-camera matrix."""
         path = self.folder.parent.parent / "scene.json"
-        scene = folders.read_json(path)
+        scene = records.read_json(path)
         try:
             cameras = scene["trajectories"][self.trajectory]
             return np.array(cameras["intrinsics"], float).reshape(3, 3), np.array(
@@ -99,7 +104,7 @@ def floor_axes(points: np.ndarray, world_to_camera: np.ndarray) -> np.ndarray:
     return (points - eye)[:, :2] @ np.array([[fy, fx], [-fx, fy]])
 
 
-def _question(root: Path, split: str, where: str, row: folders.Json) -> Question:
+def _question(root: Path, split: str, where: str, row: Json) -> Question:
     for key in ("id", "scene_id", "image_path", "question", "answer", "kind"):
         if not isinstance(row.get(key), str | int | float) or not str(row[key]).strip():
             raise UserError(f"{where}: {key!r} is missing, empty or not text")
@@ -111,17 +116,18 @@ def _question(root: Path, split: str, where: str, row: folders.Json) -> Question
                         "'object_coords'") from error  # fmt: skip
     if not np.isfinite(coords).all():
         raise UserError(f"{where}: 'object_coords' holds a value that is not a finite number")
-    text = {key: str(value).strip() for key, value in row.items()}
+    limits.check(where, len(names), limits.OBJECTS, "objects")
+    text = {key: records.as_id(value) for key, value in row.items()}
     folder = root / text["image_path"].replace("\\", "/")
     clip = Clip(text["scene_id"], trajectory, split, folder, names, tuple(map(tuple, coords.tolist())))
     return Question(text["id"], clip, text["question"], text["answer"], text["kind"])
 
 
-def read_file(path: Path, split: str, questions: dict[str, Question]) -> list[folders.Json]:
+def read_file(path: Path, split: str, questions: dict[str, Question]) -> list[Json]:
     """Add a file's questions to `questions`. Returns its rows."""
     if not path.is_file():
         raise UserError(f"--data {path.parent} has no {path.name}; give a folder that render_scenes.py has finished")
-    rows = folders.read_rows(path)
+    rows = records.read_rows(path)
     for line, row in rows:
         question = _question(path.parent, split, f"{path}:{line}", row)
         if question.id in questions:

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from topofuse import folders, plots, stats
+from topofuse import folders, plots, records, stats
 from topofuse.plots import Table, cell
+from topofuse.records import Json
 
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
          ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}"}  # fmt: skip
@@ -26,7 +27,7 @@ def markdown(table: Table) -> str:
 
 def fill_block(page: Path, name: str, text: str) -> None:
     """Replace what stands between <!-- name --> and <!-- end --> in a page of the docs."""
-    before, mark, rest = folders.read_text(page).partition(f"<!-- {name} -->\n")
+    before, mark, rest = records.read_text(page).partition(f"<!-- {name} -->\n")
     folders.write_text(page, f"{before}{mark}{text}{rest[rest.index('<!-- end -->') :]}")
 
 
@@ -55,7 +56,7 @@ NOTE = (
 )
 
 
-def _plot(path: Path, title: str, summary: dict[str, folders.Json]) -> None:
+def _plot(path: Path, title: str, summary: dict[str, Json]) -> None:
     names = list(next(iter(summary.values())))
     figure = Figure((11, 1.5 + len(names) * (0.2 + 0.1 * len(summary))), layout="constrained")
     scores, differences = figure.subplots(1, 2, sharey=True)
@@ -74,10 +75,10 @@ def _plot(path: Path, title: str, summary: dict[str, folders.Json]) -> None:
     plots.save(figure, path)
 
 
-def comparison(out: Path, title: str, summary: dict[str, folders.Json], settings: dict[str, folders.Json]) -> None:
+def comparison(out: Path, title: str, summary: dict[str, Json], settings: dict[str, Json]) -> None:
     """`summary` has each arm's figures, and `settings` what else differs between the arms."""
 
-    def spread(result: folders.Json) -> str:
+    def spread(result: Json) -> str:
         return "" if result["two_se"] is None else f" ± {result['two_se']:.1f}"
 
     first = next(iter(summary))

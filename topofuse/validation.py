@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from topofuse import decoding, folders, pooling, ranks, samples, stats, synspat, topology
+from topofuse import decoding, pooling, ranks, samples, stats, synspat, topology
 from topofuse.errors import UserError
 from topofuse.model import Vlm
+from topofuse.records import Json
 from topofuse.synspat import Clip, Question
 
 METRICS = ("ratio", "rsa", "effective_rank", "position_r2")
@@ -30,7 +31,7 @@ def first_clips(questions: Sequence[Question], scenes: int) -> dict[Clip, list[Q
 def measure(
     model: Vlm, train: Sequence[Question], val: Sequence[Question], bases: Mapping[int, Tensor | None],
     args: argparse.Namespace,
-) -> folders.Json:  # fmt: skip
+) -> Json:  # fmt: skip
     """Means over the layers in `bases`, always against the true 3D layout. The position probe is fitted on training
     scenes. A clip that cannot be read is left out and listed."""
     held = first_clips(val, args.eval_scenes)
@@ -49,11 +50,11 @@ def measure(
         mine[clip] = *model.pool_objects(sample, list(bases)), right
     model.decoder.train(was_training)
 
-    found = {clip: result for part in ranks.gather(mine) for clip, result in part.items()}
+    found = ranks.merged(mine)
     clips = [clip for clip in clips if clip in found]
     right = [score for clip in clips for score in found[clip][2]]
-    row: folders.Json = {"accuracy": 100 * sum(right) / len(right) if right else None, "questions": len(right)}
-    row |= dict.fromkeys(METRICS) | {"skipped": {k: v for part in ranks.gather(skipped) for k, v in part.items()}}
+    row: Json = {"accuracy": 100 * sum(right) / len(right) if right else None, "questions": len(right)}
+    row |= dict.fromkeys(METRICS) | {"skipped": ranks.merged(skipped)}
     if not right:
         return row
     truth = topology.Truth.of(clips, pad_sequence([found[clip][1] for clip in clips], batch_first=True))
@@ -71,7 +72,7 @@ def measure(
     }
 
 
-def collapse(start: folders.Json, now: folders.Json) -> str | None:
+def collapse(start: Json, now: Json) -> str | None:
     """Why a ratio that has fallen since the start is no sign of a better map, if it is none."""
     change = {name: now[name] - start[name] for name in METRICS if None not in (now[name], start[name])}
     if change.get("ratio", 0) > -0.02:

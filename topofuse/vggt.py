@@ -17,10 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from topofuse import hub
+from topofuse import cli, hub
 from topofuse.errors import UserError
 
-VGGT = "facebook/VGGT-1B"
 PATCH = 14
 SPECIAL = 5  # one camera token and four registers in front of each frame's patches
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -188,7 +187,7 @@ def read_sizes(where: object, stored: Mapping[str, hub.StoredTensor]) -> Sizes:
 
 
 def load_vggt(
-    path_or_hub_id: str | Path | hub.Weights = VGGT,
+    path_or_hub_id: str | Path | hub.Weights = cli.VGGT,
     *,
     device: str | torch.device = "cpu",
     dtype: torch.dtype = torch.float32,
