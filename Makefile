@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo study bench test test-pretrained lint
+.PHONY: demo study bench test test-pretrained kills lint
 
 demo: $(READY)
 	PYTHON=$(BIN)/python bash recipes/demo.sh out/demo
@@ -19,6 +19,10 @@ test: $(READY)
 # Downloads SmolVLM and DINOv2, checks the adapter on them, and runs the demo at its smallest.
 test-pretrained: $(READY)
 	$(BIN)/python -m pytest -m pretrained
+
+# Kills every script again and again, and checks that each ends as an unbroken run does.
+kills: $(READY)
+	PYTHONPATH=. $(BIN)/python tests/kills.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -3,7 +3,11 @@
 The real launchers run at the papers' sizes, so the kernels are specialised as they would be in training.
 """
 
+import json
+import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import torch
@@ -39,7 +43,21 @@ def compile_all(capability):
     return compiled
 
 
+def resources(kernel):
+    """From the binary: registers, bytes of stack (where spills go), and whether it has 128-bit loads."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    wide = re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.b64)|cp\.async\S*global.*0x10", kernel.asm["ptx"])
+    return {
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))),
+        "loads_128_bits": bool(wide),
+    }
+
+
 if __name__ == "__main__":
     for name, kernel in compile_all(int(sys.argv[1])):
         assert kernel.asm["cubin"] and f"sm_{sys.argv[1]}" in kernel.asm["ptx"]
-        print(name)
+        print(json.dumps({"kernel": name, **resources(kernel)}))

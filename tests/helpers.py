@@ -47,11 +47,15 @@ def script(command, **flags):
     return flags.get("out")
 
 
-def python(*words, ranks=None, check=True, cwd=None):
+def launcher(ranks=None):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return [sys.executable, *(torchrun if ranks else [])]
+
+
+def python(*words, ranks=None, check=True, cwd=None):
     path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
-        [sys.executable, *(torchrun if ranks else []), *map(str, words)],
+        [*launcher(ranks), *map(str, words)],
         capture_output=True, text=True, timeout=400, cwd=cwd, env=os.environ | {"PYTHONPATH": path},
     )  # fmt: skip
     assert not check or done.returncode == 0, done.stdout + done.stderr

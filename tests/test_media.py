@@ -1,6 +1,9 @@
+import struct
+from fractions import Fraction
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from helpers import write_video
 from topofuse.errors import UserError
@@ -9,6 +12,16 @@ from topofuse.media import Resize, load_frames, open_frames
 
 def levels(frames):
     return [round(np.asarray(frame).mean() / 8) for frame in frames]
+
+
+CORNER = np.zeros((48, 64, 3), np.uint8)
+CORNER[:16, :32] = 255  # no turn or mirror leaves it as it is
+
+
+def assert_shows(frames, expected):
+    (frame,) = frames
+    assert frame.mode == "RGB" and np.shape(frame) == expected.shape
+    assert np.abs(np.asarray(frame, float) - expected).mean() < 4
 
 
 def test_a_folder_is_read_in_natural_order(tmp_path):
@@ -31,17 +44,122 @@ def test_an_image_comes_out_upright_in_rgb_on_white(tmp_path):
     assert load_frames(tmp_path / "deep.png", 1)[0].getpixel((0, 0)) == (128, 128, 128)
 
 
-@pytest.mark.parametrize("name, codec", [("a.mp4", "libx264"), ("a.webm", "libvpx"), ("a.avi", "mpeg4")])
+@pytest.mark.parametrize(
+    "name, mode",
+    [("a.png", "P"), ("a.png", "LA"), ("a.png", "1"), ("a.jpg", "CMYK"), ("a.jpg", "L"), ("a.tif", "CMYK"),
+     ("a.webp", "RGBA"), ("a.avif", "RGB"), ("a.bmp", "RGB"), ("a.gif", "P"), ("A.JPEG", "YCbCr")],
+)  # fmt: skip
+def test_every_colour_mode_shows_the_same_picture(tmp_path, name, mode):
+    Image.fromarray(CORNER).convert(mode).save(tmp_path / name)
+    assert_shows(load_frames(tmp_path / name, 8), CORNER)
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
+def test_all_eight_orientations(tmp_path, suffix):
+    upright = CORNER
+    stored = [upright, upright[:, ::-1], upright[::-1, ::-1], upright[::-1], upright.swapaxes(0, 1), np.rot90(upright),
+              upright[::-1, ::-1].swapaxes(0, 1), np.rot90(upright, -1)]  # fmt: skip
+    for orientation, pixels in enumerate(stored, 1):
+        exif, path = Image.Exif(), tmp_path / f"{orientation}{suffix}"
+        exif[0x0112] = orientation
+        Image.fromarray(pixels).save(path, exif=exif)
+        assert_shows(load_frames(path, 1), upright)
+        assert open_frames(path).size(0) == (64, 48)
+
+
+def test_other_transparencies_depths_and_profiles(tmp_path):
+    Image.new("P", (4, 4)).save(tmp_path / "palette.png", transparency=0)
+    Image.new("RGB", (4, 4), (1, 2, 3)).save(tmp_path / "keyed.png", transparency=(1, 2, 3))
+    Image.new("LA", (4, 4), (0, 128)).save(tmp_path / "half.png")
+    Image.new("F", (4, 4), 0.5).save(tmp_path / "float.tif")
+    # A profile whose red and blue primaries have changed places: a viewer shows stored red as blue.
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = profile.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    profile = profile.replace("sRGB".encode("utf-16-be"), "mine".encode("utf-16-be"))
+    Image.new("RGB", (4, 4), (255, 0, 0)).save(tmp_path / "profile.png", icc_profile=profile)
+    shown = {"palette": [255] * 3, "keyed": [255] * 3, "half": [127] * 3, "float": [128] * 3, "profile": [0, 0, 255]}
+    for path in tmp_path.iterdir():
+        assert load_frames(path, 1)[0].getpixel((0, 0)) == pytest.approx(shown[path.stem], abs=1), path
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.webp", "a.png", "a.tif"])
+def test_an_animation_is_a_clip(tmp_path, name):
+    first, *rest = (Image.new("RGB", (16, 16), (8 * index,) * 3) for index in range(10))
+    first.save(tmp_path / name, save_all=True, append_images=rest, duration=100, lossless=True)
+    assert levels(load_frames(tmp_path / name, 4)) == [0, 3, 6, 9]
+
+
+def test_what_would_be_misread_is_refused(tmp_path):
+    (tmp_path / "scan").mkdir()
+    for name in ("scan/frame_0.jpg", "scan/depth_0.png"):
+        Image.new("L", (4, 4)).save(tmp_path / name)
+    Image.new("F", (4, 4), 3.5).save(tmp_path / "metres.tif")
+    (tmp_path / "phone.HEIC").write_bytes(b"")
+    (tmp_path / "notes.txt").write_text("hello\n" * 999)
+    for name, cause in [("scan", "mixes series"), ("metres.tif", "not shades"), ("phone.HEIC", "export it as JPEG"),
+                        ("notes.txt", "no video stream")]:  # fmt: skip
+        with pytest.raises(UserError, match=cause):
+            load_frames(tmp_path / name, 4)
+
+
+@pytest.mark.parametrize(
+    "name, codec",
+    [("a.mp4", "libx264"), ("a.webm", "libvpx"), ("a.avi", "mpeg4"), ("a.mkv", "libx264"), ("a.ts", "libx264")],
+)
 def test_a_video_gives_real_frames_up_to_its_last(tmp_path, name, codec):
     assert levels(load_frames(write_video(tmp_path / name, 30, codec=codec), 4)) == [0, 9, 19, 29]
     assert levels(load_frames(write_video(tmp_path / name, 3, codec=codec), 8)) == [0, 1, 2]
 
 
-def test_a_video_with_a_rotation_flag_comes_out_upright(tmp_path):
-    picture = np.zeros((48, 64, 3), np.uint8)
-    picture[:, :16] = 255  # stored with its left edge lit; turned a quarter clockwise, that is the top
-    (frame,) = load_frames(write_video(tmp_path / "phone.mp4", 1, picture=picture, rotation=-90), 1)
-    assert frame.size == (48, 64) and np.asarray(frame)[:12].min() > 200
+def encode(path, picture, codec, pix_fmt, times=(0,), setup=lambda stream: None, **options):
+    av = pytest.importorskip("av")
+    with av.open(path, "w", options=options) as container:
+        stream = container.add_stream(codec, 30, width=picture.shape[1], height=picture.shape[0], pix_fmt=pix_fmt)
+        setup(stream)
+        for time in times:
+            frame = av.VideoFrame.from_ndarray(
+                np.ascontiguousarray(picture), "rgba" if picture.shape[2] == 4 else "rgb24"
+            )
+            frame.pts, frame.time_base = time, Fraction(1, 30)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize("turns", [0, 1, 2, 3])
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_a_phones_rotation_flag(tmp_path, turns, mirrored):
+    stored = np.rot90(CORNER[:, ::-1] if mirrored else CORNER, -turns)
+
+    def flag(stream):
+        stream.set_display_rotation(90 * turns, hflip=mirrored)
+
+    assert_shows(load_frames(encode(tmp_path / "phone.mov", stored, "libx264", "yuv420p", setup=flag), 1), CORNER)
+
+
+def test_ten_bits_full_range_wide_pixels_and_transparency(tmp_path):
+    def widen(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+
+    clear = np.dstack([0 * CORNER, 255 - CORNER[..., :1]])
+    for path in (
+        encode(tmp_path / "deep.mp4", CORNER, "libx264", "yuv420p10le"),
+        encode(tmp_path / "full.avi", CORNER, "mjpeg", "yuvj420p"),
+        encode(tmp_path / "wide.mp4", CORNER[:, ::2], "libx264", "yuv420p", setup=widen),
+        encode(tmp_path / "clear.mov", clear, "png", "rgba"),
+        encode(tmp_path / "clear.webm", clear, "libvpx-vp9", "yuva420p"),
+    ):
+        assert_shows(load_frames(path, 1), CORNER)
+
+
+def test_a_stated_length_is_not_trusted(tmp_path):
+    live = encode(tmp_path / "screen.webm", CORNER, "libvpx", "yuv420p", range(0, 300, 15), live="1")  # states none
+    assert (len(open_frames(live)), open_frames(live).rate) == (20, pytest.approx(2))
+    data = bytearray(write_video(tmp_path / "a.avi", 30, codec="mpeg4").read_bytes())
+    for chunk, offset in ((b"avih", 24), (b"strh", 40)):
+        struct.pack_into("<I", data, data.index(chunk) + offset, 9000)
+    (tmp_path / "boasting.avi").write_bytes(data)
+    assert levels(load_frames(tmp_path / "boasting.avi", 4)) == [0, 9, 19, 29]
 
 
 def test_unreadable_media_is_named(tmp_path):

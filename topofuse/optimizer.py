@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import pickle
 import re
 import zipfile
 from collections.abc import Sequence
@@ -133,7 +134,10 @@ class Optimizer:
             return f"{path}: {error}"
 
     def load(self, folder: Path) -> None:
-        state = torch.load(self._file(folder), map_location="cpu", weights_only=True)
+        try:
+            state = torch.load(self._file(folder), map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise UserError(f"{self._file(folder)} holds more than tensors, so no trainer here wrote it") from error
         for tensor, saved in zip(self._shard(), state["masters"], strict=True):
             tensor.copy_(saved)
         self.adam.load_state_dict(state["adam"])
