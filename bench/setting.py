@@ -13,6 +13,7 @@ from typing import TypeVar
 import torch
 
 from bench import random_models
+from topofuse import folders
 
 T = TypeVar("T")
 
@@ -28,7 +29,8 @@ def words(**flags: object) -> list[str]:
 
 def script(command: str, **flags: object) -> None:
     name, *subcommand = command.split()
-    importlib.import_module(name).main([*subcommand, *words(**flags)])
+    with folders.HELD:
+        importlib.import_module(name).main([*subcommand, *words(**flags)])
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What a release stored opens in every later one.
 
-stored/format-1.zip holds one small folder of each kind, the tiny models that made them, and the logits that each trained
-model gave then. It is never made again: `python tests/test_formats.py` writes the archive of a new format beside it.
+stored/format-1.zip holds a small folder of each kind, the tiny models that made them, and the logits that each
+trained model gave then. It is never made again: run as a script, this file writes a new format's archive beside it.
 """
 
 import json
@@ -24,11 +24,12 @@ TRAINERS = ("train_dirichlet", "train_fusion")
 def commands(root):
     seen, training = dict(model=root / "model", data=root / "data"), dict(steps=3, batch_size=2, lr=1e-2, warmup=0)
     training |= dict(save_every=2, workers=0, lora_rank=1, lora_layers="3-4")
+    fusion = dict(geometry=root / "dinov2", merger_width=2, lora=True)
     return {
         "render_scenes": dict(scenes=6, frames=1, size=112, trajectories=1, questions=2, workers=1, out=root / "data"),
         "probe layers": seen | dict(threshold=0.1, basis_rank=2, rank_sweep=[], show=[], out=root / "probe"),
         "train_dirichlet": seen | training | dict(probe=root / "probe", eval_every=0, out=root / "train_dirichlet"),
-        "train_fusion": seen | training | dict(geometry=root / "dinov2", merger_width=2, lora=True, out=root / "train_fusion"),
+        "train_fusion": seen | training | fusion | dict(out=root / "train_fusion"),
         "evaluate run": seen | dict(benchmark="synspat", split="all", max_new_tokens=2, workers=0, out=root / "eval"),
     }  # fmt: skip
 
@@ -57,17 +58,12 @@ def test_stored_scenes_probes_and_results_feed_the_scripts(stored):
     ours, theirs = (load_file(stored / name / "scores.safetensors")["raw/ratio"] for name in ("again", "probe"))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
     flags = dict(benchmark="synspat", split="all", data=stored / "data", predictions=stored / "eval/predictions.jsonl")
-    scores = (
-        rows(run / "predictions.jsonl")
-        for run in (script("evaluate score", **flags, out=stored / "scored"), stored / "eval")
-    )
-    assert [row["score"] for row in next(scores)] == [row["score"] for row in next(scores)]
+    script("evaluate score", **flags, out=stored / "scored")
+    again, first = ([row["score"] for row in rows(stored / run / "predictions.jsonl")] for run in ("scored", "eval"))
+    assert again == first
     for command, arms in (("probe compare", "probe again"), ("evaluate compare", "eval scored")):
-        assert any(
-            script(f"{command} " + " ".join(str(stored / arm) for arm in arms.split()), out=stored / command).glob(
-                "*.png"
-            )
-        )
+        script(" ".join([command, *(str(stored / arm) for arm in arms.split())]), out=stored / command)
+        assert any((stored / command).glob("*.png"))
 
 
 @pytest.mark.parametrize(
@@ -98,4 +94,6 @@ if __name__ == "__main__":
         save_file({name: logits(load(root / name)) for name in TRAINERS}, root / "logits.safetensors")
         for picture in [*root.glob("*/*.png"), *root.glob("*/*.html")]:  # for people; no script reads them
             picture.unlink()
+        for text in root.rglob("*.json"):
+            text.write_text(text.read_text().replace(folder, "/made-elsewhere"))
         shutil.make_archive(str(archive), "zip", root)

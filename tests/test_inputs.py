@@ -132,9 +132,9 @@ def test_an_endless_row_is_refused_under_a_cap_on_memory(tmp_path):
 def test_too_many_tokens_are_refused(smolvlm, monkeypatch):
     backbone = load(smolvlm).backbone
     monkeypatch.setattr(limits, "TOKENS", 50)
-    with pytest.raises(UserError, match="tokens, and the limit is 50"):
+    with pytest.raises(UserError, match=r"tokens.*, and the limit is 50"):
         samples.about_clip(backbone, noise(1), "yes " * 60)
-    with pytest.raises(UserError, match="tokens, and the limit is 50"):
+    with pytest.raises(UserError, match=r"tokens.*, and the limit is 50"):
         samples.ask_again(backbone, samples.about_clip(backbone, [], ""), "yes " * 60)
 
 

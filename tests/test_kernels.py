@@ -4,6 +4,7 @@ They run on CUDA where there is one, and under the Triton interpreter elsewhere.
 """
 
 import itertools
+import json
 import os
 import statistics
 import subprocess
@@ -383,9 +384,13 @@ def python(*arguments, **variables):
 
 @needs_triton
 @pytest.mark.parametrize("capability", ["80", "90"])
-def test_every_kernel_compiles(capability, tmp_path):
-    compiled = python("-m", "tests.compile_kernels", capability, TRITON_CACHE_DIR=str(tmp_path)).split()
-    assert set(compiled) == {
+def test_every_kernel_compiles_with_wide_loads_and_no_spill(capability, tmp_path):
+    printed = python("-m", "tests.compile_kernels", capability, TRITON_CACHE_DIR=str(tmp_path))
+    compiled = [json.loads(line) for line in printed.splitlines()]
+    assert not [row for row in compiled if row["spilled"]]
+    # A row of the identity basis is 23 floats, which no 128-bit load is aligned with.
+    assert {row["kernel"] for row in compiled if not row["loads_128_bits"]} <= {"dirichlet._remove_basis_kernel"}
+    assert {row["kernel"] for row in compiled} == {
         "window_merge._forward_kernel", "window_merge._backward_kernel",
         "scatter_add._forward_kernel", "scatter_add._backward_kernel",
         "dirichlet._pool_kernel", "dirichlet._remove_basis_kernel", "dirichlet._ratio_kernel",

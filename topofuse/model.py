@@ -1,6 +1,7 @@
 """A stock VLM with its LoRA adapters and geometry fusion: loading, the forward pass and saving."""
 
 import argparse
+import copy
 import inspect
 import os
 import shutil
@@ -300,7 +301,8 @@ class Vlm(nn.Module):
                 _inherit(older, folder / adapters[-1], "adapter_*")
         if None in self.adapters:
             adapters.append(".")
-            config = [*self.lora.peft_config.values()][-1]
+            config = copy.copy([*self.lora.peft_config.values()][-1])
+            config.target_modules = sorted(config.target_modules)  # a set, whose order differs between processes
             config.base_model_name_or_path = source.weights.hub_id or str(source.weights.folder.resolve())
             mapping = {"base_model_class": type(self.stock).__name__, "parent_library": type(self.stock).__module__}
             config.save_pretrained(str(folder), auto_mapping_dict=mapping)
