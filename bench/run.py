@@ -48,20 +48,25 @@ def measure(part: str, setting: str, device: torch.device, path: Path) -> None:
     folders.write_json(path, machine | {"rows": kept | rows})
 
 
-def main(argv: list[str] | None = None) -> None:
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, help="default: all that the device has targets for")
     parser.add_argument("--tiny", action="store_true", help="only try the GPU's code, at toy sizes on any device")
     parser.add_argument("--out", type=Path, help="folder for the JSON, in place of bench/results and the docs")
     parser.add_argument("--in-process", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
+    if args.tiny and not args.out:
+        parser.error("--tiny needs --out")
+    return args
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     setting = "tiny" if args.tiny else "gpu" if device.type == "cuda" else "cpu"
     parts = args.parts or [part for part in PARTS if setting != "cpu" or part not in GPU_ONLY]
     if setting == "cpu" and set(parts) & set(GPU_ONLY):
-        parser.error(f"{', '.join(GPU_ONLY)} need a GPU, or --tiny")
-    if args.tiny and not args.out:
-        parser.error("--tiny needs --out")
+        sys.exit(f"error: {', '.join(GPU_ONLY)} need a GPU, or --tiny")
     path = (args.out or ROOT / "bench/results") / f"{setting}.json"
     if args.in_process:
         for part in parts:

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # SpatialStack at the paper's scale, one stage at a time. docs/scale.md explains each.
-#   bash recipes/spatialstack.sh download|check|train|score        variables: DATA, OUT, MODEL, LAUNCH
+#   bash recipes/spatialstack.sh download|check|train|score|table        variables: DATA, OUT, MODEL, LAUNCH
 set -euo pipefail
 root=$(dirname "$0")/..
 data=${DATA:-data}
 out=${OUT:-out/spatialstack}
 model=${MODEL:-Qwen/Qwen3.5-4B}
+benchmarks="vsibench cvbench blink sparbench"
 read -r -a launch <<<"${LAUNCH:-torchrun --standalone --nproc-per-node gpu}"
 
 mix=(
@@ -40,12 +41,19 @@ train)
     "${launch[@]}" "$root/train_fusion.py" --model "$model" --data "${mix[@]}" --out "$out" --workers 4
     ;;
 score)
-    for benchmark in vsibench cvbench blink sparbench; do
-        "${launch[@]}" "$root/evaluate.py" run --model "$out" --benchmark $benchmark --out "$out-$benchmark"
+    for benchmark in $benchmarks; do
+        "${launch[@]}" "$root/evaluate.py" run --model "$out" --benchmark "$benchmark" --out "$out-$benchmark"
+        "${launch[@]}" "$root/evaluate.py" run --model "$model" --resize crop:518 --benchmark "$benchmark" \
+            --out "$out-base-$benchmark"
+    done
+    ;;
+table)
+    for benchmark in $benchmarks; do
+        python "$root/evaluate.py" compare "base=$out-base-$benchmark" "fused=$out-$benchmark" --out "$out-table-$benchmark"
     done
     ;;
 *)
-    echo "usage: $0 download|check|train|score" >&2
+    echo "usage: $0 download|check|train|score|table" >&2
     exit 2
     ;;
 esac
