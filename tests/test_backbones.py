@@ -142,13 +142,14 @@ def test_an_object_gets_weight_at_exactly_the_tokens_that_its_pixels_feed(vlm, c
     box += (box[0] + (2 if margin else 20), box[1] + (2 if margin else 20))
 
     def inputs(lit):
+        folder = tmp_path / str(lit)
         for kind in ("frames", "masks"):
-            (tmp_path / kind).mkdir(exist_ok=True)
+            (folder / kind).mkdir(parents=True)
             for index in range(3):
                 image = Image.new("L", (side, side))
                 image.paste((255 if kind == "frames" else 1) * lit * (index == frame), box)
-                image.save(tmp_path / kind / f"{index}.png")
-        clip = synspat.Clip("scene", 0, "train", tmp_path / "frames", ("red cube",), ((0.0, 0.0, 0.0),))
+                image.save(folder / kind / f"{index}.png")
+        clip = synspat.Clip("scene", 0, "train", folder / "frames", ("red cube",), ((0.0, 0.0, 0.0),))
         sample, seen = pooling.scene_sample(model.backbone, clip, None, "mask", 0.0, "Where?"), []
         with model.decoder.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
             model.states(model.collate([sample]))
