@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# The install compiles nothing, so without stored bytecode every process would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo study bench test test-pretrained kills lint
 

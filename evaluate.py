@@ -125,7 +125,7 @@ def read_benchmark(args: argparse.Namespace) -> tuple[Benchmark, list[Item], str
 
 
 def fingerprint(chosen: Sequence[Item]) -> str:
-    return folders.digest([(item.id, item.prompt, item.answer, item.labels) for item in chosen])
+    return folders.digest([(item.id, item.task, item.scene, item.prompt, item.answer, item.labels) for item in chosen])
 
 
 # --- Answering ---

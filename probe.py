@@ -15,7 +15,7 @@ Axes: C clips, n objects, L layers, T tokens, D the decoder's width.
 """
 
 import argparse
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -469,6 +469,11 @@ def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
         raise UserError(f"--data {args.data} has no swapped scenes; render it with --counterfactuals 50")
     asked: dict[str, Question] = {}
     facts = synspat.read_file(args.data / "counterfactuals.jsonl", "val", asked)
+    variants = Counter(fact.get("original_id") for fact in facts)
+    if partial_groups := [name for name, count in variants.items() if count != 4]:
+        raise UserError(
+            f"{args.data}/counterfactuals.jsonl must have four variants of the question {partial_groups[0]}"
+        )
     source = open_source(args.model, args.resize, args.clips_as)
     inputs = {"model": source.digest(), "data": synspat.fingerprint(list(asked.values()))}
     manifest = ranks.claim("counterfactual.json", args, inputs)

@@ -163,6 +163,7 @@ def check_pooling(backbone: Backbone, args: argparse.Namespace, rows: list[synsp
 def train(args: argparse.Namespace, source: Source, device: torch.device) -> None:
     loader.check_flags(args, source.backbone)
     rows, held_out = synspat.read(args.data, "train"), synspat.read(args.data, "val") if args.eval_every else []
+    synspat.check_apart(args.data, rows + held_out)
     check_pooling(source.backbone, args, rows)
     probe = folders.digest(args.probe / "basis.safetensors") if args.probe else "none"
     run = Run(args, {"model": source.digest(), "data": synspat.fingerprint(rows), "probe": probe})

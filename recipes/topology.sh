@@ -26,13 +26,13 @@ evaluate() { # ARM, NAME of the result, then flags
     done
 }
 
-compare() { # SCRIPT, NAME of the result, then arms; differences are from the first
+compare() { # SCRIPT, NAME of the result, then arms; differences are from the first. Prints where it wrote
     local listed=() folders
     for arm in "${@:3}"; do
         folders=$(for seed in $seeds; do printf '%s,' "$out/$arm/$seed/$2"; done)
         [ "$arm" = base ] && listed+=("base=$out/$2") || listed+=("$arm=${folders%,}")
     done
-    python "$root/$1" compare "${listed[@]}" --out "$out/table-$2"
+    python "$root/$1" compare "${listed[@]}"
 }
 
 case ${1:-} in train | score | table)

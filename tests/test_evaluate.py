@@ -73,4 +73,4 @@ def test_a_mistake_is_one_line_without_a_traceback(tmp_path):
     done = python(ROOT / "render_scenes.py", "--out", tmp_path, check=False)
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "holds no dataset.json" in done.stderr
     done = python(ROOT / "render_scenes.py", "--out", tmp_path, "--scenes", "1", check=False)
-    assert done.returncode == 2 and done.stderr.count("\n") == 1 and "--scenes: must be at least 2" in done.stderr
+    assert done.returncode == 2 and done.stderr.count("\n") == 1 and "--scenes: must be from 2 to" in done.stderr

@@ -124,8 +124,9 @@ def test_a_probe_skips_an_unreadable_clip_and_takes_it_up_once_mended(smolvlm, d
     assert row["scene_id"] in (script("probe layers", **flags) / "report.json").read_text().split('"skipped"')[1]
 
     frame.write_bytes(good)
-    for stored in sorted(tmp_path.glob("probe/activations/*"))[:2]:
-        stored.write_bytes(stored.read_bytes()[:100])
+    cut, zeroed, *_ = sorted(tmp_path.glob("probe/activations/*"))
+    cut.write_bytes(cut.read_bytes()[:100])
+    zeroed.write_bytes(zeroed.read_bytes()[:-500] + bytes(500))
     script("probe layers", **flags)
     assert (tmp_path / "probe/scores.safetensors").read_bytes() == (probed / "scores.safetensors").read_bytes()
 

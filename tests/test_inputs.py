@@ -71,6 +71,44 @@ def test_conversations_train_the_same_from_any_working_directory(own, smolvlm, t
     assert log(tmp_path / "b")[0]["loss"] == log(clean)[0]["loss"] and not log(clean)[0]["skipped"]
 
 
+def test_a_run_does_not_resume_on_other_media_settings_or_tasks(own, smolvlm, tmp_path):
+    model = shutil.copytree(smolvlm, tmp_path / "model")
+    talk = write_rows(tmp_path / "talk.jsonl", [conversation("<image>Count.", "3", image=own[0]["media"])])
+    training = dict(model=model, geometry="none", batch_size=1, workers=0, out=tmp_path / "run")
+    scoring = dict(model=model, benchmark="custom", max_new_tokens=1, workers=0, out=tmp_path / "eval")
+    script("train_fusion", data=talk, **training)
+    script("evaluate run", data=write_rows(tmp_path / "q.jsonl", own), **scoring)
+
+    with pytest.raises(UserError, match="--data holds other content"):
+        script(
+            "evaluate run", data=write_rows(tmp_path / "q2.jsonl", [row | {"task": "new"} for row in own]), **scoring
+        )
+    Image.new("RGB", (96, 64)).save(tmp_path / own[0]["media"][0])
+    with pytest.raises(UserError, match="--data holds other content"):
+        script("train_fusion", data=talk, **training)
+    config = json.loads((model / "config.json").read_text())
+    config["text_config"]["rms_norm_eps"] = 0.1
+    (model / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="--model holds other content"):
+        script("evaluate run", data=tmp_path / "q.jsonl", **scoring)
+
+
+def test_edited_scene_files_that_would_mislead_are_refused(smolvlm, data, tmp_path):
+    copy, (first, *rest) = shutil.copytree(data, tmp_path / "data"), rows(data / "train.jsonl")
+    flags = dict(model=smolvlm, data=copy, out=tmp_path / "out")
+    write_rows(copy / "counterfactuals.jsonl", [first | {"original_id": "a", "variant": "original"}])
+    with pytest.raises(UserError, match="four variants"):
+        script("probe counterfactual", **flags)
+    for table, message in [
+        ([first, rest[-1] | {"scene_id": first["scene_id"]}], "its own trajectory"),
+        ([first | {"object_names": [], "object_coords": []}], "is empty"),
+        (rows(data / "val.jsonl"), "in both train.jsonl and val.jsonl"),
+    ]:
+        write_rows(copy / "train.jsonl", table)
+        with pytest.raises(UserError, match=message):
+            script("train_dirichlet", **flags, no_basis=True, lora_layers="2-3")
+
+
 def test_a_folder_of_scenes(data, tmp_path):
     copy = shutil.copytree(data, tmp_path / "data")
     for split in ("train", "val"):

@@ -91,7 +91,7 @@ def test_an_animation_is_a_clip(tmp_path, name):
 
 def test_what_would_be_misread_is_refused(tmp_path):
     (tmp_path / "scan").mkdir()
-    for name in ("scan/frame_0.jpg", "scan/depth_0.png"):
+    for name in ("scan/frame_0.jpg", "scan/sceneDepth_0.png"):
         Image.new("L", (4, 4)).save(tmp_path / name)
     Image.new("F", (4, 4), 3.5).save(tmp_path / "metres.tif")
     (tmp_path / "phone.HEIC").write_bytes(b"")
@@ -181,3 +181,17 @@ def test_the_training_resize(size, unit, view):
     resize = Resize("crop:518", unit)
     assert [image.size for image in resize([Image.new("RGB", size), Image.new("RGB", (50, 70))])] == [view, view]
     assert resize.size(size) == view
+
+
+def test_a_mistyped_exif_tag_does_not_stop_a_photo_from_being_turned(tmp_path):
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")  # a resolution as text
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    Image.new("RGB", (16, 8)).save(tmp_path / "photo.jpg", exif=exif, dpi=(72, 72))
+    assert load_frames(tmp_path / "photo.jpg", 1)[0].size == (8, 16)
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.webp"])
+def test_an_animations_rate_counts_a_held_frame_once(tmp_path, name):
+    first, *rest = (Image.new("RGB", (16, 16), (8 * index,) * 3) for index in range(21))
+    first.save(tmp_path / name, save_all=True, append_images=rest, duration=[3000] + [100] * 20, lossless=True)
+    assert open_frames(tmp_path / name).rate == pytest.approx(21 / 5)

@@ -18,9 +18,14 @@ def path(probe: Path, clip: Clip) -> Path:
     return probe / "activations" / f"{folders.digest(clip.scene_id, clip.trajectory)}.safetensors"
 
 
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    return folders.digest(*(tensors[name].numpy().tobytes() for name in ("pooled", "valid")))
+
+
 def write(probe: Path, clip: Clip, pooled: Tensor, valid: Tensor, skipped: str = "") -> None:
+    tensors = {"pooled": pooled, "valid": valid}
     with folders.atomic(path(probe, clip)) as scratch:
-        save_file({"pooled": pooled, "valid": valid}, scratch, {"clip": clip.id, "skipped": skipped})
+        save_file(tensors, scratch, {"clip": clip.id, "skipped": skipped, "checksum": _checksum(tensors)})
 
 
 def skip(probe: Path, clip: Clip, layers: int, width: int, reason: str) -> None:
@@ -33,7 +38,9 @@ def lacking(probe: Path, clip: Clip) -> str:
     """Why the folder has no vectors of this clip, or nothing if it has."""
     try:
         with hub.open_tensors(path(probe, clip)) as file:
-            return file.metadata().get("skipped", "")
+            if file.metadata().get("checksum") != _checksum({name: file.get_tensor(name) for name in file.keys()}):  # noqa: SIM118
+                return f"{path(probe, clip)} is damaged: its checksum is wrong"
+            return file.metadata()["skipped"]
     except (UserError, FileNotFoundError) as error:
         return str(error)
 

@@ -55,9 +55,8 @@ def collator(model: Vlm, args: argparse.Namespace) -> Callable[[Sequence[Sample]
 class FrozenLayers:
     def __init__(self, model: Vlm, first: int) -> None:
         self.model, self.first, source = model, first, model.source
-        configs = [source.weights.folder / "config.json", *(path / "adapter_config.json" for path in source.adapters)]
         fusion = (model.geometry.name, asdict(model.fusion.config)) if model.geometry and model.fusion else None
-        self.name = folders.digest(source.digest(), *configs, fusion, model.features.settings, first)
+        self.name = folders.digest(source.digest(), fusion, model.features.settings, first)
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         states = pad_sequence([self._entering(sample) for sample in samples], batch_first=True)  # (B, T, D)
@@ -90,11 +89,11 @@ class FrozenLayers:
                 cache.update(keys["keys"][layer], keys["values"][layer], layer)
         else:
             state = self._lower_layers(model.collate([sample]).head(cut), cache)
-            clip = clip or store.put("clip", clip_key, {"state": state})
-            # A pack brings its clip's questions all at once, and the keys are several times the size of the state.
-            if sample.questions == 1 and not model.backbone.recurrent:
+            # The keys are several times the size of the state, and a pack may be all that is ever asked of its clip.
+            if (clip or sample.questions == 1) and not model.backbone.recurrent:
                 below = cache.layers[: self.first]
                 keys = {name: torch.stack([getattr(layer, name) for layer in below]) for name in ("keys", "values")}
                 store.put("keys", keys_key, keys)
+            clip = clip or store.put("clip", clip_key, {"state": state})
         text = text or store.put("text", text_key, {"state": self._lower_layers(model.pad([sample]).tail(cut), cache)})
         return torch.cat([clip["state"], text["state"]])

@@ -86,7 +86,7 @@ class Media:
         return [file for file in self.files if file.stamp() is None]
 
     def stamp(self) -> str:
-        return folders.digest([file.stamp() for file in self.files])[:8]
+        return folders.digest([(Path(str(file)).name, file.stamp()) for file in self.files])[:8]
 
     def load(self, frames: int | None) -> list[Image]:
         if self.cell:

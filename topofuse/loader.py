@@ -129,7 +129,7 @@ class Plan(Generic[Row]):
 
     def __call__(self, step: int) -> tuple[list[MicroBatch], dict[str, str]]:
         """This rank's part of a step, and the rows that it had to skip. Runs in a loader worker."""
-        rows, micro_batches, skipped = self.drawn(step), [], {}
+        rows, micro_batches, skipped = self.drawn(step), list[MicroBatch](), {}
         dealt = self.deal(rows, ranks.RANK, ranks.WORLD)
         for sequences in dealt:
             kept: list[Sample] = []

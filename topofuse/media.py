@@ -21,7 +21,7 @@ IMAGE_SUFFIXES = UNREAD_SUFFIXES | {
     ".jp2", ".tga",
 }  # fmt: skip
 FORMATS = ["PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000", "TGA"]  # none starts a program
-OTHER_SERIES = re.compile(r"(?<![a-z])(depth|conf|confidence|mask|normal|label)s?(?![a-z])")  # of scanning apps
+OTHER_SERIES = re.compile(r"depth|(?<![a-z])(?:conf|confidence|mask|normal|label|seg)s?(?![a-z])")  # of scanning apps
 SRGB = ImageCms.createProfile("sRGB")
 
 Images = list[Image.Image]
@@ -85,6 +85,14 @@ def _size(path: Path | Blob) -> tuple[int, int]:
         return (image.height, image.width) if sideways else image.size
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    image.getexif()
+    image.info.pop("exif", None)  # or Pillow writes the tags again, and fails on any that a camera gave a wrong type
+    image.info.pop("Raw profile type exif", None)
+    return ImageOps.exif_transpose(image)
+
+
 def open_images(paths: Sequence[Path | Blob], then: Callable[[Image.Image], Image.Image] = lambda x: x) -> Images:
     """The decoded files, upright and in their own colour modes unless `then` changes that."""
     what, pixels, images = f"the sample with {paths[0] if paths else None}", 0, []
@@ -95,7 +103,7 @@ def open_images(paths: Sequence[Path | Blob], then: Callable[[Image.Image], Imag
     limits.check_sample(what, len(paths), pixels)
     for path in paths:
         with _opened(path) as image:
-            images.append(then(ImageOps.exif_transpose(image)))
+            images.append(then(_upright(image)))
     return images
 
 
@@ -165,8 +173,13 @@ class Animation:
     def __init__(self, path: Path) -> None:
         self.path = path
         with _opened(path) as image:
-            image.load()
-            self.rate, self.length = 1000 / (image.info.get("duration") or 1000), getattr(image, "n_frames", 1)
+            self.length, milliseconds = getattr(image, "n_frames", 1), 0
+            for index in range(self.length):  # a screen recorder holds a frame for as long as nothing moves
+                image.seek(index)
+                limits.check_image("a page", image.size)
+                image.load()
+                milliseconds += image.info.get("duration", 1000) or 100  # as browsers take a delay of zero
+        self.rate = 1000 * self.length / milliseconds
 
     def __len__(self) -> int:
         return self.length
@@ -180,9 +193,8 @@ class Animation:
             limits.check_sample("it", len(indices), len(indices) * image.width * image.height)
             for index in indices:
                 image.seek(index)
-                limits.check_image("a page", image.size)
                 limits.check_sample("it", len(indices), pixels := pixels + image.width * image.height)
-                frames.append(to_rgb(ImageOps.exif_transpose(image)))
+                frames.append(to_rgb(_upright(image)))
         return frames
 
 

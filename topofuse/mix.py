@@ -19,6 +19,7 @@ from topofuse import folders, marks, media, records, samples, synspat
 from topofuse.backbones import Backbone
 from topofuse.cli import Part
 from topofuse.errors import UserError
+from topofuse.items import File
 from topofuse.records import Json
 from topofuse.samples import IMAGE, Sample, Turn
 
@@ -67,10 +68,26 @@ def read(parts: list[Part], seed: int) -> list[Row]:
     return rows
 
 
+def first_rows(rows: list[Row]) -> dict[str, list[Row]]:
+    """Of each source. To look at the media of all rows would take minutes on a shared file system."""
+    sources = dict.fromkeys(row.source for row in rows)
+    return {source: [row for row in rows if row.source == source][:20] for source in sources}
+
+
+def _media_sizes(row: Row) -> list[object]:
+    record = json.loads(row.content) if isinstance(row.content, str) else {}
+    try:
+        return [File(path).stamp() for key in ("images", "image", "video") for path in _paths(row, record.get(key))]
+    except UserError:  # the loop skips the row, and says why
+        return []
+
+
 def fingerprint(rows: list[Row]) -> str:
+    """Every row's text, and enough of the media to tell one root from another."""
     questions = [row.content for row in rows if isinstance(row.content, synspat.Question)]
     texts = [row.content for row in rows if isinstance(row.content, str)]
-    return folders.digest(texts, synspat.fingerprint(questions) if questions else None)
+    sizes = [_media_sizes(row) for first in first_rows(rows).values() for row in first]
+    return folders.digest(texts, sizes, synspat.fingerprint(questions) if questions else None)
 
 
 def frame_count(length: int, rate: float, args: argparse.Namespace) -> int:
@@ -92,6 +109,16 @@ def _turns(conversation: Any) -> list[Turn]:
     return [(str(question), str(answer)) for (_, question), (_, answer) in zip(said[::2], said[1::2], strict=True)]
 
 
+def _paths(row: Row, value: Any) -> list[Path]:
+    names = [value] if value and not isinstance(value, list) else value or []
+    if not all(isinstance(name, str) for name in names):
+        raise UserError(f"media paths must be text, not {value!r}")
+    paths = [row.root / name.replace("\\", "/") for name in names]
+    if missing := [path for path in paths if not os.path.exists(path)]:
+        raise MissingMedia(f"{str(missing[0])[:300]} does not exist")
+    return paths
+
+
 class Example:
     """A row with its frames chosen and its placeholders expanded, but nothing decoded yet."""
 
@@ -107,7 +134,7 @@ class Example:
 
         record = json.loads(row.content)
         (first, answer), *later = _turns(record.get("conversations"))
-        images, videos = self._paths(record.get("images") or record.get("image")), self._paths(record.get("video"))
+        images, videos = _paths(row, record.get("images") or record.get("image")), _paths(row, record.get("video"))
         if len(videos) + bool(images) > 1:
             raise UserError("a row takes images or one video, not more")
         if videos:
@@ -124,15 +151,6 @@ class Example:
         self.task = str(record.get("question_type") or ("video" if videos else "images" if images else "text"))
         if record.get("spar_info"):
             self.task, self.marks = marks.parse(record["spar_info"], len(self.indices))
-
-    def _paths(self, value: Any) -> list[Path]:
-        names = [value] if value and not isinstance(value, list) else value or []
-        if not all(isinstance(name, str) for name in names):
-            raise UserError(f"media paths must be text, not {value!r}")
-        paths = [self.row.root / name.replace("\\", "/") for name in names]
-        if missing := [path for path in paths if not os.path.exists(path)]:
-            raise MissingMedia(f"{str(missing[0])[:300]} does not exist")
-        return paths
 
     def images(self) -> list[Image]:
         images = self.frames.read(self.indices)
@@ -162,9 +180,9 @@ class SampleLoader:
 
 def check_sources(rows: list[Row], args: argparse.Namespace) -> None:
     """Refuse a source if none of its first rows can be used, which is what a wrong media root looks like."""
-    for source in dict.fromkeys(row.source for row in rows):
+    for source, first in first_rows(rows).items():
         problems = []
-        for row in [row for row in rows if row.source == source][:20]:
+        for row in first:
             try:
                 Example(row, args)
                 break

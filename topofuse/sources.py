@@ -16,6 +16,7 @@ from topofuse.hub import Weights
 MANIFEST = "topofuse.json"
 FUSION_FILE = "fusion.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
+SETTINGS = ("config.json", "*processor_config.json", "chat_template.*", "tokenizer*.json")
 
 
 @dataclass
@@ -38,6 +39,8 @@ class Source:
 
     def digest(self) -> str:
         files = [folder / ADAPTER_FILE for folder in self.adapters] + ([self.fusion_file] if self.fusion_file else [])
+        files += [folder / "adapter_config.json" for folder in self.adapters]
+        files += [path for pattern in SETTINGS for path in sorted(self.weights.folder.glob(pattern))]
         return folders.digest(self.weights.digest, *files, self.backbone.resize.rule, self.backbone.clips_as)
 
 

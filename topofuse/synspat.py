@@ -116,6 +116,8 @@ def _question(root: Path, split: str, where: str, row: Json) -> Question:
                         "'object_coords'") from error  # fmt: skip
     if not np.isfinite(coords).all():
         raise UserError(f"{where}: 'object_coords' holds a value that is not a finite number")
+    if not names:
+        raise UserError(f"{where}: 'object_names' is empty")
     limits.check(where, len(names), limits.OBJECTS, "objects")
     text = {key: records.as_id(value) for key, value in row.items()}
     folder = root / text["image_path"].replace("\\", "/")
@@ -138,6 +140,12 @@ def read_file(path: Path, split: str, questions: dict[str, Question]) -> list[Js
     return [row for _, row in rows]
 
 
+def check_apart(root: Path, questions: Iterable[Question]) -> None:
+    splits = {(question.clip.scene_id, question.clip.split) for question in questions}
+    if shared := [scene for scene, name in splits if name == "val" and (scene, "train") in splits]:
+        raise UserError(f"--data {root}: scene {min(shared)} is in both train.jsonl and val.jsonl")
+
+
 def read(root: Path, split: str) -> list[Question]:
     """The questions of 'train', 'val' or 'all', in file order."""
     if (root / "dataset.json").exists():
@@ -147,9 +155,14 @@ def read(root: Path, split: str) -> list[Question]:
         read_file(root / f"{name}.jsonl", name, questions)
     if not questions:
         raise UserError(f"--data {root} has no questions in the split {split!r}")
-    splits = {(question.clip.scene_id, question.clip.split) for question in questions.values()}
-    if shared := [scene for scene, name in splits if name == "val" and (scene, "train") in splits]:
-        raise UserError(f"--data {root}: scene {shared[0]} is in both train.jsonl and val.jsonl")
+    check_apart(root, questions.values())
+    first: dict[str, Question] = {}
+    for question in questions.values():
+        if (other := first.setdefault(question.clip.id, question)).clip != question.clip:
+            raise UserError(
+                f"--data {root}: {other.id} and {question.id} have one scene_id and trajectory, but other frames or "
+                "objects; give each clip of a scene its own trajectory"
+            )
     return list(questions.values())
 
 
