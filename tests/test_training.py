@@ -248,6 +248,7 @@ def two_ranks(models, smolvlm, dinov2, vggt, published, probed, data, uneven, tm
     mixed = dict(
         model=models["qwen35"], geometry=vggt, resize="crop:96", batch_size=2, steps=4, seed=4, max_skipped=0.5
     )
+    mixed["lr"] = 1e-4  # at ten times that, this model magnifies rounding about fivefold with every step
     mixed["data"] = [published / "spar.json", published / "hound.json", published / "own.jsonl", broken]
     cases["mixed"] = "train_fusion", cases["fusion"][1] | mixed
     # A step has two packs, or one and nothing for the other rank.
@@ -294,7 +295,7 @@ def test_a_rank_with_a_text_only_or_skipped_sample_neither_hangs_nor_drifts(two_
             lone in row["samples"] and any(n[:4] in ("spar", "houn") or n == "own.jsonl:2" for n in row["samples"])
             for row in log(zero)
         )
-    torch.testing.assert_close(tensors(zero), tensors(plain), atol=2e-5, rtol=0)
+    torch.testing.assert_close(tensors(zero), tensors(plain), atol=2e-6, rtol=0)  # 2% of one Adam step
     assert [row["grad_norm"] for row in log(zero)] == pytest.approx([row["grad_norm"] for row in log(plain)], rel=1e-4)
     assert [row["skipped"] for row in log(zero)] == [row["skipped"] for row in log(plain)]
 
