@@ -22,7 +22,8 @@ def stock_inputs(backbone: Backbone, images: Sequence[Image], question: str) -> 
     media = [{"type": "video"}] if video else [{"type": "image"}] * len(images)
     messages = [{"role": "system", "content": [{"type": "text", "text": backbone.system}]}] * bool(backbone.system)
     asked = {"role": "user", "content": [*media, {"type": "text", "text": question}]}
-    text = processor.apply_chat_template([*messages, asked], add_generation_prompt=True, enable_thinking=False)
+    thinking = {"enable_thinking": False} if family == "qwen3_5" else {}
+    text = processor.apply_chat_template([*messages, asked], add_generation_prompt=True, **thinking)
     if not video:
         tiling = {"idefics3": {"do_image_splitting": False}, "internvl": {"crop_to_patches": False}}.get(family, {})
         return processor(text=text, images=[images], return_tensors="pt", **tiling)
