@@ -212,7 +212,7 @@ def find_warnings(report: Json) -> list[str]:
     if before is not None and after is not None and after < before - 0.01:
         warnings.append(
             f"removing the basis lowers position R² from {before:.2f} to {after:.2f}, so it erases position too; "
-            "use more scenes or a lower --basis-rank (colour and shape alone span 9 directions)"
+            "use more scenes, and keep --basis-rank at most 9, the directions that colour and shape span"
         )
     for split, views in report["summary"].items():
         if lacking := [name for name, result in views["spatial"].items() if result["value"] is None]:
