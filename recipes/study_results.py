@@ -93,7 +93,7 @@ def markdown(folder: Path) -> str:
 
 def figure(folder: Path) -> None:
     draws, scenes = read(folder)
-    titles = {"accuracy": "accuracy, % (chance is 50)", "ratio": "Dirichlet ratio (lower is smoother)"}
+    titles = {"accuracy": "accuracy, %\n(chance is 50)", "ratio": "Dirichlet ratio\n(lower is smoother)"}
     titles |= {"rsa": "RSA with the true layout", "position_r2": LATENT["position_r2"]}
     drawn = Figure((12, 3.2), layout="constrained")
     for axes, (name, title) in zip(drawn.subplots(1, len(titles), sharey=True), titles.items(), strict=True):
