@@ -22,6 +22,7 @@ from pathlib import Path
 
 from topofuse import benchmarks, cli
 from topofuse.benchmarks import BENCHMARKS, Benchmark
+from topofuse.media.references import user_media
 
 # --- Settings ---
 
@@ -89,29 +90,24 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from topofuse import (
-    decoding,
-    folders,
-    hub,
-    items,
-    loader,
-    plots,
-    ranks,
-    records,
-    samples,
-    stats,
-    synspat,
-    tables,
-)
-from topofuse.backbones import Backbone
-from topofuse.errors import UserError
-from topofuse.items import Item, Media
-from topofuse.ledger import Ledger, check_skipped
-from topofuse.model import Vlm, settle_dtype
-from topofuse.records import Json
-from topofuse.samples import Sample
-from topofuse.sources import Source, open_source
-from topofuse.store import Store
+from topofuse.backbones.base import Backbone
+from topofuse.benchmarks.base import Item
+from topofuse.benchmarks.rows import read_rows
+from topofuse.common import files, json_files, ranks
+from topofuse.common.errors import UserError
+from topofuse.common.json_files import Json
+from topofuse.common.weights import download
+from topofuse.data import answers, conversations
+from topofuse.media.references import Media
+from topofuse.model import decoding
+from topofuse.model.cache import Store
+from topofuse.model.checkpoint import Source, open_source
+from topofuse.model.inputs import Sample, about_clip, about_images, ask_again, conversation
+from topofuse.model.vlm import Vlm, settle_dtype
+from topofuse.reports import stats, tables
+from topofuse.reports.comparison import comparison
+from topofuse.runs import loader, outputs
+from topofuse.runs.ledger import Ledger, check_skipped
 
 
 def read_benchmark(args: argparse.Namespace) -> tuple[Benchmark, list[Item], str | None]:
@@ -120,12 +116,12 @@ def read_benchmark(args: argparse.Namespace) -> tuple[Benchmark, list[Item], str
     if args.data or not benchmark.hub_id:
         return benchmark, benchmarks.read(benchmark, args.data, args.split), None
     wanted = benchmark.tables + benchmark.media * (args.command == "run" and not args.blind)
-    root = hub.download(benchmark.hub_id, None, list(wanted), "dataset")
+    root = download(benchmark.hub_id, None, list(wanted), "dataset")
     return benchmark, benchmarks.read(benchmark, root, args.split), root.name
 
 
 def fingerprint(chosen: Sequence[Item]) -> str:
-    return folders.digest([(item.id, item.task, item.scene, item.prompt, item.answer, item.labels) for item in chosen])
+    return files.digest([(item.id, item.task, item.scene, item.prompt, item.answer, item.labels) for item in chosen])
 
 
 # --- Answering ---
@@ -144,7 +140,7 @@ def open_model(args: argparse.Namespace, benchmark: Benchmark) -> Source:
     if args.geometry_control and not source.fusion:
         raise UserError(f"--geometry-control needs a fused model, and {args.model} is not one")
     args.frames = args.frames or benchmark.frames
-    args.max_new_tokens = args.max_new_tokens or max(benchmark.max_new_tokens, synspat.reply_tokens(source.baseline))
+    args.max_new_tokens = args.max_new_tokens or max(benchmark.max_new_tokens, answers.reply_tokens(source.baseline))
     return source
 
 
@@ -174,10 +170,10 @@ def about(backbone: Backbone, fused: bool, shown: Media, frames: int | None) -> 
     """The media as the model will see it, ready for `ask_again`. Only a clip can enter as a video."""
     images = shown.load(frames)
     if shown.clip:
-        return samples.about_clip(backbone, images, "")
+        return about_clip(backbone, images, "")
     if not fused and len({image.size for image in images}) > 1:
-        return samples.about_images(backbone, images)
-    return samples.conversation(backbone, [(samples.IMAGE * len(images), None)], images)
+        return about_images(backbone, images)
+    return conversation(backbone, [(conversations.IMAGE * len(images), None)], images)
 
 
 def prepare(
@@ -191,7 +187,7 @@ def prepare(
                 seen[item.media] = about(backbone, fused, Media() if args.blind else item.media, args.frames)
                 if others:
                     seen[item.media].geometry_frames = backbone.view(others[item.scene].load(args.frames), False)
-            ready.asked.append((item, samples.ask_again(backbone, seen[item.media], item.prompt)))
+            ready.asked.append((item, ask_again(backbone, seen[item.media], item.prompt)))
         except (UserError, OSError) as error:
             ready.skipped[item.id] = str(error)
     return ready
@@ -237,7 +233,9 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
             raise UserError("--geometry-control other needs two scenes or more")
         others = dict(zip(scenes, [*scenes.values()][1:] + [*scenes.values()][:1], strict=True))
     source = open_model(args, benchmark)
-    manifest = ranks.claim("eval.json", args, {"model": source.digest(), "data": fingerprint(chosen)}, ["batch_size"])
+    manifest = outputs.claim_together(
+        "eval.json", args, {"model": source.digest(), "data": fingerprint(chosen)}, ["batch_size"]
+    )
 
     ledger = Ledger(args.out / "predictions.jsonl", [item.id for item in chosen])
 
@@ -264,8 +262,8 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
 
 def ask(args: argparse.Namespace, device: torch.device) -> None:
     source = open_source(args.model, args.resize, args.clips_as)
-    seen = about(source.backbone, bool(source.fusion), benchmarks.user_media(args.media), args.frames or 32)
-    prompts = [samples.ask_again(source.backbone, seen, question) for question in args.questions]
+    seen = about(source.backbone, bool(source.fusion), user_media(args.media), args.frames or 32)
+    prompts = [ask_again(source.backbone, seen, question) for question in args.questions]
     texts = decoding.generate_shared(Vlm(source, device, args.dtype, Store.of(args)), prompts, args.max_new_tokens)
     ranks.say("\n\n".join(f"Q: {question}\nA: {text}" for question, text in zip(args.questions, texts, strict=True)))
 
@@ -319,19 +317,19 @@ def report(args: argparse.Namespace, record: Json, everything: list[Item], predi
     record |= {"benchmark": args.benchmark, "split": args.split, "partial": partial_run, "overall": total["score"]}
     record |= {key: value for key, value in total.items() if key != "score"} | {
         "of": len(everything), "averaging": benchmark.averaging, "scorer": f"{args.benchmark}/{benchmark.version}",
-        "items": folders.digest(sorted((item.id, item.answer, item.scene, item.labels) for item in answered)),
-        "prompts": folders.digest(sorted((item.id, item.prompt) for item in answered)),
+        "items": files.digest(sorted((item.id, item.answer, item.scene, item.labels) for item in answered)),
+        "prompts": files.digest(sorted((item.id, item.prompt) for item in answered)),
         "averages": {name: row for name, row in table.items() if name not in {"overall", *tasks}},
         "tasks": {name: row for name, row in table.items() if name in tasks},
     }  # fmt: skip
-    folders.write_json(args.out / "results.json", record)
+    files.write_json(args.out / "results.json", record)
     lines: list[list[object]] = [[args.benchmark, *columns, "unparsed", "items"]]
     for name, row in table.items():
         counts = [f"{row['unparsed_share']:.0%}", row["count"]] if "count" in row else ["", ""]
         lines.append(
             [name, *(row[column] if row[column] is None else f"{row[column]:.1f}" for column in columns), *counts]
         )
-    print(f"{plots.text_table(lines)}\noverall is the {benchmark.averaging}.")
+    print(f"{tables.text_table(lines)}\noverall is the {benchmark.averaging}.")
     if partial_run:
         print(f"PARTIAL: {len(answered)} of the benchmark's {len(everything)} items.")
 
@@ -339,7 +337,7 @@ def report(args: argparse.Namespace, record: Json, everything: list[Item], predi
 def score(args: argparse.Namespace) -> None:
     benchmark, everything, revision = read_benchmark(args)
     known, predictions = {item.id for item in everything}, {}
-    for row in items.read_rows([args.predictions]):
+    for row in read_rows([args.predictions]):
         name = row.id()
         if name in predictions:
             raise UserError(f"{row.where}: the id {name!r} is used twice")
@@ -351,12 +349,8 @@ def score(args: argparse.Namespace) -> None:
     if not chosen:
         raise UserError(f"{args.predictions} answers none of the questions")
     predictions = {item.id: predictions[item.id] for item in chosen}
-    manifest = folders.claim(
-        "eval.json", args, {"data": fingerprint(chosen), "predictions": folders.digest(predictions)}
-    )
-    folders.write_rows(
-        args.out / "predictions.jsonl", (scored(benchmark, item, predictions[item.id]) for item in chosen)
-    )
+    manifest = outputs.claim("eval.json", args, {"data": fingerprint(chosen), "predictions": files.digest(predictions)})
+    files.write_rows(args.out / "predictions.jsonl", (scored(benchmark, item, predictions[item.id]) for item in chosen))
     protocol = dict.fromkeys(("prompt", "frames", "resize"), "unknown")
     report(args, manifest | {"protocol": protocol, "revision": revision, "skipped": {}}, everything, predictions)
 
@@ -369,7 +363,7 @@ def compare(args: argparse.Namespace) -> None:
     for folder in (folder for seeds in arms.values() for folder in seeds):
         if not (folder / "results.json").is_file():
             raise UserError(f"{folder} has no results.json; run `evaluate.py run` to the end first")
-        results[folder] = folders.read_stored(folder / "results.json")
+        results[folder] = files.read_stored(folder / "results.json")
     (first_folder, first), *_ = results.items()
     for folder, result in results.items():
         for key in ("scorer", "items", "prompts"):
@@ -383,7 +377,9 @@ def compare(args: argparse.Namespace) -> None:
 
     benchmark, values = BENCHMARKS[first["benchmark"]], {}
     for folder, result in results.items():
-        rows = [row for _, row in records.read_rows(folder / "predictions.jsonl") if row["id"] not in result["skipped"]]
+        rows = [
+            row for _, row in json_files.read_rows(folder / "predictions.jsonl") if row["id"] not in result["skipped"]
+        ]
         scenes = len({row["scene"] for row in rows})
         values[folder] = figures(benchmark, rows, [row["score"] for row in rows], stats.resamples(scenes))
     names = list(values[first_folder])
@@ -397,10 +393,10 @@ def compare(args: argparse.Namespace) -> None:
                 "two_se": two_se,
                 "difference": stats.paired(ours, theirs, scenes),
             }
-    content = folders.digest(list(arms), *(folder / "predictions.jsonl" for folder in results))
+    content = files.digest(list(arms), *(folder / "predictions.jsonl" for folder in results))
     args.out = args.out or first_folder.resolve().parent / f"compare-{content[:8]}"
-    manifest = folders.claim("compare.json", args, {"arms": content})
-    folders.write_json(
+    manifest = outputs.claim("compare.json", args, {"arms": content})
+    files.write_json(
         args.out / "comparison.json", manifest | {"benchmark": first["benchmark"], "scenes": scenes, "arms": summary}
     )
 
@@ -412,7 +408,7 @@ def compare(args: argparse.Namespace) -> None:
         for arm, protocol in protocols.items()
     }
     title = f"{first['benchmark']}{' (partial)' * first['partial']}: {first['count']} items in {scenes} scenes"
-    tables.comparison(args.out, title, summary, settings)
+    comparison(args.out, title, summary, settings)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -22,6 +22,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from topofuse import cli
+from topofuse.common.weights import VGGT
 
 # --- Settings ---
 
@@ -84,7 +85,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--layers", type=cli.layers, help="to average in the table (default: the first probe's loss layers)")
 
     add = command("roi", "Figure C of SpatialStack's supplement", scenes=False)
-    add("--geometry", help=f"VGGT or DINOv2 by hub id or folder (default: a fused model's own, else {cli.VGGT})")
+    add("--geometry", help=f"VGGT or DINOv2 by hub id or folder (default: a fused model's own, else {VGGT})")
     add("--image", type=Path, required=True, help="an image file")
     add(
         "--box", type=cli.number(int, 0), nargs=4, required=True, metavar=("X1", "Y1", "X2", "Y2"), help="in its pixels"
@@ -105,18 +106,28 @@ from scipy.linalg import orthogonal_procrustes
 from torch import Tensor
 from tqdm import tqdm
 
-from topofuse import activations, decoding, folders, media, pooling, probe_reports, ranks, samples, stats, synspat
-from topofuse.backbones import overlap
-from topofuse.errors import UserError
+from topofuse.backbones.base import overlap
+from topofuse.common import files, ranks
+from topofuse.common.errors import UserError
+from topofuse.common.json_files import Json
+from topofuse.common.weights import Weights
+from topofuse.data import answers
+from topofuse.data.cameras import floor_axes
+from topofuse.data.scenes import Clip, Question, by_clip, fingerprint_questions, read_file, read_questions
 from topofuse.geometry import GeometryEncoder, three_depths
-from topofuse.hub import Weights
-from topofuse.ledger import Ledger, check_skipped
-from topofuse.model import Vlm, settle_dtype
-from topofuse.records import Json
-from topofuse.sources import open_source
-from topofuse.store import Store
-from topofuse.synspat import Clip, Question
-from topofuse.topology import Truth, identity_basis, map_metrics, probe_metrics, remove_basis, ridge
+from topofuse.media.images import open_images, to_rgb
+from topofuse.model import decoding
+from topofuse.model.cache import Store
+from topofuse.model.checkpoint import open_source
+from topofuse.model.inputs import Sample, about_clip, answer_frame, ask_again
+from topofuse.model.vlm import Vlm, settle_dtype
+from topofuse.reports import probe_pages, stats
+from topofuse.runs import activations, outputs
+from topofuse.runs.ledger import Ledger, check_skipped
+from topofuse.topology import pooling
+from topofuse.topology.basis import identity_basis, remove_basis
+from topofuse.topology.maps import map_metrics
+from topofuse.topology.probes import Truth, probe_metrics, ridge
 
 # --- layers ---
 
@@ -136,7 +147,7 @@ def extract(
                     f"--activations holds vectors made with {name} {older['extraction'][name]}, not {value}"
                 )
         args.activations, made = activations.stored_in(args.activations, older), older["extraction"]
-        inputs |= {"model": older["inputs"]["model"], "activations": folders.digest(made)}
+        inputs |= {"model": older["inputs"]["model"], "activations": files.digest(made)}
     else:
         source = open_source(args.model, args.resize, args.clips_as)
         inputs["model"], backbone = source.digest(), source.backbone
@@ -147,7 +158,7 @@ def extract(
         made |= {"origin": source.origin, "tuned": source.tuned_from is not None}
     if args.probe and any(activations.read_report(args.probe)["extraction"][k] != made[k] for k in ("origin", "pool")):
         raise UserError(f"--probe {args.probe} was made for another model or pooling")
-    manifest = ranks.claim("probe.json", args, inputs)
+    manifest = outputs.claim_together("probe.json", args, inputs)
 
     todo = [clip for clip in clips[ranks.RANK :: ranks.WORLD] if activations.lacking(args.out, clip)]
     if todo and not args.activations:
@@ -221,15 +232,15 @@ def find_warnings(report: Json) -> list[str]:
 
 
 def layers(args: argparse.Namespace, device: torch.device) -> None:
-    questions = synspat.read(args.data, "all")
-    clips = list(synspat.by_clip(questions))
+    questions = read_questions(args.data, "all")
+    clips = list(by_clip(questions))
     scenes = {clip.scene_id: clip.split for clip in clips}
     if unknown := set(args.show or []) - scenes.keys():
         raise UserError(f"--show: {args.data} has no scene {min(unknown)}")
     other = activations.read_report(args.probe) if args.probe else {}
     their_bases = activations.read_bases(args.probe) if other else []
-    inputs = {"data": synspat.fingerprint(questions)}
-    inputs["probe"] = folders.digest(*(basis.numpy().tobytes() for basis in their_bases))
+    inputs = {"data": fingerprint_questions(questions)}
+    inputs["probe"] = files.digest(*(basis.numpy().tobytes() for basis in their_bases))
     manifest, made = extract(args, clips, inputs, device)
     if ranks.RANK > 0:
         return
@@ -264,7 +275,7 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
         return identity_basis(vectors[fit], truth.color[fit], truth.shape[fit], flags["basis"], flags["basis_rank"])
 
     views = ["raw", "spatial", "other"][: 3 if other else 2]
-    names = [*probe_reports.METRICS, *(f"world_r2_t{k}" for k in truth.trajectory.unique().tolist())]
+    names = [*probe_pages.METRICS, *(f"world_r2_t{k}" for k in truth.trajectory.unique().tolist())]
     tallies = {view: {name: np.zeros((made["depth"], len(scenes), 2)) for name in names} for view in views}
     bases = []
     for layer in tqdm(range(made["depth"]), "scoring", unit="layer"):
@@ -308,11 +319,11 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
         "skipped": skipped,
     }  # fmt: skip
     report["warnings"] = find_warnings(report)
-    with folders.atomic(args.out / "basis.safetensors") as scratch:
+    with files.atomic(args.out / "basis.safetensors") as scratch:
         save_file({f"layer_{layer}": basis for layer, basis in enumerate(bases)}, scratch)
-    with folders.atomic(args.out / "scores.safetensors") as scratch:
+    with files.atomic(args.out / "scores.safetensors") as scratch:
         save_arrays({f"{view}/{name}": tallies[view][name] for view in views for name in names}, scratch)
-    folders.write_json(args.out / "report.json", report)
+    files.write_json(args.out / "report.json", report)
 
     figures: dict[str, Path] = {}
     for index in sorted(range(len(clips)), key=lambda i: (clips[i].split != "val", -int(truth.valid[i].sum()))):
@@ -324,8 +335,8 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
             )
             maps = [recovered_map(z, np.array(clip.coords)[valid, :2]) for z in vectors]
             path = args.out / f"scene-{number[clip.scene_id]}.png"
-            figures[clip.scene_id] = probe_reports.scene_maps(clip, clip.frames(made["frames"]), valid, maps, path)
-    probe_reports.layers_page(args.out, report, figures)
+            figures[clip.scene_id] = probe_pages.scene_maps(clip, clip.frames(made["frames"]), valid, maps, path)
+    probe_pages.layers_page(args.out, report, figures)
 
 
 # --- steer: Appendix C ---
@@ -334,15 +345,13 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
 def steering_question(clip: Clip, axis: str, pushed: int, other: int) -> str:
     """A question that a push along +axis makes more true: the first camera's relation that is nearest to that axis."""
     step = np.array([[0.0, 0, 0], [axis == "x", axis == "y", 0]])
-    moved = np.diff(synspat.floor_axes(step, clip.first_camera()[1]), axis=0)[0] + [axis == "right", axis == "ahead"]
-    relation = max(synspat.RELATIONS, key=lambda name: moved[synspat.RELATIONS[name][0]] * synspat.RELATIONS[name][1])
+    moved = np.diff(floor_axes(step, clip.first_camera()[1]), axis=0)[0] + [axis == "right", axis == "ahead"]
+    relation = max(answers.RELATIONS, key=lambda name: moved[answers.RELATIONS[name][0]] * answers.RELATIONS[name][1])
     return f"Is the {clip.names[pushed]} {relation} the {clip.names[other]}?"
 
 
 @torch.no_grad()
-def pushed_pass(
-    model: Vlm, sample: samples.Sample, index: int, pushes: Tensor, later: list[int]
-) -> tuple[Tensor, Tensor]:
+def pushed_pass(model: Vlm, sample: Sample, index: int, pushes: Tensor, later: list[int]) -> tuple[Tensor, Tensor]:
     """Add each of `pushes` (P, D) to one object's tokens at the input of layer later[0].
 
     Returns the object's vector at the output of each later layer (layers, P, D), and logit(yes) - logit(no) (P,).
@@ -352,7 +361,7 @@ def pushed_pass(
     added = ((weights.mT > 0) * pushes.to(model.device)[:, None]).to(model.dtype)  # (P, T, D)
     with model.decoder.layers[later[0]].register_forward_pre_hook(lambda _, inputs: (inputs[0] + added, *inputs[1:])):
         hidden, states = model.states(batch, later)
-    lead, margin = samples.answer_frame(model.backbone)[0], []
+    lead, margin = answer_frame(model.backbone)[0], []
     for words in (("yes", "Yes"), ("no", "No")):  # in float32: bf16 logits move in steps larger than the effect
         tokens = list({model.backbone.tokenizer.encode(lead + word, add_special_tokens=False)[0] for word in words})
         margin.append((hidden[:, -1].float() @ model.stock.lm_head.weight[tokens].float().T).logsumexp(1))
@@ -361,13 +370,13 @@ def pushed_pass(
 
 
 def steer(args: argparse.Namespace, device: torch.device) -> None:
-    questions, probed = synspat.read(args.data, "all"), activations.read_report(args.probe)
+    questions, probed = read_questions(args.data, "all"), activations.read_report(args.probe)
     made, store = probed["extraction"], activations.stored_in(args.probe, probed)
     source = open_source(args.model, args.resize, args.clips_as, defaults=(made["resize"], made["clips_as"]))
-    inputs = {"model": source.digest(), "data": synspat.fingerprint(questions)}
+    inputs = {"model": source.digest(), "data": fingerprint_questions(questions)}
     if any(probed["inputs"][name] != inputs[name] for name in inputs) or args.frames not in (None, made["frames"]):
         raise UserError(f"--probe {args.probe} was made for another model, preprocessing or --data")
-    clips = [clip for clip in synspat.by_clip(questions) if clip.trajectory == args.trajectory]
+    clips = [clip for clip in by_clip(questions) if clip.trajectory == args.trajectory]
     if len(clips) < args.scenes + 3:
         raise UserError(
             f"trajectory {args.trajectory} has {len(clips)} clips; --scenes {args.scenes} leaves too few to fit on"
@@ -377,7 +386,7 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
         scores = probed["metrics"]["train"]["raw"][f"world_r2_t{args.trajectory}" if in_world else "position_r2"]
         args.layer = max(range(max(len(scores) - 1, 1)), key=lambda layer: scores[layer]["value"] or -np.inf)
     source.backbone.check_layers("--layer", [args.layer])
-    manifest = ranks.claim("steer.json", args, inputs | {"probe": folders.digest(made)})
+    manifest = outputs.claim_together("steer.json", args, inputs | {"probe": files.digest(made)})
 
     # Probes for coordinates that are centred in each scene and divided by its width. The last scenes are held out.
     truth, axis = Truth.of(clips, activations.read(store, clips, None)), int(args.axis in ("y", "ahead"))
@@ -457,8 +466,8 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
         "largest_push": float(np.median([row["size"] for row in rows])),
         "margin_slope_over_control": slope(margins[:, 0] - margins[:, 1]),
     }  # fmt: skip
-    folders.write_json(args.out / "results.json", report)
-    probe_reports.steer_page(args.out, report)
+    files.write_json(args.out / "results.json", report)
+    probe_pages.steer_page(args.out, report)
 
 
 # --- counterfactual: Appendix B ---
@@ -468,29 +477,29 @@ def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
     if not (args.data / "counterfactuals.jsonl").is_file():
         raise UserError(f"--data {args.data} has no swapped scenes; render it with --counterfactuals 50")
     asked: dict[str, Question] = {}
-    facts = synspat.read_file(args.data / "counterfactuals.jsonl", "val", asked)
+    facts = read_file(args.data / "counterfactuals.jsonl", "val", asked)
     variants = Counter(fact.get("original_id") for fact in facts)
     if partial_groups := [name for name, count in variants.items() if count != 4]:
         raise UserError(
             f"{args.data}/counterfactuals.jsonl must have four variants of the question {partial_groups[0]}"
         )
     source = open_source(args.model, args.resize, args.clips_as)
-    inputs = {"model": source.digest(), "data": synspat.fingerprint(list(asked.values()))}
-    manifest = ranks.claim("counterfactual.json", args, inputs)
+    inputs = {"model": source.digest(), "data": fingerprint_questions(list(asked.values()))}
+    manifest = outputs.claim_together("counterfactual.json", args, inputs)
     ledger = Ledger(args.out / "replies.jsonl", list(asked))
-    clips = list(synspat.by_clip(asked.values()).items())[ranks.RANK :: ranks.WORLD]
+    clips = list(by_clip(asked.values()).items())[ranks.RANK :: ranks.WORLD]
     model, skipped = Vlm(source, device, args.dtype, Store.of(args)), {}
     for clip, questions in tqdm(clips, "answering", unit="clip", disable=ranks.RANK > 0):
         if any(question.id not in ledger.done for question in questions):
             try:
-                seen = samples.about_clip(model.backbone, clip.frames(args.frames), "")
-                prompts = [samples.ask_again(model.backbone, seen, question.text) for question in questions]
+                seen = about_clip(model.backbone, clip.frames(args.frames), "")
+                prompts = [ask_again(model.backbone, seen, question.text) for question in questions]
             except UserError as error:
                 skipped[clip.scene_id] = str(error)  # with all its variants, since a flip needs them all
                 continue
-            replies = decoding.generate_shared(model, prompts, synspat.reply_tokens(source.baseline))
+            replies = decoding.generate_shared(model, prompts, answers.reply_tokens(source.baseline))
             for question, reply in zip(questions, replies, strict=True):
-                ledger.append({"id": question.id, "reply": reply, "choice": synspat.choice(question, reply)})
+                ledger.append({"id": question.id, "reply": reply, "choice": answers.choice(question, reply)})
     done, skipped = ledger.collect(), ranks.merged(skipped)
     check_skipped(skipped, len({q.clip.scene_id for q in asked.values()}), "scenes", args.max_skipped)
     if ranks.RANK > 0:
@@ -500,7 +509,7 @@ def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
     groups: dict[str, dict[str, Json]] = defaultdict(dict)
     for fact, question in zip(facts, asked.values(), strict=True):
         if question.clip.scene_id not in skipped:
-            truth = synspat.choice(question, question.answer)
+            truth = answers.choice(question, question.answer)
             groups[fact["original_id"]][fact["variant"]] = fact | done[question.id] | {"truth": truth}
     events = [
         {
@@ -524,11 +533,11 @@ def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
         for kind in [*sorted(set(kinds.tolist())), "all"]
         for keep in [(kinds == kind) | (kind == "all")]
     }
-    trained_on = set(scenes) & {question.clip.scene_id for question in synspat.read(args.data, "train")}
+    trained_on = set(scenes) & {question.clip.scene_id for question in read_questions(args.data, "train")}
     report = manifest | {"questions": len(groups), "scenes": len(set(scenes)), "rates": rates}
     report |= {"training_scenes": len(trained_on), "tuned": source.tuned_from is not None, "skipped": skipped}
-    folders.write_json(args.out / "results.json", report)
-    probe_reports.counterfactual_page(args.out, report)
+    files.write_json(args.out / "results.json", report)
+    probe_pages.counterfactual_page(args.out, report)
 
 
 # --- compare ---
@@ -561,13 +570,12 @@ def compare(args: argparse.Namespace) -> None:
     chosen = args.layers or first["loss_layers"]
     if max(chosen) >= first["extraction"]["depth"]:
         raise UserError(f"--layers names layer {max(chosen)}, and the probes have {first['extraction']['depth']}")
-    content = folders.digest(list(arms), *(folder / "scores.safetensors" for folder in reports))
+    content = files.digest(list(arms), *(folder / "scores.safetensors" for folder in reports))
     args.out = (
         args.out
-        or next(iter(reports)).resolve().parent
-        / f"compare-{folders.digest(content, args.split, args.view, chosen)[:8]}"
+        or next(iter(reports)).resolve().parent / f"compare-{files.digest(content, args.split, args.view, chosen)[:8]}"
     )
-    manifest = folders.claim("compare.json", args, {"arms": content})
+    manifest = outputs.claim("compare.json", args, {"arms": content})
 
     keep = np.array([args.split in ("all", split) for split in first["scene_splits"].values()])
     draws = stats.resamples(int(keep.sum()))
@@ -576,7 +584,7 @@ def compare(args: argparse.Namespace) -> None:
     for name, seeds in arms.items():
         stored = [load_arrays(folder / "scores.safetensors") for folder in seeds]
         arm = results.setdefault(name, {"seeds": len(seeds), "curves": {}, "summary": {}, "difference": {}})
-        for metric in probe_reports.METRICS:
+        for metric in probe_pages.METRICS:
             tally = np.stack([arrays[f"{args.view}/{metric}"][:, keep] for arrays in stored])  # (seeds, L, scenes, 2)
             values = stats.quotients(tally[:, chosen], draws).mean(1)  # (seeds, draws)
             arm["curves"][metric] = [stats.estimate(layer) for layer in tally.swapaxes(0, 1)]
@@ -590,8 +598,8 @@ def compare(args: argparse.Namespace) -> None:
         "warnings": warnings,
         "arms": results,
     }
-    folders.write_json(args.out / "results.json", report)
-    probe_reports.compare_page(args.out, report)
+    files.write_json(args.out / "results.json", report)
+    probe_pages.compare_page(args.out, report)
 
 
 # --- roi ---
@@ -606,7 +614,7 @@ def similarity(patches: Tensor, region: Image.Image, seen: float) -> Tensor:
 
 @torch.no_grad()
 def roi(args: argparse.Namespace, device: torch.device) -> None:
-    (image,), (x1, y1, x2, y2) = media.open_images([args.image], media.to_rgb), args.box
+    (image,), (x1, y1, x2, y2) = open_images([args.image], to_rgb), args.box
     if not (x1 < x2 <= image.width and y1 < y2 <= image.height):
         raise UserError(f"--box needs X1 < X2 <= {image.width} and Y1 < Y2 <= {image.height}, the size of {args.image}")
     source = open_source(args.model, args.resize)
@@ -616,9 +624,9 @@ def roi(args: argparse.Namespace, device: torch.device) -> None:
     if not region.getbbox():
         raise UserError(f"--resize {backbone.resize.rule} leaves nothing of --box; move it, or use --resize native")
     own = source.geometry if not args.geometry else None
-    geometry = GeometryEncoder(own.weights if own else Weights.find(args.geometry or cli.VGGT))
-    inputs = {"model": source.digest(), "geometry": geometry.weights.digest, "image": folders.digest(args.image)}
-    folders.claim("roi.json", args, inputs)
+    geometry = GeometryEncoder(own.weights if own else Weights.find(args.geometry or VGGT))
+    inputs = {"model": source.digest(), "geometry": geometry.weights.digest, "image": files.digest(args.image)}
+    outputs.claim("roi.json", args, inputs)
 
     model, layout = Vlm(replace(source, geometry=None), device, args.dtype), backbone.layout(view.size, 1, False)
     blocks, states = model.stock.get_submodule(backbone.blocks_path), []
@@ -639,9 +647,9 @@ def roi(args: argparse.Namespace, device: torch.device) -> None:
     maps = {
         name: {i: similarity(x, region, backbone.seen) for i, x in found.items()} for name, found in features.items()
     }
-    with folders.atomic(args.out / "similarity.safetensors") as scratch:
+    with files.atomic(args.out / "similarity.safetensors") as scratch:
         save_file({f"{name}_{layer}": values for name in maps for layer, values in maps[name].items()}, scratch)
-    probe_reports.similarity_maps(view, np.asarray(region), maps, args.out / "roi.png")
+    probe_pages.similarity_maps(view, np.asarray(region), maps, args.out / "roi.png")
     print(f"Similarity maps: {args.out / 'roi.png'}")
 
 

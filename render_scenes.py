@@ -22,11 +22,18 @@ import numpy as np
 from PIL import Image, ImageDraw
 from tqdm import tqdm
 
-from topofuse import cli, folders, limits, media, records, synspat
-from topofuse.errors import UserError
-from topofuse.raycast import Solid, intrinsics, render
-from topofuse.records import Json
-from topofuse.synspat import COLORS, RELATIONS, eye_of, floor_axes, project
+from topofuse import cli, media
+from topofuse.common import files, json_files, limits
+from topofuse.common.errors import UserError, warn
+from topofuse.common.json_files import Json
+from topofuse.common.workers import end_with_parent
+from topofuse.data import answers
+from topofuse.data.answers import RELATIONS
+from topofuse.data.cameras import eye_of, floor_axes, project
+from topofuse.data.raycast import Solid, intrinsics, render
+from topofuse.data.scenes import COLORS, shown_in
+from topofuse.media.images import frame_files, open_images
+from topofuse.runs import outputs
 
 # --- Settings ---
 
@@ -264,7 +271,7 @@ def film(args: argparse.Namespace, solids: list[Solid], cameras: np.ndarray, fol
     shown = np.zeros(len(solids), bool)
     for frame, camera in enumerate(cameras):
         image, mask, depth = render(solids, camera, args.size)
-        shown |= synspat.shown_in(mask, len(solids))
+        shown |= shown_in(mask, len(solids))
         pictures = {"frames": image, "masks": mask}
         if args.depth:  # 0 stands for the sky, and for floor beyond what 16 bits hold
             pictures["depth"] = np.where(depth < 65.535, np.round(depth * 1000), 0).astype(np.uint16)
@@ -284,12 +291,12 @@ def describe(solids: list[Solid], image_path: str) -> Json:
 
 def write_scene(folder: Path, solids: list[Solid], paths: list[np.ndarray], size: int) -> None:
     trajectories = [{"intrinsics": intrinsics(size).tolist(), "world_to_camera": path.tolist()} for path in paths]
-    folders.write_json(folder / "scene.json", {"objects": [*map(asdict, solids)], "trajectories": trajectories})
+    files.write_json(folder / "scene.json", {"objects": [*map(asdict, solids)], "trajectories": trajectories})
 
 
 def read_scene(folder: Path) -> tuple[list[Solid], list[np.ndarray], list[Json]]:
     """Its objects, its camera paths, and the questions about its first clip."""
-    scene, rows = records.read_json(folder / "scene.json"), records.read_rows(folder / "questions.jsonl")
+    scene, rows = json_files.read_json(folder / "scene.json"), json_files.read_rows(folder / "questions.jsonl")
     paths = [np.array(trajectory["world_to_camera"]) for trajectory in scene["trajectories"]]
     return [Solid(**thing) for thing in scene["objects"]], paths, [row for _, row in rows if row["trajectory"] == 0]
 
@@ -320,17 +327,17 @@ def draw_scene(args: argparse.Namespace, index: int, rng: np.random.Generator, s
         rows += [{"id": f"{scene_id}_t{k}_q{j}"} | question | clip for j, question in enumerate(questions)]
         paths.append(cameras)
     write_scene(folder, solids, paths, args.size)
-    folders.write_rows(folder / "questions.jsonl", rows)
+    files.write_rows(folder / "questions.jsonl", rows)
     return True
 
 
 def make_scene(args: argparse.Namespace, index: int) -> Path:
     """Scene number `index` depends on the flags and its number alone, so any worker may draw it, in any order."""
-    scene_id = f"s_{folders.digest(args.seed, index)[:12]}"
+    scene_id = f"s_{files.digest(args.seed, index)[:12]}"
     folder = args.out / "scenes" / scene_id
     if not folder.exists():
         rng = np.random.default_rng([args.seed, 0, index])
-        with folders.atomic(folder) as scratch:
+        with files.atomic(folder) as scratch:
             if not any(draw_scene(args, index, rng, scene_id, scratch) for _ in range(SCENE_ATTEMPTS)):
                 raise UserError(
                     f"in {SCENE_ATTEMPTS} tries, no scene of --objects {args.objects[0]} {args.objects[1]} fits the "
@@ -363,7 +370,7 @@ def swap(rng: np.random.Generator, solids: list[Solid], cameras: np.ndarray, var
 
 def true_answer(question: str, solids: list[Solid], camera: np.ndarray) -> tuple[str, float]:
     """The answer and its margin. 'none' if the question names an object that is not among these."""
-    match = synspat.RELATION_QUESTION.fullmatch(question) or synspat.DISTANCE_QUESTION.fullmatch(question)
+    match = answers.RELATION_QUESTION.fullmatch(question) or answers.DISTANCE_QUESTION.fullmatch(question)
     assert match is not None
     where = {solid.name: np.array(solid.world_position) for solid in solids}
     if any(part not in where and part not in RELATIONS for part in match.groups()):
@@ -386,7 +393,7 @@ def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[Json]:
     for variant, changed in (("original", solids), ("color_swap", recoloured), ("position_swap", moved)):
         place = f"scenes/{folder.name}" if changed is solids else f"counterfactuals/{folder.name}_{variant}"
         if not (args.out / place).exists():
-            with folders.atomic(args.out / place) as scratch:
+            with files.atomic(args.out / place) as scratch:
                 film(args, changed, cameras, scratch / "t0")
                 write_scene(scratch, changed, [cameras], args.size)
         renamed = {old.name: new.name for old, new in zip(solids, changed, strict=True)}
@@ -402,8 +409,8 @@ def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[Json]:
                 rows.append(row | ids | asked | describe(changed, f"{place}/t0/frames"))
 
     # After the position swap, which came last, a question may be a near-tie or be about a hidden object.
-    masks = (np.asarray(media.open_images([path])[0]) for path in media.frame_files(args.out / place / "t0/masks"))
-    shown = list(itertools.compress(moved, np.any([synspat.shown_in(mask, len(moved)) for mask in masks], 0)))
+    masks = (np.asarray(open_images([path])[0]) for path in frame_files(args.out / place / "t0/masks"))
+    shown = list(itertools.compress(moved, np.any([shown_in(mask, len(moved)) for mask in masks], 0)))
     fair = {row["id"] for row in questions if true_answer(row["question"], shown, cameras[0])[1] >= NEAR_TIE}
     return [row for row in rows if row["original_id"] in fair]
 
@@ -433,7 +440,7 @@ def top_view(solids: list[Solid], cameras: np.ndarray, size: int = 448) -> Image
 
 
 def contact_sheet(scenes: list[Path], path: Path) -> None:
-    from topofuse import plots  # matplotlib is too slow to import for --help
+    from topofuse.reports import plots  # matplotlib is too slow to import for --help
 
     entries = []
     for folder in scenes[:6]:
@@ -445,9 +452,9 @@ def contact_sheet(scenes: list[Path], path: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    folders.claim("dataset.json", args, {}, unrecorded=["workers"])
+    outputs.claim("dataset.json", args, {}, unrecorded=["workers"])
     swapped: list[list[Json]] = []
-    with ProcessPoolExecutor(max(1, min(args.workers, args.scenes)), initializer=cli.end_with_parent) as pool:
+    with ProcessPoolExecutor(max(1, min(args.workers, args.scenes)), initializer=end_with_parent) as pool:
         each = pool.map if args.workers > 1 else map
         scenes = list(tqdm(each(partial(make_scene, args), range(args.scenes)), "rendering", args.scenes, unit="scene"))
         untried = scenes[::-1]  # validation scenes first
@@ -456,17 +463,15 @@ def main(argv: list[str] | None = None) -> None:
             swapped += filter(None, tqdm(results, "swapping", len(untried[:wanted]), unit="scene", leave=False))
             untried = untried[wanted:]
     if swapped:
-        folders.write_rows(args.out / "counterfactuals.jsonl", itertools.chain(*swapped))
+        files.write_rows(args.out / "counterfactuals.jsonl", itertools.chain(*swapped))
     if len(swapped) < args.counterfactuals:
-        cli.warn(
-            f"only {len(swapped)} scenes have four objects and allow both swaps, of {args.counterfactuals} asked for"
-        )
+        warn(f"only {len(swapped)} scenes have four objects and allow both swaps, of {args.counterfactuals} asked for")
 
     contact_sheet(scenes, args.out / "contact_sheet.png")
     held_out = max(1, args.scenes // 10)
     for split, members in (("train", scenes[:-held_out]), ("val", scenes[-held_out:])):
-        rows = (row for scene in members for _, row in records.read_rows(scene / "questions.jsonl"))
-        folders.write_rows(args.out / f"{split}.jsonl", rows)
+        rows = (row for scene in members for _, row in json_files.read_rows(scene / "questions.jsonl"))
+        files.write_rows(args.out / f"{split}.jsonl", rows)
         count = len(members) * args.trajectories * args.questions
         print(f"{args.out / split}.jsonl: {count} questions about {len(members)} scenes")
     print(f"Contact sheet: {args.out / 'contact_sheet.png'}")

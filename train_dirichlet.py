@@ -26,6 +26,7 @@ from functools import partial
 from pathlib import Path
 
 from topofuse import cli
+from topofuse.common.errors import warn
 
 # --- Settings: the defaults are Appendix H's ---
 
@@ -70,16 +71,21 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from topofuse import activations, folders, frozen, loader, pooling, ranks, synspat, validation
-from topofuse.backbones import Backbone
-from topofuse.errors import UserError
+from topofuse.backbones.base import Backbone
+from topofuse.common import files, ranks
+from topofuse.common.errors import UserError
+from topofuse.common.json_files import Json
+from topofuse.data.cameras import floor_axes, project
+from topofuse.data.scenes import Clip, Question, by_clip, check_apart, fingerprint_questions, read_questions
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.model import Vlm, settle_dtype
-from topofuse.optimizer import Optimizer, learning_rate
-from topofuse.records import Json
-from topofuse.runs import Run
-from topofuse.samples import Sample
-from topofuse.sources import Source, open_source
+from topofuse.model import frozen_layers
+from topofuse.model.checkpoint import Source, open_source
+from topofuse.model.inputs import Sample
+from topofuse.model.vlm import Vlm, settle_dtype
+from topofuse.runs import activations, loader
+from topofuse.runs.optimizer import Optimizer, learning_rate
+from topofuse.runs.training import Run
+from topofuse.topology import pooling, validation
 
 
 def settle_flags(args: argparse.Namespace) -> Source:
@@ -91,7 +97,7 @@ def settle_flags(args: argparse.Namespace) -> Source:
     if report and probed["origin"] != source.origin:
         raise UserError(f"--probe {args.probe} was made for another model; run `probe.py layers` on {args.model}")
     if report and probed["tuned"] and report["inputs"]["model"] != source.digest():
-        cli.warn(f"--probe {args.probe} was made for {probed['model']}, which is neither this model nor its stock base")
+        warn(f"--probe {args.probe} was made for {probed['model']}, which is neither this model nor its stock base")
     if args.pool not in (None, probed["pool"]):
         raise UserError(
             f"--probe {args.probe} was made with --pool {probed['pool']}; its basis does not fit {args.pool}"
@@ -116,16 +122,16 @@ def settle_flags(args: argparse.Namespace) -> Source:
 # --- Data, and what each baseline changes in it ---
 
 
-def cognitive_map(clip: synspat.Clip, frames: int | None) -> str:
+def cognitive_map(clip: Clip, frames: int | None) -> str:
     """The shown objects as text: right of the first camera, ahead of it, and up."""
-    floor = synspat.floor_axes(np.array(clip.coords), clip.first_camera()[1])
+    floor = floor_axes(np.array(clip.coords), clip.first_camera()[1])
     shown = sorted(clip.shown(clip.masks(frames)), key=clip.names.__getitem__)
     return "".join(
         f"{clip.names[i]}: ({floor[i, 0]:z.1f}, {floor[i, 1]:z.1f}, {clip.coords[i][2]:.1f})\n" for i in shown
     )
 
 
-def load_sample(backbone: Backbone, args: argparse.Namespace, question: synspat.Question) -> Sample:
+def load_sample(backbone: Backbone, args: argparse.Namespace, question: Question) -> Sample:
     """The frames, the question and its answer, and the weights that pool each object's tokens."""
     clip = question.clip
     answer = (cognitive_map(clip, args.frames) if args.baseline == "cogmap" else "") + question.answer
@@ -133,7 +139,7 @@ def load_sample(backbone: Backbone, args: argparse.Namespace, question: synspat.
     scene = sample.objects
     assert scene is not None
     if args.baseline == "2d":
-        seen = torch.tensor(synspat.project(np.array(clip.coords), *clip.first_camera())).float()  # x, y, depth
+        seen = torch.tensor(project(np.array(clip.coords), *clip.first_camera())).float()  # x, y, depth
         scene.coords, scene.valid = seen * torch.tensor([1, 1, 0]), scene.valid & (seen[:, 2] > 0)
     if args.baseline == "shuffled":  # the same places and graph, so the same pull, towards a wrong map
         rng = np.random.default_rng([args.seed, zlib.crc32(clip.scene_id.encode())])
@@ -142,10 +148,10 @@ def load_sample(backbone: Backbone, args: argparse.Namespace, question: synspat.
     return sample
 
 
-def check_pooling(backbone: Backbone, args: argparse.Namespace, rows: list[synspat.Question]) -> None:
+def check_pooling(backbone: Backbone, args: argparse.Namespace, rows: list[Question]) -> None:
     """Where scenes have fewer than three valid objects the ratio is zero, and the run would be plain LoRA."""
     counted = []
-    for question, *_ in list(synspat.by_clip(rows).values())[:16]:
+    for question, *_ in list(by_clip(rows).values())[:16]:
         with suppress(UserError):  # the loop reports it by its id
             counted.append(pooling.counts(load_sample(backbone, args, question)))
     problem = (
@@ -154,7 +160,7 @@ def check_pooling(backbone: Backbone, args: argparse.Namespace, rows: list[synsp
     if args.lambda_dir and counted and not any(counted):
         raise UserError(f"{problem}; lower it")
     if args.lambda_dir and sum(counted) < 0.7 * len(counted):
-        cli.warn(f"only {problem}; the others add nothing to the ratio")
+        warn(f"only {problem}; the others add nothing to the ratio")
 
 
 # --- Training ---
@@ -162,11 +168,11 @@ def check_pooling(backbone: Backbone, args: argparse.Namespace, rows: list[synsp
 
 def train(args: argparse.Namespace, source: Source, device: torch.device) -> None:
     loader.check_flags(args, source.backbone)
-    rows, held_out = synspat.read(args.data, "train"), synspat.read(args.data, "val") if args.eval_every else []
-    synspat.check_apart(args.data, rows + held_out)
+    rows, held_out = read_questions(args.data, "train"), read_questions(args.data, "val") if args.eval_every else []
+    check_apart(args.data, rows + held_out)
     check_pooling(source.backbone, args, rows)
-    probe = folders.digest(args.probe / "basis.safetensors") if args.probe else "none"
-    run = Run(args, {"model": source.digest(), "data": synspat.fingerprint(rows), "probe": probe})
+    probe = files.digest(args.probe / "basis.safetensors") if args.probe else "none"
+    run = Run(args, {"model": source.digest(), "data": fingerprint_questions(rows), "probe": probe})
     if run.finished:
         return
     stored = None if args.no_basis else activations.read_bases(args.probe)
@@ -177,7 +183,9 @@ def train(args: argparse.Namespace, source: Source, device: torch.device) -> Non
     torch.manual_seed(args.seed)
     model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
     optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
-    collate = frozen.collator(model, args)  # a batch, with what frozen weights compute for it taken from the cache
+    collate = frozen_layers.collator(
+        model, args
+    )  # a batch, with what frozen weights compute for it taken from the cache
 
     done = run.resume(optimizer)
     if args.eval_every and not done:

@@ -19,6 +19,8 @@ import math
 from pathlib import Path
 
 from topofuse import cli
+from topofuse.common.weights import VGGT
+from topofuse.data import conversations
 
 # --- Settings: the defaults are Table B's ---
 
@@ -33,7 +35,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("data").add_argument
     add(
         "--data",
-        type=cli.Part.parse,
+        type=conversations.Part.parse,
         nargs="+",
         required=True,
         metavar="SOURCE",
@@ -47,7 +49,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("method").add_argument
     add(
         "--geometry",
-        help=f"VGGT or DINOv2 by hub id or folder, or `none` (default: a fused model's own, else {cli.VGGT})",
+        help=f"VGGT or DINOv2 by hub id or folder, or `none` (default: a fused model's own, else {VGGT})",
     )
     add(
         "--pairs",
@@ -80,15 +82,17 @@ if __name__ == "__main__":
 import torch
 import torch.nn.functional as F
 
-from topofuse import dry_run, frozen, loader, mix, ranks
-from topofuse.errors import UserError
+from topofuse.common import ranks
+from topofuse.common.errors import UserError
+from topofuse.common.weights import Weights
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import GeometryEncoder, three_depths
-from topofuse.hub import Weights
-from topofuse.model import Vlm, settle_dtype
-from topofuse.optimizer import Optimizer, learning_rate
-from topofuse.runs import Run
-from topofuse.sources import Source, open_source
+from topofuse.model import frozen_layers
+from topofuse.model.checkpoint import Source, open_source
+from topofuse.model.vlm import Vlm, settle_dtype
+from topofuse.runs import dry_run, loader, mix_loader
+from topofuse.runs.optimizer import Optimizer, learning_rate
+from topofuse.runs.training import Run
 
 # --- Which geometry goes where ---
 
@@ -109,7 +113,7 @@ def plan_fusion(args: argparse.Namespace, source: Source) -> tuple[GeometryEncod
         return None
 
     source.backbone.check_layers("--pairs", [layer for _, layer in args.pairs] if args.pairs else [2])
-    geometry = GeometryEncoder(Weights.find(args.geometry or cli.VGGT))
+    geometry = GeometryEncoder(Weights.find(args.geometry or VGGT))
     pairs = args.pairs or [(layer, index) for index, layer in enumerate(three_depths(geometry.depth))]
     if max(pairs)[0] >= geometry.depth:
         raise UserError(f"--pairs names layer {max(pairs)[0]} of {geometry.weights}, which has 0-{geometry.depth - 1}")
@@ -120,19 +124,19 @@ def plan_fusion(args: argparse.Namespace, source: Source) -> tuple[GeometryEncod
 
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
-    rows = mix.read(args.data, args.seed)
+    rows = conversations.read(args.data, args.seed)
     args.steps = args.steps or math.ceil(len(rows) / args.batch_size)
     source = open_source(args.model, args.resize, "images", defaults=("paper", "images"), backbone_only=args.dry_run)
     if args.dry_run:
         ranks.first(lambda: dry_run.check(source.backbone, rows, args))
         return
     loader.check_flags(args, source.backbone)
-    mix.check_sources(rows, args)
+    conversations.check_sources(rows, args)
     args.lora_layers = args.lora_layers or list(range(source.backbone.depth))
     source.backbone.check_layers("--lora-layers", args.lora_layers)
     plan = plan_fusion(args, source)
     geometry = plan[0].weights.digest if plan else "none"
-    run = Run(args, {"model": source.digest(), "data": mix.fingerprint(rows), "geometry": geometry})
+    run = Run(args, {"model": source.digest(), "data": conversations.fingerprint(rows), "geometry": geometry})
     if run.finished:
         return
 
@@ -146,9 +150,11 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     if plan:
         (model.fusion or model.add_fusion(*plan)).requires_grad_(True)
     optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
-    collate = frozen.collator(model, args)  # a batch, with what frozen weights compute for it taken from the cache
+    collate = frozen_layers.collator(
+        model, args
+    )  # a batch, with what frozen weights compute for it taken from the cache
 
-    for step in loader.steps(rows, mix.SampleLoader(model.backbone, args), args, run.resume(optimizer)):
+    for step in loader.steps(rows, mix_loader.SampleLoader(model.backbone, args), args, run.resume(optimizer)):
         # The loss is a mean over the answer tokens of the whole global batch.
         terms = []
         for micro in step.micro_batches:

@@ -9,14 +9,15 @@ import evaluate
 from bench import baselines
 from bench.setting import Setting
 from bench.timing import row, watching
-from topofuse import benchmarks, decoding
+from topofuse import benchmarks
+from topofuse.common.json_files import Json
+from topofuse.common.weights import Weights
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import GeometryEncoder, three_depths
-from topofuse.hub import Weights
-from topofuse.model import Vlm
-from topofuse.records import Json
-from topofuse.sources import open_source
-from topofuse.store import Store
+from topofuse.model import decoding
+from topofuse.model.cache import Store
+from topofuse.model.checkpoint import open_source
+from topofuse.model.vlm import Vlm
 
 QUESTIONS, TOKENS = 18, 3
 

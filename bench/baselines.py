@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from topofuse.backbones import Backbone
-from topofuse.model import Vlm
-from topofuse.samples import Sample
+from topofuse.backbones.base import Backbone
+from topofuse.model.inputs import Sample
+from topofuse.model.vlm import Vlm
 
 
 def stock_inputs(backbone: Backbone, images: Sequence[Image], question: str) -> Any:

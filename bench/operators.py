@@ -9,11 +9,11 @@ from torch import Tensor
 from bench import baselines
 from bench.setting import Setting
 from bench.timing import Watch, difference, row, watching
+from topofuse.common.json_files import Json
 from topofuse.geometry import three_depths
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
 from topofuse.kernels.scatter_add import masked_scatter_add
 from topofuse.kernels.window_merge import window_merge
-from topofuse.records import Json
 from topofuse.vggt import load_vggt
 
 

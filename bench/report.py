@@ -1,7 +1,7 @@
 """The tables of docs/speed.md, from the results of a CPU and of a GPU."""
 
-from topofuse import tables
-from topofuse.records import Json
+from topofuse.common.json_files import Json
+from topofuse.reports import tables
 
 ROWS = {  # name: (title, target on two cores, target on an H100)
     "evaluation": ("Evaluation, 18 questions a clip", "10x", "12x"),

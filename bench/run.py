@@ -19,7 +19,9 @@ import torch
 
 from bench import answering, operators, report, scaling, training
 from bench.setting import Setting, words
-from topofuse import cli, folders, records, tables
+from topofuse import cli
+from topofuse.common import files, json_files
+from topofuse.reports import tables
 
 ROOT = Path(__file__).parent.parent
 PARTS = {
@@ -42,10 +44,10 @@ def measure(part: str, setting: str, device: torch.device, path: Path) -> None:
         threads = torch.get_num_threads()
         rows = PARTS[part](Setting(setting, device, Path(scratch)))
         torch.set_num_threads(threads)
-    machine = {"format": folders.FORMAT, "hardware": hardware(device), "versions": folders.versions()}
-    older = records.read_json(path) if path.exists() else {}
+    machine = {"format": files.FORMAT, "hardware": hardware(device), "versions": files.versions()}
+    older = json_files.read_json(path) if path.exists() else {}
     kept = older["rows"] if machine.items() <= older.items() else {}
-    folders.write_json(path, machine | {"rows": kept | rows})
+    files.write_json(path, machine | {"rows": kept | rows})
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -78,7 +80,7 @@ def main(argv: list[str] | None = None) -> None:
         print(f"\n=== {part} ===", flush=True)
         command = [sys.executable, "-m", "bench.run", "--in-process", *words(parts=part, out=path.parent.resolve())]
         failed += [part] * bool(subprocess.run(command + ["--tiny"] * args.tiny, cwd=ROOT).returncode)
-    table = report.markdown(setting, records.read_json(path) if path.exists() else {})
+    table = report.markdown(setting, json_files.read_json(path) if path.exists() else {})
     print(f"\n{table}\nFigures: {path}")
     if not args.out:
         tables.fill_block(ROOT / "docs/speed.md", setting, table)

@@ -10,7 +10,7 @@ import torch
 from bench.setting import Setting, script
 from bench.timing import watching
 from tests import tiny
-from topofuse.records import Json
+from topofuse.common.json_files import Json
 
 
 def measure(command: str, flags: Json) -> Json:

@@ -13,7 +13,7 @@ from typing import TypeVar
 import torch
 
 from bench import random_models
-from topofuse import folders
+from topofuse.runs import outputs
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ def words(**flags: object) -> list[str]:
 
 def script(command: str, **flags: object) -> None:
     name, *subcommand = command.split()
-    with folders.HELD:
+    with outputs.HELD:
         importlib.import_module(name).main([*subcommand, *words(**flags)])
 
 

@@ -13,7 +13,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from topofuse.records import Json
+from topofuse.common.json_files import Json
 
 T = TypeVar("T")
 

@@ -17,13 +17,15 @@ import train_fusion
 from bench import baselines
 from bench.setting import Setting, script, words
 from bench.timing import Watch, difference, row, watching
-from topofuse import folders, pooling, samples, synspat
-from topofuse.backbones import Backbone
-from topofuse.model import Vlm
-from topofuse.optimizer import Optimizer, learning_rate
-from topofuse.records import Json
-from topofuse.samples import Sample
-from topofuse.sources import Source, open_source
+from topofuse.backbones.base import Backbone
+from topofuse.common import files
+from topofuse.common.json_files import Json
+from topofuse.data.scenes import Question, read_questions
+from topofuse.model.checkpoint import Source, open_source
+from topofuse.model.inputs import Sample, about_clip
+from topofuse.model.vlm import Vlm
+from topofuse.runs.optimizer import Optimizer, learning_rate
+from topofuse.topology import pooling
 
 PACK = 5
 
@@ -32,7 +34,7 @@ def timed_run(setting: Setting, trainer: str, name: str, **flags: object) -> tup
     """Seconds per question, and the log. The first step is left out: it starts the loader and warms the device."""
     with watching(setting.device) as watch:
         script(trainer, out=setting.scratch / name, **flags)
-    log = folders.read_log(setting.scratch / name / "metrics.jsonl")
+    log = files.read_log(setting.scratch / name / "metrics.jsonl")
     watch.seconds = [step["tokens"] / step["tokens_per_second"] / len(step["samples"]) for step in log[1:]]
     return watch, log
 
@@ -42,7 +44,7 @@ def plain_run(
     args: argparse.Namespace, log: Sequence[Json],
 ) -> tuple[Watch, float]:  # fmt: skip
     """The steps of `log` again. Returns seconds per question, and how far the losses and gradient norms are off."""
-    questions, layers = {q.id: q for q in synspat.read(data, "train")}, getattr(args, "loss_layers", [])
+    questions, layers = {q.id: q for q in read_questions(data, "train")}, getattr(args, "loss_layers", [])
 
     def step(batch: list[tuple[Sample, object]], number: int) -> list[float]:
         tokens, scenes = sum(int(s.answer.sum()) for s, _ in batch), sum(pooling.counts(s) for s, _ in batch)
@@ -142,8 +144,8 @@ def fusion(setting: Setting) -> dict[str, Json]:
         model.add_fusion(*plan)
         return model
 
-    def load(backbone: Backbone, _: argparse.Namespace, question: synspat.Question) -> Sample:
-        return samples.about_clip(backbone, question.clip.frames(None), question.text, question.answer)
+    def load(backbone: Backbone, _: argparse.Namespace, question: Question) -> Sample:
+        return about_clip(backbone, question.clip.frames(None), question.text, question.answer)
 
     baseline, error = plain_run(setting, build, load, data, args, log[: setting.pick(4, 16, 3)])
     return {"fusion": row(warm, baseline, error, setting.tolerance, **cache_facts(cold, cache, clips))}

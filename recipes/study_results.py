@@ -12,9 +12,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from safetensors.numpy import load_file
 
-from topofuse import cli, folders, plots, records, stats, tables
-from topofuse.errors import UserError
-from topofuse.records import Json
+from topofuse import cli
+from topofuse.common import files, json_files
+from topofuse.common.errors import UserError
+from topofuse.common.json_files import Json
+from topofuse.reports import plots, stats, tables
 
 ARMS = {
     "untuned": "untuned", "blind": "plain LoRA, blind", "warm-up": "warm-up alone", "plain": "plain LoRA",
@@ -29,32 +31,32 @@ Draws = dict[str, dict[str, np.ndarray]]  # arm -> metric -> (seeds, draws of sc
 
 
 def record(measured: Path, run: Path, layers: list[int], path: Path) -> None:
-    results = folders.read_stored(measured / "eval/results.json")
+    results = files.read_stored(measured / "eval/results.json")
     if results["partial"]:
         raise UserError(f"{measured} answers only some of the questions")
-    rows = folders.read_log(measured / "eval/predictions.jsonl")
+    rows = files.read_log(measured / "eval/predictions.jsonl")
     scenes, scores = [row["scene"] for row in rows], 100 * np.array([row["score"] for row in rows], float)
     tallies = {
         name: stats.tally(scenes, scores, np.array([name in ("accuracy", row["task"]) for row in rows]))
         for name in ACCURACY
     }  # each (scenes, 2), in the order of their ids
     if (measured / "probe").exists():
-        order = np.argsort(list(folders.read_stored(measured / "probe/report.json")["scene_splits"]))
+        order = np.argsort(list(files.read_stored(measured / "probe/report.json")["scene_splits"]))
         stored = load_file(measured / "probe/scores.safetensors")
         tallies |= {name: stored[f"spatial/{name}"][layers].mean(0)[order] for name in LATENT}
-    flags = folders.read_stored(run / "run.json")["flags"] if (run / "run.json").exists() else {}
+    flags = files.read_stored(run / "run.json")["flags"] if (run / "run.json").exists() else {}
     result = {
-        "format": folders.FORMAT, "questions": results["items"], "unparsed_share": results["unparsed_share"],
+        "format": files.FORMAT, "questions": results["items"], "unparsed_share": results["unparsed_share"],
         "layers": layers, "dtype": results["protocol"]["dtype"], "versions": results["versions"],
         "training": {name: flags[name] for name in TRAINING if name in flags},
         "tallies": {name: tally.round(4).tolist() for name, tally in tallies.items()},
     }  # fmt: skip
-    folders.write_text(path, json.dumps(result, separators=(",", ":")) + "\n")
+    files.write_text(path, json.dumps(result, separators=(",", ":")) + "\n")
 
 
 def read(folder: Path) -> tuple[Draws, int]:
     """Every arm on the same resamples, and the number of scenes."""
-    found = {arm: [folders.read_stored(path) for path in sorted(folder.glob(f"{arm}-*.json"))] for arm in ARMS}
+    found = {arm: [files.read_stored(path) for path in sorted(folder.glob(f"{arm}-*.json"))] for arm in ARMS}
     every = [result for seeds in found.values() for result in seeds]
     if len({(result["questions"], *result["layers"]) for result in every}) != 1:
         raise UserError(f"{folder} must hold results on one set of questions and layers")
@@ -118,8 +120,8 @@ def main() -> None:
             folder, page = Path(results), Path(results).parent.with_suffix(".md")
             table = markdown(folder)
             figure(folder)
-            folders.write_text(folder / "table.md", table)
-            if page.exists() and f"<!-- {folder.name} -->" in records.read_text(page):
+            files.write_text(folder / "table.md", table)
+            if page.exists() and f"<!-- {folder.name} -->" in json_files.read_text(page):
                 tables.fill_block(page, folder.name, table)
             print(f"{table}\nIn brackets, a 95% interval over scenes; after ±, 2 SE over seeds. See {folder}")
         case _:

@@ -14,15 +14,15 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from topofuse import folders
-from topofuse.decoding import generate
+from topofuse.common.weights import Weights
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import GeometryEncoder
-from topofuse.hub import Weights
-from topofuse.model import Vlm
-from topofuse.samples import about_clip
-from topofuse.sources import open_source
-from topofuse.store import Store
+from topofuse.model.cache import Store
+from topofuse.model.checkpoint import open_source
+from topofuse.model.decoding import generate
+from topofuse.model.inputs import about_clip
+from topofuse.model.vlm import Vlm
+from topofuse.runs import outputs
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -42,7 +42,7 @@ def arguments(command, flags):
 def script(command, **flags):
     """Run a script in this process: script("probe layers", basis_rank=9, ...). Returns its --out."""
     name, words = arguments(command, flags)
-    with folders.HELD:
+    with outputs.HELD:
         importlib.import_module(name).main(words)
     return flags.get("out")
 

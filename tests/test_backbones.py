@@ -10,13 +10,16 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import probe
+from topofuse import vggt as vggt_module
 import train_dirichlet
 from bench.baselines import stock_inputs
 from helpers import fuse, load, logits, noise, reply, script
-from topofuse import geometry, pooling, samples, synspat
-from topofuse.errors import UserError
+from topofuse.common.errors import UserError
+from topofuse.data.scenes import Clip, read_questions
 from topofuse.kernels.window_merge import window_merge
-from topofuse.sources import open_source
+from topofuse.model.checkpoint import open_source
+from topofuse.model.inputs import about_clip, about_images, ask_again
+from topofuse.topology import pooling
 from topofuse.vggt import load_vggt
 
 assert_close = torch.testing.assert_close
@@ -25,8 +28,8 @@ assert_close = torch.testing.assert_close
 @torch.no_grad()
 def check_against_stock(model, images):
     inputs, tokenizer = stock_inputs(model.backbone, images, "Which is closer?"), model.backbone.tokenizer
-    prompt = samples.about_clip(model.backbone, images, "Which is closer?")
-    taught = samples.about_clip(model.backbone, images, "Which is closer?", "the red cube")
+    prompt = about_clip(model.backbone, images, "Which is closer?")
+    taught = about_clip(model.backbone, images, "Which is closer?", "the red cube")
     assert prompt.ids.tolist() == taught.ids[~taught.answer].tolist() == inputs["input_ids"][0].tolist()
     endings = " the red cube<end_of_utterance>\n", "the red cube<|im_end|>\n", "the red cube<|im_end|>"
     assert tokenizer.decode(taught.ids[taught.answer]) in endings
@@ -48,7 +51,7 @@ def test_ids_logits_and_replies_equal_the_stock_path(vlm, clips_as):
 @torch.no_grad()
 def test_images_of_their_own_sizes_equal_the_stock_path(vlm):
     model, images = load(vlm, clips_as="images"), noise(1, (96, 64)) + noise(1, (64, 160))
-    sample = samples.ask_again(model.backbone, samples.about_images(model.backbone, images), "Which?")
+    sample = ask_again(model.backbone, about_images(model.backbone, images), "Which?")
     ours = model.stock.lm_head(model.states(model.collate([sample]))[0])
     assert_close(ours, model.stock(**stock_inputs(model.backbone, images, "Which?")).logits, atol=2e-4, rtol=1e-4)
 
@@ -67,7 +70,7 @@ def test_special_tokens_in_text_are_refused(vlm):
         ("<image> again", "yes"),
     ):
         with pytest.raises(UserError, match=r"special token|placeholders|half of"):
-            samples.about_clip(backbone, noise(1), question, answer)
+            about_clip(backbone, noise(1), question, answer)
 
 
 # --- Alignment ---
@@ -92,7 +95,7 @@ def test_a_lit_cell_reaches_the_same_token_everywhere(vlm, vggt, dinov2, sizes, 
     model = fuse(load(vlm, resize), vggt if resize == "native" else dinov2)
     make_local(*model.backbone.towers(model.stock), model.geometry.model)
     backbone = model.backbone
-    dark = samples.about_clip(backbone, [Image.new("RGB", size) for size in sizes], "?")
+    dark = about_clip(backbone, [Image.new("RGB", size) for size in sizes], "?")
     (gh, gw), (width, height) = dark.layout.grid, sizes[-1]
 
     # Where the view lies in the last image, as shares of its sides, by SpatialStack's rule.
@@ -113,7 +116,7 @@ def test_a_lit_cell_reaches_the_same_token_everywhere(vlm, vggt, dinov2, sizes, 
     y0, y1 = (round((top + down * (row + side) / gh) * height) for side in (0.1, 0.9))
     masks = [Image.new("L", size) for size in sizes]
     masks[-1].paste(1, (x0, y0, x1, y1))
-    lit = samples.about_clip(backbone, [mask.point(lambda v: 255 * v).convert("RGB") for mask in masks], "?")
+    lit = about_clip(backbone, [mask.point(lambda v: 255 * v).convert("RGB") for mask in masks], "?")
     expected = (len(sizes) - 1) * gh * gw + row * gw + column
 
     before, after = model.collate([dark]), model.collate([lit])
@@ -149,7 +152,7 @@ def test_an_object_gets_weight_at_exactly_the_tokens_that_its_pixels_feed(vlm, c
                 image = Image.new("L", (side, side))
                 image.paste((255 if kind == "frames" else 1) * lit * (index == frame), box)
                 image.save(folder / kind / f"{index}.png")
-        clip = synspat.Clip("scene", 0, "train", folder / "frames", ("red cube",), ((0.0, 0.0, 0.0),))
+        clip = Clip("scene", 0, "train", folder / "frames", ("red cube",), ((0.0, 0.0, 0.0),))
         sample, seen = pooling.scene_sample(model.backbone, clip, None, "mask", 0.0, "Where?"), []
         with model.decoder.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
             model.states(model.collate([sample]))
@@ -165,7 +168,7 @@ def test_an_object_gets_weight_at_exactly_the_tokens_that_its_pixels_feed(vlm, c
 
 def test_names_are_pooled_at_their_last_tokens(vlm, data):
     backbone, orders = open_source(str(vlm)).backbone, set()
-    for question in synspat.read(data, "train")[:12:4]:
+    for question in read_questions(data, "train")[:12:4]:
         clip = question.clip
         sample = pooling.scene_sample(backbone, clip, None, "names", 0.3, question.text, question.answer)
         assert sample.objects.valid.nonzero()[:, 0].tolist() == clip.shown(clip.masks(None))
@@ -211,7 +214,7 @@ def test_roi_maps_are_brightest_where_the_image_looks_like_the_box(vlm, vggt, tm
         return model
 
     monkeypatch.setattr(probe, "Vlm", local_vlm)
-    monkeypatch.setattr(geometry.vggt, "load_vggt", lambda *args, **options: make_local(load_vggt(*args, **options)))
+    monkeypatch.setattr(vggt_module, "load_vggt", lambda *args, **options: make_local(load_vggt(*args, **options)))
     image = Image.new("RGB", (896, 448), "blue")  # two red squares, and the box is on one of them
     image.paste("red", (224, 0, 448, 224))
     image.paste("red", (672, 224, 896, 448))

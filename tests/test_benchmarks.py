@@ -12,8 +12,9 @@ import pytest
 
 import evaluate
 from helpers import fuse, load, noise, rows, script, write_rows, write_video
-from topofuse import benchmarks, geometry, hub, video
-from topofuse.errors import UserError
+from topofuse import benchmarks, geometry
+from topofuse.common.errors import UserError
+from topofuse.media import video
 
 CHOOSE = "Answer with the option's letter from the given choices directly."
 ONE_WORD = "Please answer the question using a single word or phrase."

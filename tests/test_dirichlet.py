@@ -12,8 +12,10 @@ from PIL import Image
 
 import train_dirichlet
 from helpers import load, logits, rows, script
-from topofuse import synspat, topology, validation
-from topofuse.errors import UserError
+from topofuse.common.errors import UserError
+from topofuse.data.scenes import read_questions
+from topofuse.topology import validation
+from topofuse.topology.maps import map_metrics
 
 
 def sample_for(model, question, *flags):
@@ -26,7 +28,7 @@ def sample_for(model, question, *flags):
 
 
 def test_each_baseline_changes_its_one_thing(smolvlm, data):
-    question, sibling = synspat.read(data, "train")[:2]
+    question, sibling = read_questions(data, "train")[:2]
     method, answer, weight = sample_for(smolvlm, question)
     valid, coords = method.objects.valid, method.objects.coords
     assert weight == 1 and sample_for(smolvlm, question, "--baseline=plain")[1:] == (answer, 0)
@@ -109,6 +111,6 @@ def test_a_falling_ratio_warns_only_when_the_map_collapses():
     warning = validation.collapse(start, dict(ratio=0.4, rsa=0.3, effective_rank=1.2, position_r2=0.1))
     torch.manual_seed(0)  # 96% of the variance on one line
     line = torch.randn(20, 8, 1) * torch.eye(64)[0] * 5 + torch.randn(20, 8, 64) / 8
-    tally = topology.map_metrics(line, torch.randn(20, 8, 3), torch.ones(20, 8, dtype=torch.bool))["effective_rank"]
+    tally = map_metrics(line, torch.randn(20, 8, 3), torch.ones(20, 8, dtype=torch.bool))["effective_rank"]
     assert validation.collapse(start, start | dict(ratio=0.4, effective_rank=tally[:, 0].median().item()))
     assert "effective_rank from 4.50 to 1.20" in warning and "position_r2" in warning and "rsa" not in warning

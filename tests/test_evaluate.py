@@ -4,11 +4,12 @@ import shutil
 import pytest
 
 from helpers import ROOT, python, rows, script, write_rows
-from topofuse import synspat
-from topofuse.errors import UserError
+from topofuse.common.errors import UserError
+from topofuse.data import answers
+from topofuse.data.scenes import Question, read_questions
 
-LEFT = synspat.Question("a", None, "Is the red cube to the left of the blue sphere?", "no", "relative_position")
-CLOSER = synspat.Question(
+LEFT = Question("a", None, "Is the red cube to the left of the blue sphere?", "no", "relative_position")
+CLOSER = Question(
     "b", None, "Which is closer to the red cube, the blue sphere or the cyan cube?", "the cyan cube", "distance_order"
 )
 
@@ -25,7 +26,7 @@ CLOSER = synspat.Question(
 )  # fmt: skip
 def test_a_reply_counts_by_the_first_option_it_names(question, reply, choice, score):
     choice = {"yes": 0, "no": 1, "blue sphere": 0, "cyan cube": 1}.get(choice)
-    assert (synspat.choice(question, reply), synspat.score(question, reply)) == (choice, score)
+    assert (answers.choice(question, reply), answers.score(question, reply)) == (choice, score)
 
 
 def test_results_follow_from_the_predictions_and_a_cut_log_resumes(smolvlm, data, tmp_path):
@@ -47,13 +48,13 @@ def test_results_follow_from_the_predictions_and_a_cut_log_resumes(smolvlm, data
 
 def test_question_files_as_other_tools_save_them(data, tmp_path):
     root = shutil.copytree(data, tmp_path / "data")
-    clean = synspat.read(root, "val")
+    clean = read_questions(root, "val")
     saved = [
         row | {"image_path": row["image_path"].replace("/", "\\"), "trajectory": "0", "note": 1}
         for row in rows(root / "val.jsonl")
     ]
     (root / "val.jsonl").write_bytes("".join(json.dumps(row) + "\r\n\r\n" for row in saved).encode("utf-8-sig"))
-    assert synspat.read(root, "val") == clean
+    assert read_questions(root, "val") == clean
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_a_bad_row_is_named(data, tmp_path, change, message):
     root, first = shutil.copytree(data, tmp_path / "data"), rows(data / "val.jsonl")[0]
     write_rows(root / "val.jsonl", [first, first | {"id": "other" if change else first["id"]} | change])
     with pytest.raises(UserError, match=rf"val\.jsonl:2: .*{message}"):
-        synspat.read(root, "val")
+        read_questions(root, "val")
 
 
 def test_a_mistake_is_one_line_without_a_traceback(tmp_path):

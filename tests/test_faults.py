@@ -12,8 +12,10 @@ import torch
 
 import kills
 from helpers import contents, log, rows, script, tensors
-from topofuse import cli, model, optimizer
-from topofuse.errors import UserError
+from topofuse import cli
+from topofuse.common.errors import UserError
+from topofuse.model import vlm
+from topofuse.runs import optimizer
 
 
 @pytest.fixture
@@ -69,7 +71,7 @@ def no_file_over(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
-@pytest.mark.parametrize("owner", [model.Vlm, optimizer.Optimizer])
+@pytest.mark.parametrize("owner", [vlm.Vlm, optimizer.Optimizer])
 def test_a_full_disk_keeps_the_last_checkpoint(shaping, tmp_path, monkeypatch, owner):
     flags, save = shaping | dict(keep=1, out=tmp_path / "run"), owner.save
 

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from helpers import ROOT, load, log, logits, rows, script, tensors
-from topofuse import folders
-from topofuse.errors import UserError
+from topofuse.common import files
+from topofuse.common.errors import UserError
 
 TRAINERS = ("train_dirichlet", "train_fusion")
 
@@ -34,7 +34,7 @@ def commands(root):
     }  # fmt: skip
 
 
-@pytest.fixture(params=range(1, folders.FORMAT + 1))
+@pytest.fixture(params=range(1, files.FORMAT + 1))
 def stored(request, tmp_path):
     shutil.unpack_archive(ROOT / f"tests/stored/format-{request.param}.zip", tmp_path)
     return tmp_path
@@ -78,13 +78,13 @@ def test_stored_scenes_probes_and_results_feed_the_scripts(stored):
 )
 def test_a_newer_format_is_refused_by_name(stored, manifest, opening):
     path = stored / manifest
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": folders.FORMAT + 1}))
-    with pytest.raises(UserError, match=f"{manifest} has format {folders.FORMAT + 1}"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": files.FORMAT + 1}))
+    with pytest.raises(UserError, match=f"{manifest} has format {files.FORMAT + 1}"):
         script(opening, **commands(stored)[opening]) if opening else load(stored / "train_fusion")
 
 
 if __name__ == "__main__":
-    archive = ROOT / f"tests/stored/format-{folders.FORMAT}"
+    archive = ROOT / f"tests/stored/format-{files.FORMAT}"
     assert not archive.with_suffix(".zip").exists()
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)

@@ -10,8 +10,15 @@ import pytest
 from PIL import Image
 
 from helpers import ROOT, conversation, load, log, noise, rows, script, write_rows
-from topofuse import benchmarks, limits, media, plots, records, samples, synspat, tables
-from topofuse.errors import UserError
+from topofuse import benchmarks
+from topofuse.common import json_files, limits
+from topofuse.common.errors import UserError
+from topofuse.data.scenes import fingerprint_questions, read_questions
+from topofuse.media.images import Stills
+from topofuse.media.resize import Resize
+from topofuse.model.inputs import about_clip, ask_again
+from topofuse.reports import pages, plots, tables
+from topofuse.reports.comparison import comparison
 
 PATH_KEYS = ("image_path", "media", "image", "images", "video")
 
@@ -115,7 +122,7 @@ def test_a_folder_of_scenes(data, tmp_path):
         resave(copy / f"{split}.jsonl", rows(data / f"{split}.jsonl"))
     for path in copy.rglob("*.json"):
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert synspat.fingerprint(synspat.read(copy, "all")) == synspat.fingerprint(synspat.read(data, "all"))
+    assert fingerprint_questions(read_questions(copy, "all")) == fingerprint_questions(read_questions(data, "all"))
 
 
 @pytest.mark.parametrize(
@@ -136,12 +143,12 @@ def test_a_folder_of_scenes(data, tmp_path):
 def test_an_unusable_file_is_named_with_its_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        records.read_table(tmp_path / name)
+        json_files.read_table(tmp_path / name)
 
 
 def test_rows_at_the_limits_are_read(tmp_path):
     longest, deepest = {"a": "x" * (limits.ROW_CHARACTERS - 9)}, json.loads('{"a": ' + "[" * 31 + "]" * 31 + "}")
-    assert records.read_table(write_rows(tmp_path / "a.jsonl", [longest, deepest])) == [(1, longest), (2, deepest)]
+    assert json_files.read_table(write_rows(tmp_path / "a.jsonl", [longest, deepest])) == [(1, longest), (2, deepest)]
 
 
 def test_too_many_pixels_or_frames_are_refused_before_any_is_decoded(tmp_path, monkeypatch):
@@ -151,9 +158,9 @@ def test_too_many_pixels_or_frames_are_refused_before_any_is_decoded(tmp_path, m
     monkeypatch.setattr(Image.Image, "load", lambda _: pytest.fail("decoded"))
     for name, count, limit in [("huge", 1, "80,000,000"), ("large", 16, "1,000,000,000"), ("small", 1025, "1,024")]:
         with pytest.raises(UserError, match=f"the limit is {limit}"):
-            media.Stills([tmp_path / f"{name}.png"] * count).read(range(count))
+            Stills([tmp_path / f"{name}.png"] * count).read(range(count))
     with pytest.raises(UserError, match="after --resize crop:518"):
-        media.Resize("crop:518", 28)([Image.new("1", (1, 5000))])
+        Resize("crop:518", 28)([Image.new("1", (1, 5000))])
 
 
 def test_an_endless_row_is_refused_under_a_cap_on_memory(tmp_path):
@@ -161,7 +168,7 @@ def test_an_endless_row_is_refused_under_a_cap_on_memory(tmp_path):
         file.truncate(2**33)
     code = (
         "import pathlib, resource; resource.setrlimit(resource.RLIMIT_AS, (2**28, 2**28))\n"
-        f"from topofuse import records; records.read_table(pathlib.Path({file.name!r}))"
+        f"from topofuse.common import json_files; json_files.read_table(pathlib.Path({file.name!r}))"
     )
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=60)
     assert "endless.jsonl:1 is longer than the limit" in done.stderr
@@ -171,9 +178,9 @@ def test_too_many_tokens_are_refused(smolvlm, monkeypatch):
     backbone = load(smolvlm).backbone
     monkeypatch.setattr(limits, "TOKENS", 50)
     with pytest.raises(UserError, match=r"tokens.*, and the limit is 50"):
-        samples.about_clip(backbone, noise(1), "yes " * 60)
+        about_clip(backbone, noise(1), "yes " * 60)
     with pytest.raises(UserError, match=r"tokens.*, and the limit is 50"):
-        samples.ask_again(backbone, samples.about_clip(backbone, [], ""), "yes " * 60)
+        ask_again(backbone, about_clip(backbone, [], ""), "yes " * 60)
 
 
 @pytest.mark.parametrize("name", ["render_scenes", "probe", "train_dirichlet", "train_fusion", "evaluate"])
@@ -190,7 +197,7 @@ def test_help_and_a_wrong_flag_import_nothing_slow(name):
 def test_a_name_stays_text_in_every_page_and_table(tmp_path):
     name = r"=1+1 <script>x</script> $\bad{$ a|b 50%_&"
     table = [["run", "score"], [name, 1.0]]
-    plots.page(tmp_path / "index.html", name, {name: [name, table]})
+    pages.page(tmp_path / "index.html", name, {name: [name, table]})
     assert "<script>" not in (page := (tmp_path / "index.html").read_text()) and page.count("&lt;script&gt;") == 5
     assert r"\$\textbackslash{}bad\{\$ a\textbar{}b 50\%\_\&" in tables.latex(table)
     assert r"\<script\>" in tables.markdown(table) and r"a\|b" in tables.markdown(table)
@@ -199,5 +206,5 @@ def test_a_name_stays_text_in_every_page_and_table(tmp_path):
 
     figure = dict.fromkeys(("value", "low", "high", "two_se"), 1.0)
     summary = {arm: {name: figure | {"difference": figure}} for arm in ("base", name)}
-    tables.comparison(tmp_path, "custom", summary, {arm: {} for arm in summary})  # as maths, \bad would raise
+    comparison(tmp_path, "custom", summary, {arm: {} for arm in summary})  # as maths, \bad would raise
     plots.contact_sheet([(name, noise(1))], 4, tmp_path / "sheet.png")

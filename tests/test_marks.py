@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from topofuse import marks
-from topofuse.errors import UserError
+from topofuse.common.errors import UserError
+from topofuse.data import spar_marks
 
 RED, BLUE, GREEN, YELLOW = (255, 0, 0), (0, 0, 255), (0, 128, 0), (255, 255, 0)
 LIME, CYAN, WHITE = (0, 255, 0), (0, 225, 225), (255, 255, 255)
@@ -21,8 +21,8 @@ EVERYTHING = (
 
 def painted(kind, **changes):
     images = [Image.new("RGB", (1296, 968)) for _ in range(5)]
-    for mark in marks.parse(json.dumps(EVERYTHING | {"type": kind} | changes), len(images))[1]:
-        marks.paint(images[mark.image], mark)
+    for mark in spar_marks.parse(json.dumps(EVERYTHING | {"type": kind} | changes), len(images))[1]:
+        spar_marks.paint(images[mark.image], mark)
     return images
 
 
@@ -94,7 +94,7 @@ def test_sizes_and_places():
 
 def test_labels():
     def labels(kind):
-        return [mark.label for mark in marks.parse(EVERYTHING | {"type": kind}, 5)[1]]
+        return [mark.label for mark in spar_marks.parse(EVERYTHING | {"type": kind}, 5)[1]]
 
     assert labels("distance_infer_center_oo_video") == ["objectA", "object0"]
     assert labels("spatial_imagination_map_mv") == ["object0", "object1"]
@@ -114,4 +114,4 @@ def test_labels():
 )
 def test_bad_info_is_explained(info, message):
     with pytest.raises(UserError, match=message):
-        marks.parse(info, 2)
+        spar_marks.parse(info, 2)

@@ -6,8 +6,9 @@ import pytest
 from PIL import Image, ImageCms
 
 from helpers import write_video
-from topofuse.errors import UserError
-from topofuse.media import Resize, load_frames, open_frames
+from topofuse.common.errors import UserError
+from topofuse.media import load_frames, open_frames
+from topofuse.media.resize import Resize
 
 
 def levels(frames):

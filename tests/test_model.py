@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from helpers import example, fuse, load, logits, noise, python
-from topofuse import decoding
-from topofuse.errors import UserError
+from topofuse.common.errors import UserError
 from topofuse.geometry import three_depths
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.samples import about_clip
+from topofuse.model import decoding
+from topofuse.model.inputs import about_clip
 
 assert_close = torch.testing.assert_close
 

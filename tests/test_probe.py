@@ -19,10 +19,16 @@ from sklearn.preprocessing import StandardScaler
 import probe
 import tiny
 from helpers import load, rows, script, write_rows
-from topofuse import activations, pooling, stats, synspat, topology
-from topofuse.backbones import Layout
-from topofuse.errors import UserError
-from topofuse.sources import open_source
+from topofuse.backbones.base import Layout
+from topofuse.common.errors import UserError
+from topofuse.data.scenes import read_questions
+from topofuse.model.checkpoint import open_source
+from topofuse.reports import stats
+from topofuse.runs import activations
+from topofuse.topology import pooling
+from topofuse.topology.basis import identity_basis, remove_basis
+from topofuse.topology.maps import map_metrics
+from topofuse.topology.probes import PENALTIES, Truth, ridge
 
 
 def test_pooling_averages_over_the_frames_in_which_an_object_passes(smolvlm):
@@ -40,9 +46,7 @@ def test_metrics_equal_their_definitions(n):
     torch.manual_seed(n)
     pooled, coords, basis = torch.randn(1, 7, 10) + 2, torch.randn(1, 7, 3), torch.linalg.qr(torch.randn(10, 2)).Q
     valid = torch.randperm(7)[None] < n
-    metrics = {
-        name: tally[0, 0] / tally[0, 1] for name, tally in topology.map_metrics(pooled, coords, valid, basis).items()
-    }
+    metrics = {name: tally[0, 0] / tally[0, 1] for name, tally in map_metrics(pooled, coords, valid, basis).items()}
 
     z = (pooled[valid].double() @ (torch.eye(10) - basis @ basis.T).double()).numpy()
     distance = pdist(coords[valid])
@@ -65,10 +69,8 @@ def test_ridge_equals_scikit_learns(count):
     torch.manual_seed(count)
     x = (torch.randn(count, 40) * torch.rand(40) * 50 + 200).double()
     y = torch.stack([x[:, 0] - x[:, 1] + torch.randn(count), torch.randn(count)], 1)
-    weights, bias = topology.ridge(x, y)
-    theirs = make_pipeline(StandardScaler(), RidgeCV(topology.PENALTIES, alpha_per_target=True)).fit(
-        x.numpy(), y.numpy()
-    )
+    weights, bias = ridge(x, y)
+    theirs = make_pipeline(StandardScaler(), RidgeCV(PENALTIES, alpha_per_target=True)).fit(x.numpy(), y.numpy())
     assert np.allclose((x + 3) @ weights + bias, theirs.predict(x.numpy() + 3), atol=1e-6)
 
 
@@ -80,9 +82,7 @@ def planted(shuffled, scenes=150):
     pooled = 4 * torch.randn(8, 64)[color] + 2 * torch.randn(3, 64)[shape] + coords[..., :2] @ code
     coords = coords.roll(1, 0) if shuffled else coords
     valid, trajectory = torch.ones(scenes, 6, dtype=torch.bool), torch.arange(scenes) // 75
-    return pooled + 0.05 * torch.randn(scenes, 6, 64), topology.Truth(
-        valid, color, shape, coords, coords[..., :2], trajectory
-    )
+    return pooled + 0.05 * torch.randn(scenes, 6, 64), Truth(valid, color, shape, coords, coords[..., :2], trajectory)
 
 
 FOLD = torch.arange(150) % 6 - 1
@@ -92,7 +92,7 @@ def scored(pooled, truth, method="prototypes", rank=9):
     def bases(fit):
         return {
             "raw": None,
-            "spatial": topology.identity_basis(pooled[fit], truth.color[fit], truth.shape[fit], method, rank),
+            "spatial": identity_basis(pooled[fit], truth.color[fit], truth.shape[fit], method, rank),
         }
 
     return probe.score_layer(pooled, truth, FOLD, bases)
@@ -118,13 +118,13 @@ def test_removing_identity_uncovers_a_planted_map_and_invents_none():
 def test_the_two_bases():
     pooled, truth = planted(False)
     arguments = pooled.flatten(0, 1), truth.color.flatten(), truth.shape.flatten()
-    prototypes, logistic = (topology.identity_basis(*arguments, method, None) for method in ("prototypes", "logistic"))
+    prototypes, logistic = (identity_basis(*arguments, method, None) for method in ("prototypes", "logistic"))
     assert prototypes.shape == (64, 23) and logistic.shape == (64, 9)
     torch.testing.assert_close(logistic.T @ logistic, torch.eye(9))
     x = arguments[0].double().numpy()
     for labels in arguments[1:]:  # without its directions, a classifier's scores no longer depend on the vector
         classifier = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=2000)).fit(x, labels)
-        after = classifier.decision_function(topology.remove_basis(arguments[0], logistic).double().numpy())
+        after = classifier.decision_function(remove_basis(arguments[0], logistic).double().numpy())
         assert after.std(0).max() < 0.01 * classifier.decision_function(x).std(0).min()
 
 
@@ -188,7 +188,7 @@ def test_the_script_pools_every_layer_and_writes_its_files(probed, smolvlm, data
     page = (probed / "index.html").read_text()
     assert page.count('src="data:image/png') == page.count("src=") == 5 and "What was found" in page
 
-    model, question = load(smolvlm), synspat.read(data, "val")[0]
+    model, question = load(smolvlm), read_questions(data, "val")[0]
     sample = pooling.scene_sample(model.backbone, question.clip, None, "mask", 0.1, question.text, question.answer)
     _, states = model(model.collate([sample]), [4])
     torch.testing.assert_close(activations.read(probed, [question.clip], 4), sample.objects.weights @ states[4])
@@ -271,7 +271,7 @@ def test_steering_reaches_the_answer_through_real_layers(probed, smolvlm, data, 
     assert all(
         np.all(row["margin"]) and "to the right of" in row["question"] for row in rows(tmp_path / "trials.jsonl")
     )
-    clip = synspat.read(data, "val")[0].clip  # trajectory 0 starts on the +x axis and looks back along it
+    clip = read_questions(data, "val")[0].clip  # trajectory 0 starts on the +x axis and looks back along it
     assert "in front of" in probe.steering_question(clip, "x", 0, 1) and "right of" in probe.steering_question(
         clip, "y", 0, 1
     )

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from helpers import example, fuse, load, logits, noise, rows, script
-from topofuse.errors import UserError
+from topofuse.common.errors import UserError
 
 PARTS = {"norm": "geo_ln.weight", "up.weight": "geo_mlp.0.weight", "up.bias": "geo_mlp.0.bias",
          "down.weight": "geo_mlp.2.weight", "down.bias": "geo_mlp.2.bias"}  # fmt: skip

@@ -9,10 +9,10 @@ import pytest
 
 import evaluate
 from helpers import ROOT, rows, script, write_rows
-from topofuse import replies
-from topofuse.benchmarks import BENCHMARKS, inline_options
-from topofuse.errors import UserError
-from topofuse.items import Item, Media
+from topofuse.benchmarks import BENCHMARKS, inline_options, replies
+from topofuse.benchmarks.base import Item
+from topofuse.common.errors import UserError
+from topofuse.media.references import Media
 
 RECORDED = ROOT / "tests/data/scores"
 

@@ -27,12 +27,16 @@ from helpers import (
     tensors,
     write_rows,
 )
-from topofuse import frozen, loader, pooling, samples, synspat
-from topofuse.backbones import SmolVlm
-from topofuse.errors import UserError
+from topofuse.backbones.smolvlm import SmolVlm
+from topofuse.common.errors import UserError
+from topofuse.data.scenes import read_questions
 from topofuse.geometry import GeometryEncoder
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.store import GIB, Store
+from topofuse.model import frozen_layers
+from topofuse.model.cache import GIB, Store
+from topofuse.model.packing import pack
+from topofuse.runs import loader
+from topofuse.topology import pooling
 
 
 def with_lora(model, first=2, checkpointing=False):
@@ -47,7 +51,7 @@ def asked(model, data, pool="mask"):
     """Four questions about one clip, and one about another."""
     return [
         pooling.scene_sample(model.backbone, q.clip, None, pool, 0.05, q.text, q.answer)
-        for q in synspat.read(data, "train")[:5]
+        for q in read_questions(data, "train")[:5]
     ]
 
 
@@ -81,7 +85,7 @@ def test_cached_and_packed_steps_equal_plain_ones(vlm, dinov2, data, tmp_path, f
     expected = loss_and_gradients(model, (model.collate([sample]) for sample in alone))
     plans = [[[sample] for sample in alone], [alone]]
     if not model.backbone.recurrent:
-        (pack,) = samples.pack(alone[:4], 10_000)
+        (pack,) = pack(alone[:4], 10_000)
         assert pack.questions == 4 and pack.visual.sum() == alone[0].visual.sum()
         plans += [[[pack], alone[4:]], [[alone[4], pack, alone[5]]]]
     for plan in plans[1:]:
@@ -89,7 +93,7 @@ def test_cached_and_packed_steps_equal_plain_ones(vlm, dinov2, data, tmp_path, f
     results = []
     for _ in ("cold", "warm"):
         model = opened(tmp_path)
-        collate = frozen.FrozenLayers(model, first).collate
+        collate = frozen_layers.FrozenLayers(model, first).collate
         results.append([loss_and_gradients(model, map(collate, plan)) for plan in plans])
         assert_close(results[-1], [expected] * len(plans), atol=2e-4, rtol=2e-4)
     assert_close(*results, atol=0, rtol=0)
@@ -102,7 +106,7 @@ def test_a_warm_step_runs_nothing_frozen_and_a_new_question_only_its_own_tokens(
         model, seen = with_lora(load(smolvlm, cache_dir=tmp_path)), []
         model.decoder.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
         sample = asked(model, data)[index]
-        model(frozen.FrozenLayers(model, 2).collate([sample]))
+        model(frozen_layers.FrozenLayers(model, 2).collate([sample]))
         return sum(seen), len(sample.ids), sample.cut
 
     ran, length, cut = tokens_through_layer_0(0)
@@ -112,12 +116,12 @@ def test_a_warm_step_runs_nothing_frozen_and_a_new_question_only_its_own_tokens(
 
 
 def test_other_weights_frames_resolution_dtype_or_band_miss(models, dinov2, tmp_path, monkeypatch):
-    computed, base = counting(monkeypatch, frozen.FrozenLayers, "_lower_layers"), models["qwen25"]
+    computed, base = counting(monkeypatch, frozen_layers.FrozenLayers, "_lower_layers"), models["qwen25"]
 
     def misses(folder=base, first=3, seed=0, **options):
         computed.clear()
         model = with_lora(load(folder, cache_dir=tmp_path / "cache", **options), first)
-        frozen.FrozenLayers(model, first).collate([example(model, seed=seed)])
+        frozen_layers.FrozenLayers(model, first).collate([example(model, seed=seed)])
         return bool(computed)
 
     with_lora(load(base), first=0).save(tmp_path / "adapted", {})
@@ -141,8 +145,8 @@ def test_what_cannot_be_exact_falls_back_and_says_so(models, dinov2, capsys):
     stretching.decoder.config.rope_parameters["rope_type"] = "dynamic"
     fused = fuse(load(models["qwen25"]), dinov2).requires_grad_(False)
     for model, reason in ((dropping, "dropout"), (stretching, "RoPE"), (fused, "geometry is added after layer 2")):
-        assert frozen.collator(model, args) == model.collate and reason in capsys.readouterr().out
-    frozen.collator(load(models["qwen35"]), args)
+        assert frozen_layers.collator(model, args) == model.collate and reason in capsys.readouterr().out
+    frozen_layers.collator(load(models["qwen35"]), args)
     assert "cached vision features" in capsys.readouterr().out
 
 
@@ -198,8 +202,8 @@ def test_conversations_pack_only_where_pixels_and_the_text_ahead_of_them_agree(s
 
 def test_a_pack_stays_within_the_token_limit_and_qwen35_refuses_to_pack(models, data, tmp_path):
     alone = asked(load(models["smolvlm"]), data)[:4]
-    limit = len(samples.pack(alone, 10_000)[0].ids) - 1
-    assert [sample.questions for sample in samples.pack(alone, limit)] == [3, 1]
+    limit = len(pack(alone, 10_000)[0].ids) - 1
+    assert [sample.questions for sample in pack(alone, limit)] == [3, 1]
     for name, flags in (("train_dirichlet", dict(no_basis=True, lora_layers="2")), ("train_fusion", {})):
         with pytest.raises(UserError, match=r"--pack.*linear attention"):
             script(name, model=models["qwen35"], data=data, out=tmp_path / "run", pack=True, **flags)

@@ -8,7 +8,7 @@ import pytest
 
 from helpers import ROOT, script
 from recipes import study_results
-from topofuse.errors import UserError
+from topofuse.common.errors import UserError
 
 
 def write(folder, name, right):

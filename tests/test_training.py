@@ -31,8 +31,8 @@ from helpers import (
     tensors,
     write_rows,
 )
-from topofuse import optimizer, runs
-from topofuse.errors import UserError
+from topofuse.common.errors import UserError
+from topofuse.runs import optimizer, training
 
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 
@@ -54,8 +54,8 @@ def test_the_defaults_are_the_papers():
 
 def test_a_trainer_overfits_and_its_output_gives_the_same_logits_in_a_new_process(trainer, data, tmp_path, monkeypatch):
     name, flags = trainer
-    trained, finish = [], runs.Run.finish
-    monkeypatch.setattr(runs.Run, "finish", lambda run, model: trained.append(model) or finish(run, model))
+    trained, finish = [], training.Run.finish
+    monkeypatch.setattr(training.Run, "finish", lambda run, model: trained.append(model) or finish(run, model))
     few = subset(data, tmp_path / "few", 4)
     run = script(name, **flags | dict(data=few, out=tmp_path / "run", steps=100, lr=3e-3, micro_batch=4, frames=1))
     assert log(run)[-1].get("cross_entropy", log(run)[-1]["loss"]) < 0.1 < 3 < log(run)[0]["loss"]
@@ -312,8 +312,8 @@ def test_one_rank_failing_ends_the_job(smolvlm, data, tmp_path):
         "train_fusion", dict(model=smolvlm, geometry="none", data=data, out=tmp_path / "run", batch_size=2)
     )
     (tmp_path / "failing.py").write_text(
-        "import train_fusion\nfrom topofuse import model, ranks\n"
-        "if ranks.RANK == 1:\n    model.Vlm.forward = lambda *_: 1 / 0\ntrain_fusion.main()\n"
+        "import train_fusion\nfrom topofuse.common import ranks\nfrom topofuse.model import vlm\n"
+        "if ranks.RANK == 1:\n    vlm.Vlm.forward = lambda *_: 1 / 0\ntrain_fusion.main()\n"
     )
     done = python(tmp_path / "failing.py", *words, ranks=2, check=False)
     assert done.returncode != 0 and "ZeroDivisionError" in done.stderr and not (tmp_path / "run/final").exists()

@@ -2,21 +2,15 @@
 
 import argparse
 import math
-import multiprocessing
-import os
 import re
 import sys
-import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import NoReturn
 
-from topofuse import limits
-from topofuse.errors import UserError
+from topofuse.common import limits
+from topofuse.common.errors import UserError
 
-VGGT = "facebook/VGGT-1B"
 OUT_OF_MEMORY = re.compile(
     r"out of memory|(can't|cannot|unable to) allocate|ALLOC_FAILED|signal: Killed", re.IGNORECASE
 )
@@ -55,21 +49,6 @@ def run(main: Callable[[], None]) -> None:
     except KeyboardInterrupt:
         print("interrupted; the same command carries on", file=sys.stderr)
         sys.exit(130)
-
-
-def end_with_parent() -> None:
-    """For a worker process, which would otherwise wait for ever once its script has been killed."""
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
 def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], float]:
@@ -114,25 +93,6 @@ def resize(text: str) -> str:
     ):
         raise argparse.ArgumentTypeError(f"must be native, crop:WIDTH (28 to 4096) or area:MIN-MAX, not {text!r}")
     return text
-
-
-@dataclass(frozen=True)
-class Part:
-    """One SOURCE of --data."""
-
-    path: Path
-    root: Path  # media paths in the rows start here
-    share: Fraction
-
-    @classmethod
-    def parse(cls, text: str) -> "Part":
-        """A flag type: PATH[,root=FOLDER][,share=0.6]"""
-        path, *rest = re.split(r",(root|share)=", text)
-        options = dict(zip(rest[::2], rest[1::2], strict=True))
-        share = options.get("share", "1")
-        if not re.fullmatch(r"(\d*\.)?\d+", share) or not 0 < Fraction(share) <= 1:
-            raise argparse.ArgumentTypeError(f"share must be above 0 and at most 1, as in share=0.6; got {text!r}")
-        return cls(Path(path).expanduser(), Path(options.get("root", Path(path).parent)).expanduser(), Fraction(share))
 
 
 def arms(texts: list[str]) -> dict[str, list[Path]]:

@@ -10,9 +10,10 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import normalize, pil_to_tensor
 from transformers import AutoModel
 
-from topofuse import folders, vggt
-from topofuse.errors import UserError
-from topofuse.hub import Weights
+from topofuse import vggt
+from topofuse.common import files
+from topofuse.common.errors import UserError
+from topofuse.common.weights import Weights
 from topofuse.vggt import PATCH
 
 
@@ -44,7 +45,7 @@ class GeometryEncoder:
     @cached_property
     def name(self) -> str:
         """For its content."""
-        return folders.digest(self.weights.digest, self.weights.config())
+        return files.digest(self.weights.digest, self.weights.config())
 
     def load(self, device: torch.device, dtype: torch.dtype, last_layer: int) -> None:
         self.device, self.dtype = device, dtype

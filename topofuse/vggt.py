@@ -17,8 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from topofuse import cli, hub
-from topofuse.errors import UserError
+from topofuse.common.errors import UserError
+from topofuse.common.tensors import StoredTensor, check_keys, check_tensors, index_tensors, read_indexed
+from topofuse.common.weights import VGGT, Weights
 
 PATCH = 14
 SPECIAL = 5  # one camera token and four registers in front of each frame's patches
@@ -165,19 +166,19 @@ class Vggt(nn.Module):
         return [kept[layer] for layer in layers]
 
 
-def aggregator_tensors(files: Sequence[Path]) -> dict[str, hub.StoredTensor]:
+def aggregator_tensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
     """The aggregator's tensors by their names in Vggt, from VGGT's own files or a checkpoint that embeds it."""
 
     def rename(key: str) -> str | None:
         _, found, name = key.partition("aggregator.")
         return name if found and name != "patch_embed.mask_token" else None
 
-    return hub.index_tensors(files, rename)
+    return index_tensors(files, rename)
 
 
-def read_sizes(where: object, stored: Mapping[str, hub.StoredTensor]) -> Sizes:
+def read_sizes(where: object, stored: Mapping[str, StoredTensor]) -> Sizes:
     telling = ["frame_blocks.0.attn.q_norm.weight", "frame_blocks.0.mlp.fc1.weight", "patch_embed.pos_embed"]
-    hub.check_keys(where, [f"aggregator.{name}" for name in telling if name not in stored], [])
+    check_keys(where, [f"aggregator.{name}" for name in telling if name not in stored], [])
     (head,), (mlp, width), (_, positions, _) = (stored[name].shape for name in telling)
     stem_depth, depth = (
         1 + max((int(name.removeprefix(prefix).split(".")[0]) for name in stored if name.startswith(prefix)), default=0)
@@ -187,7 +188,7 @@ def read_sizes(where: object, stored: Mapping[str, hub.StoredTensor]) -> Sizes:
 
 
 def load_vggt(
-    path_or_hub_id: str | Path | hub.Weights = cli.VGGT,
+    path_or_hub_id: str | Path | Weights = VGGT,
     *,
     device: str | torch.device = "cpu",
     dtype: torch.dtype = torch.float32,
@@ -198,17 +199,17 @@ def load_vggt(
     The prediction heads, and the layers after `last_layer`, are not read.
     """
     source = path_or_hub_id
-    if not isinstance(source, hub.Weights) and Path(source).is_file():
+    if not isinstance(source, Weights) and Path(source).is_file():
         files = [Path(source)]
     else:
-        files = (source if isinstance(source, hub.Weights) else hub.Weights.find(source)).tensor_files()
+        files = (source if isinstance(source, Weights) else Weights.find(source)).tensor_files()
     stored = aggregator_tensors(files)
     sizes = read_sizes(source, stored)
     if last_layer is not None and not 0 <= last_layer < sizes.depth:
         raise UserError(f"{source} has layers 0-{sizes.depth - 1}, not {last_layer}")
     with torch.device("meta"):
         model = Vggt(sizes)
-    hub.check_tensors(source, stored, model.state_dict(), prefix="aggregator.")
+    check_tensors(source, stored, model.state_dict(), prefix="aggregator.")
     if last_layer is not None:
         model.sizes = replace(sizes, depth=last_layer + 1)
         del model.frame_blocks[last_layer + 1 :], model.global_blocks[last_layer + 1 :]
@@ -216,7 +217,7 @@ def load_vggt(
     products = {name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)}
     tensors = {
         name: tensor.to(device, dtype if name.rpartition(".")[0] in products else torch.float32, copy=True)
-        for name, tensor in hub.read_indexed({name: stored[name] for name in model.state_dict()})
+        for name, tensor in read_indexed({name: stored[name] for name in model.state_dict()})
     }
     model.load_state_dict(tensors, assign=True)
     return model.requires_grad_(False).eval()

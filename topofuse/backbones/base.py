@@ -1,0 +1,147 @@
+"""What differs between families of VLM: where the parts are, how pixels become tokens, positions, LoRA targets.
+
+An adapter holds a config and a processor but no weights, so loader workers and dry runs can use it. No adapter
+splits an image into tiles: a frame, or a pair of frames, is always one row-major grid of tokens, called a slot.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoProcessor
+
+from topofuse.common.errors import UserError
+from topofuse.common.weights import Weights
+from topofuse.media.resize import Resize
+
+Grid = tuple[int, int]  # rows and columns of visual tokens
+Frames = Sequence[Image.Image]
+VIDEO_FPS = 2  # the rate that a model is told a clip has
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the frames of one sample lie among its tokens."""
+
+    frames: int
+    grid: Grid
+    video: bool = False
+    stride: int = 1  # frames that share a slot
+    own_grids: tuple[Grid, ...] = ()  # of images that keep their own sizes
+
+    @property
+    def grids(self) -> tuple[Grid, ...]:
+        """Of each slot."""
+        return self.own_grids or (self.grid,) * self.slots
+
+    @property
+    def slots(self) -> int:
+        return math.ceil(self.frames / self.stride)
+
+    @property
+    def cells(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+
+def overlap(cells: int, pixels: int, seen: float = 1.0) -> Tensor:
+    """(cells, pixels): each pixel's share of each of the equal cells that tile the first `seen` of an axis."""
+    side, left = pixels * seen / cells, torch.arange(pixels)
+    edges = torch.arange(cells + 1)[:, None] * side
+    return (edges[1:].minimum(left + 1) - edges[:-1].maximum(left)).clamp(min=0) / side
+
+
+class Backbone(ABC):
+    decoder_path = "model.language_model"
+    tower_paths: tuple[str, ...]  # the vision tower and its projector
+    blocks_path: str  # the tower's transformer blocks
+    system: str | None = None  # the system turn that opens every conversation
+    takes_video = True
+    recurrent = False  # some layers carry a state, which padding in the middle of a sequence would disturb
+    seen = 1.0  # the share of a view's width and height that the tower's patches cover
+    evaluation_resize = "native"  # what SpatialStack scored this family with
+    paper_centre: int | None = None  # of the topology paper's band, in this family's 7B or 8B model
+
+    def __init__(self, weights: Weights, resize: str, clips_as: str) -> None:
+        self.config = AutoConfig.from_pretrained(weights.folder, trust_remote_code=False)
+        try:
+            self.processor = AutoProcessor.from_pretrained(weights.folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise UserError(f"{weights} lacks the files of its processor; copy them from the base model") from error
+        self.tokenizer = self.processor.tokenizer
+        if not (self.processor.chat_template or self.tokenizer.chat_template):
+            raise UserError(f"{weights} has no chat template; copy it from the base model")
+        self.depth: int = self.config.text_config.num_hidden_layers
+        self.width: int = self.config.text_config.hidden_size
+        if resize == "paper":  # SpatialStack's training resize sets the number of tokens, where that can be set at all
+            resize = "crop:518" if self.token_side > 1 else "native"
+        self.set_resize(resize)
+        if self.resize.area and self.token_side == 1:
+            raise UserError(f"--resize {resize} has no effect on {weights}, which stretches every image to one size")
+        if clips_as == "video" and not self.takes_video:
+            raise UserError(f"--clips-as video: {weights} has no video input")
+        self.clips_as = clips_as if clips_as != "auto" else "video" if self.takes_video else "images"
+
+    def set_resize(self, rule: str) -> None:
+        self.resize = Resize(rule, self.token_side)
+
+    @property
+    def token_side(self) -> int:
+        """Pixels along one token, where the grid follows the image. 1 where every image is stretched to one grid."""
+        return 1
+
+    @property
+    def paper_layer(self) -> int | None:
+        return self.paper_centre if (self.depth, self.width) == (28, 3584) else None
+
+    def view(self, images: Frames, video: bool, masks: bool = False) -> list[Image.Image]:
+        """What the tower, the geometry encoder and the pooling all stretch to their own grids."""
+        return self.resize(images, Image.Resampling.NEAREST if masks else Image.Resampling.BICUBIC)
+
+    @abstractmethod
+    def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:
+        """For views of this (width, height)."""
+
+    @abstractmethod
+    def expand(self, prompt: str, layout: Layout) -> str:
+        """Replace the chat template's image or video placeholders as the processor would."""
+
+    @abstractmethod
+    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+        """Frames through the tower and projector: (slots, cells, D)."""
+
+    def visual(self, ids: Tensor, layout: Layout) -> Tensor:
+        """Which tokens are cells of a slot: bool (T,)."""
+        return ids == self.config.image_token_id
+
+    def footprint(self, layout: Layout, axis: int, pixels: int) -> Tensor:
+        """How much each pixel of a view feeds each row (axis 0) or column of tokens. Rows sum to one."""
+        return overlap(layout.grid[axis], pixels, self.seen)
+
+    def embed(self, model: Any, ids: Tensor) -> Tensor:
+        """Embeddings (B, T, D), right for every token that is not visual."""
+        return model.get_input_embeddings()(ids)
+
+    def positions(self, model: Any, ids: Tensor, layout: Layout) -> Tensor:
+        """Position ids (..., T) for one sample's ids (T,)."""
+        return torch.arange(len(ids))
+
+    def patch_map(self, state: Tensor, layout: Layout) -> Tensor:
+        """A tower block's output for one image, laid out as its patches lie: (h, w, C)."""
+        side = math.isqrt(state.shape[1])
+        return state[0, -(side**2) :].unflatten(0, (side, side))  # after a class token, if there is one
+
+    def lora_targets(self, layer: int) -> list[str]:
+        """Module names inside one decoder layer."""
+        return [f"self_attn.{name}_proj" for name in "qkvo"]
+
+    def towers(self, model: Any) -> list[nn.Module]:
+        return [model.get_submodule(path) for path in self.tower_paths]
+
+    def check_layers(self, flag: str, layers: Sequence[int]) -> None:
+        if max(layers) >= self.depth:
+            raise UserError(f"{flag} names layer {max(layers)}, and the decoder has layers 0-{self.depth - 1}")

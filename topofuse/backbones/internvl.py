@@ -1,0 +1,30 @@
+import math
+from typing import Any
+
+from torch import Tensor
+
+from topofuse.backbones.base import Backbone, Frames, Layout
+
+
+class InternVl(Backbone):
+    """One stretched tile per frame, which pixel shuffle keeps row-major. A video differs from images in its text."""
+
+    tower_paths = ("model.vision_tower", "model.multi_modal_projector")
+    blocks_path = "model.vision_tower.encoder.layer"
+    paper_centre = 18
+
+    def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:
+        side = math.isqrt(self.config.image_seq_length)
+        return Layout(frames, (side, side), video)
+
+    def expand(self, prompt: str, layout: Layout) -> str:
+        p = self.processor
+        image = p.start_image_token + p.image_token * layout.cells + p.end_image_token
+        if not layout.video:
+            return prompt.replace(p.image_token, image)
+        return prompt.replace(p.video_token, "\n".join(f"Frame{i + 1}: {image}" for i in range(layout.frames)))
+
+    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+        # The image processor for video too: the video processor's defaults are another model's size and statistics.
+        inputs = self.processor.image_processor(list(frames), crop_to_patches=False, return_tensors="pt")
+        return model.model.get_image_features(inputs["pixel_values"].to(model.device)).pooler_output

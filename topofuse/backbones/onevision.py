@@ -1,0 +1,66 @@
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from topofuse.backbones.base import Backbone, Frames, Layout, overlap
+from topofuse.common import limits
+from topofuse.common.weights import Weights
+
+
+class OneVision(Backbone):
+    """An image is padded to a square, and its patches are its tokens. A video frame is stretched, and its patches are
+    pooled bilinearly to half the side. A newline, which has the visual token's id, ends each image or the video."""
+
+    tower_paths = ("model.vision_tower", "model.multi_modal_projector")
+    blocks_path = "model.vision_tower.encoder.layers"
+    paper_centre = 21
+
+    def __init__(self, weights: Weights, resize: str, clips_as: str) -> None:
+        super().__init__(weights, resize, clips_as)
+        vision = self.config.vision_config
+        self.patches = vision.image_size // vision.patch_size
+        self.seen = self.patches * vision.patch_size / vision.image_size  # 378 of 384 pixels
+
+    def view(self, images: Frames, video: bool, masks: bool = False) -> list[Image.Image]:
+        views = super().view(images, video, masks)
+        if video or not views:
+            return views
+        square = max(views[0].size), max(views[0].size)
+        limits.check_image("an image padded to a square", square)
+        limits.check_sample("the padded sample", len(views), len(views) * math.prod(square))
+        x, y = (max(views[0].size) - side for side in views[0].size)
+        fill = 0 if masks else tuple(int(255 * mean) for mean in self.processor.image_processor.image_mean)
+        return [ImageOps.expand(view, (x // 2, y // 2, x - x // 2, y - y // 2), fill) for view in views]
+
+    def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:
+        side = math.ceil(self.patches / 2) if video else self.patches
+        return Layout(frames, (side, side), video)
+
+    def expand(self, prompt: str, layout: Layout) -> str:
+        token = self.processor.video_token if layout.video else self.processor.image_token
+        return prompt.replace(token, token * (layout.cells * (layout.frames if layout.video else 1) + 1))
+
+    def visual(self, ids: Tensor, layout: Layout) -> Tensor:
+        marked = ids == (self.config.video_token_id if layout.video else self.config.image_token_id)
+        return marked & (marked.cumsum(0) % (layout.cells * (layout.frames if layout.video else 1) + 1) != 0)
+
+    def embed(self, model: Any, ids: Tensor) -> Tensor:
+        marked = (ids == self.config.image_token_id) | (ids == self.config.video_token_id)
+        return torch.where(marked[..., None], model.model.image_newline, super().embed(model, ids))
+
+    def footprint(self, layout: Layout, axis: int, pixels: int) -> Tensor:
+        return F.interpolate(overlap(self.patches, pixels, self.seen).T[None], layout.grid[axis], mode="linear")[0].T
+
+    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+        # Only the video processor can be kept from tiling. Its default statistics are not this model's.
+        images = self.processor.image_processor
+        options = {"size": dict(images.size), "image_mean": images.image_mean, "image_std": images.image_std}
+        inputs = self.processor.video_processor([list(frames)], do_sample_frames=False, return_tensors="pt", **options)
+        tower, projector = self.towers(model)
+        pixels = inputs["pixel_values_videos"][0].to(model.device, model.dtype)
+        features = projector(tower(pixels, output_hidden_states=True).hidden_states[self.config.vision_feature_layer])
+        return model.model.apply_pooling(features) if layout.video else features

@@ -1,0 +1,28 @@
+"""The largest inputs that are accepted. Each is checked before the work or memory that it would cost is spent."""
+
+from topofuse.common.errors import UserError
+
+IMAGE_PIXELS = 80_000_000  # of one image or frame, as stored and at each step of its resizing
+SAMPLE_PIXELS = 1_000_000_000  # of all the frames of a sample, decoded
+FRAMES = 1024  # per sample
+TOKENS = 131_072  # per sample
+ROW_CHARACTERS = 1_000_000  # of a row of a JSON or JSON Lines file
+NESTING = 32  # of lists and objects in a row
+FILE_BYTES = 2 * 2**30  # of what is read whole: a .json file, or a member of a zip archive
+OBJECTS = 64  # per scene, as the Dirichlet kernel holds their graph in registers
+SCENES = 1_000_000
+SEED = 2**63 - 1
+
+
+def check(what: str, amount: int, limit: int, unit: str, advice: str = "") -> None:
+    if amount > limit:
+        raise UserError(f"{what} has {amount:,} {unit}, and the limit is {limit:,}" + f"; {advice}" * bool(advice))
+
+
+def check_image(what: str, size: tuple[int, int]) -> None:
+    check(f"{what} ({size[0]} x {size[1]})", size[0] * size[1], IMAGE_PIXELS, "pixels", "scale it down")
+
+
+def check_sample(what: str, frames: int, pixels: int = 0) -> None:
+    check(what, frames, FRAMES, "frames", "use fewer, or --frames")
+    check(what, pixels, SAMPLE_PIXELS, "pixels in all", "use fewer or smaller frames")

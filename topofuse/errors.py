@@ -1,5 +1,0 @@
-"""The one exception that a script reports as a line of text, without a traceback."""
-
-
-class UserError(ValueError):
-    """A mistake in a flag or an input file. The message names the flag, file or row, and what to do."""

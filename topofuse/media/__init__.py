@@ -1,0 +1,24 @@
+from pathlib import Path
+
+from topofuse.common.errors import UserError
+from topofuse.media.images import IMAGE_SUFFIXES, Animation, Blob, Frames, Images, Stills, frame_files, is_still, spaced
+
+
+def open_frames(path: Path | Blob) -> Frames:
+    if isinstance(path, Path) and not path.exists():
+        raise UserError(f"{path} does not exist")
+    if isinstance(path, Path) and path.is_dir():
+        return Stills(frame_files(path))
+    if isinstance(path, Path) and path.suffix.lower() in IMAGE_SUFFIXES:
+        return Stills([path]) if is_still(path) else Animation(path)
+    from topofuse.media.video import open_video
+
+    return open_video(path)
+
+
+def load_frames(path: str | Path, count: int | None) -> Images:
+    """An image, a frame folder or a video as up to `count` evenly spaced, upright RGB frames. None means all."""
+    if count is not None and count < 1:
+        raise UserError(f"count must be at least 1, not {count}")
+    frames = open_frames(Path(path))
+    return frames.read(spaced(len(frames), count))
