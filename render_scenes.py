@@ -452,7 +452,7 @@ def contact_sheet(scenes: list[Path], path: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    outputs.claim("dataset.json", args, {}, unrecorded=["workers"])
+    outputs.claim(args.out, "dataset.json", cli.record(args, unrecorded=["workers"]), {})
     swapped: list[list[Json]] = []
     with ProcessPoolExecutor(max(1, min(args.workers, args.scenes)), initializer=end_with_parent) as pool:
         each = pool.map if args.workers > 1 else map

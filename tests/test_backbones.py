@@ -10,10 +10,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import probe
-from topofuse import vggt as vggt_module
 import train_dirichlet
 from bench.baselines import stock_inputs
 from helpers import fuse, load, logits, noise, reply, script
+from topofuse import vggt as vggt_module
 from topofuse.common.errors import UserError
 from topofuse.data.scenes import Clip, read_questions
 from topofuse.kernels.window_merge import window_merge

@@ -1,24 +1,47 @@
-"""Flag types, the flags that several scripts share, and how a script ends."""
+"""The command line: flag types, the flags that several scripts share, and the way from flags to the library's records.
+
+Nothing else in the library imports this file.
+"""
 
 import argparse
+import dataclasses
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from topofuse.common import limits
-from topofuse.common.errors import UserError
+from topofuse.common.errors import UserError, explain
+from topofuse.media.resize import check_rule
+from topofuse.runs.outputs import Flags
 
-OUT_OF_MEMORY = re.compile(
-    r"out of memory|(can't|cannot|unable to) allocate|ALLOC_FAILED|signal: Killed", re.IGNORECASE
-)
+Record = TypeVar("Record")
+AddFlag = Callable[..., object]  # the `add_argument` of a parser or of a group
+
+# These shared flags change how a result is reached, not what it is, so a run may resume with other values.
+FREE_FLAGS = {
+    "activation_checkpointing",
+    "cache_dir",
+    "cache_size",
+    "device",
+    "keep",
+    "max_skipped",
+    "micro_batch",
+    "no_frozen_cache",
+    "save_every",
+    "workers",
+}
+OUT_OF_MEMORY = re.compile(r"(?i)out of memory|(can't|cannot|unable to) allocate|ALLOC_FAILED|signal: Killed")
 LESS_MEMORY = (
     "Every model needs less with fewer --frames, a smaller --resize, fewer --workers or --dtype bfloat16. To train, "
     "lower --micro-batch or --max-tokens, add --activation-checkpointing or --lora, or use more ranks. To evaluate, "
     "lower --batch-size"
 )
+
+
+# --- Parsing, and how a script ends ---
 
 
 class _Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
@@ -27,32 +50,78 @@ class _Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpF
         return action.help if action.default is None else super()._get_help_string(action)
 
 
+class _Parsed(argparse.Namespace):
+    """Parsed flags that remember which of them differ from their defaults. A slot keeps that out of `vars`."""
+
+    __slots__ = ("_changed",)
+
+
+def _changed_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> set[str]:
+    changed = set()
+    for action in parser._actions:
+        value = getattr(args, action.dest, None)
+        if isinstance(action, argparse._SubParsersAction):
+            if value is not None:
+                changed |= _changed_flags(action.choices[value], args)
+            continue
+        default = action.default
+        if isinstance(default, str) and callable(action.type) and default != argparse.SUPPRESS:
+            default = action.type(default)  # as argparse itself does
+        if hasattr(args, action.dest) and value != default:
+            changed.add(action.dest)
+    return changed
+
+
 class Parser(argparse.ArgumentParser):
-    def __init__(self, description: str | None = None, **options: object) -> None:
+    def __init__(self, description: str | None = None, **options: Any) -> None:
         # No abbreviations: one that is unique today would stop working when a flag is added.
-        super().__init__(description=description, formatter_class=_Help, allow_abbrev=False, **options)  # type: ignore[arg-type]
+        super().__init__(description=description, formatter_class=_Help, allow_abbrev=False, **options)
+
+    def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        parsed = _Parsed(**vars(super().parse_args(args, namespace)))
+        parsed._changed = _changed_flags(self, parsed)
+        return parsed
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
 
 
 def run(main: Callable[[], None]) -> None:
+    """Call a script's `main`. A mistake ends it with one line of text in place of a traceback."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         main()
     except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {explain(error)}")
     except (MemoryError, RuntimeError) as error:  # PyTorch has a class of its own for this only on a GPU
         if not isinstance(error, MemoryError) and not OUT_OF_MEMORY.search(str(error)):
             raise
-        sys.exit(f"error: out of memory. {LESS_MEMORY}. {' '.join(str(error).split())}")
+        sys.exit(f"error: out of memory. {LESS_MEMORY}. {' '.join(explain(error).split())}")
     except KeyboardInterrupt:
         print("interrupted; the same command carries on", file=sys.stderr)
         sys.exit(130)
 
 
+# --- From flags to the library's records ---
+
+
+def fill(record_class: type[Record], args: argparse.Namespace) -> Record:
+    """A dataclass whose fields take the values of the flags with the same names."""
+    fields = dataclasses.fields(record_class)  # type: ignore[arg-type]
+    return record_class(**{field.name: getattr(args, field.name) for field in fields})
+
+
+def record(args: argparse.Namespace, free: Collection[str] = (), unrecorded: Collection[str] = ()) -> Flags:
+    """The flags, for the output folder. A run may resume with other values of the `free` and `unrecorded` ones."""
+    values = {name: value for name, value in vars(args).items() if name not in ("out", *unrecorded)}
+    return Flags(values, frozenset(getattr(args, "_changed", ())), frozenset({*FREE_FLAGS, *free}))
+
+
+# --- Flag types ---
+
+
 def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], float]:
-    """A flag type: a finite int or float from `least` to `most`."""
+    """A finite int or float from `least` to `most`."""
 
     def parse(text: str) -> float:
         value = kind(text)
@@ -65,46 +134,50 @@ def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], 
     return parse
 
 
+COUNT = number(int, 0)
+POSITIVE = number(int, 1)
+FRACTION = number(float, 0, 1)
+
+
 def layers(text: str) -> list[int]:
-    """A flag type: '13-21', '17' or '3,7-9', zero-based and inclusive."""
+    """'13-21', '17' or '3,7-9', zero-based and inclusive."""
     chosen: set[int] = set()
     for part in text.split(","):
         match = re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", part.strip())
-        if not match or int(match[2] or match[1]) < int(match[1]):
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not span:
             raise argparse.ArgumentTypeError(f"write layers as 13-21, 17 or 3,7-9, not {text!r}")
-        chosen.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+        chosen.update(span)
     return sorted(chosen)
 
 
 def layer_pair(text: str) -> tuple[int, int]:
-    """A flag type: GEOMETRY:DECODER, where decoder layer -1 is the input of layer 0."""
-    if not (match := re.fullmatch(r"(\d+):(-1|\d+)", text)):
+    """GEOMETRY:DECODER, where decoder layer -1 is the input of layer 0."""
+    match = re.fullmatch(r"(\d+):(-1|\d+)", text)
+    if not match:
         raise argparse.ArgumentTypeError(f"write a pair as 11:0, or as 23:-1 to add before the decoder, not {text!r}")
     return int(match[1]), int(match[2])
 
 
 def resize(text: str) -> str:
-    """A flag type: one of the rules that topofuse.media.Resize implements."""
-    match = re.fullmatch(r"native|crop:(\d+)|area:(\d+)-(\d+)", text)
-    if (
-        not match
-        or (match[1] and not 28 <= int(match[1]) <= 4096)
-        or (match[2] and not 0 < int(match[2]) <= int(match[3]))
-    ):
-        raise argparse.ArgumentTypeError(f"must be native, crop:WIDTH (28 to 4096) or area:MIN-MAX, not {text!r}")
-    return text
+    try:
+        return check_rule(text)
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("--resize ")) from error
 
 
 def arms(texts: list[str]) -> dict[str, list[Path]]:
     """What `compare` takes: FOLDER, or NAME=FOLDER,FOLDER,... for several seeds. Returns the folders by name."""
     found: dict[str, list[Path]] = {}
     for text in texts:
-        name, named, listed = text.partition("=")
-        if Path(text).is_dir() or not named:
-            plain = Path(text).resolve().name
-            name, folders = plain if plain not in found else text, [Path(text)]
-        else:
+        if "=" in text and not Path(text).is_dir():
+            name, _, listed = text.partition("=")
             folders = [Path(folder) for folder in listed.split(",")]
+        else:
+            name = Path(text).resolve().name
+            if name in found:
+                name = text
+            folders = [Path(text)]
         if name in found:
             raise UserError(f"two arms are called {name}")
         found[name] = folders
@@ -113,95 +186,81 @@ def arms(texts: list[str]) -> dict[str, list[Path]]:
     return found
 
 
+# --- Flags that several scripts share ---
+
+
 def add_model_flags(
     parser: argparse.ArgumentParser, default_resize: str = "native", default_frames: str = "all", clips: bool = True
 ) -> None:
     add = parser.add_argument_group("model").add_argument
-    add(
-        "--model",
-        default="Qwen/Qwen3.5-4B",
-        help="hub id, model folder, or a run or checkpoint folder of either trainer",
-    )
+    add("--model", default="Qwen/Qwen3.5-4B", help="hub id, model folder, or a run or checkpoint of either trainer")
     add(
         "--resize",
         type=resize,
         help=f"native, crop:WIDTH or area:MIN-MAX (default: the checkpoint's, else {default_resize})",
     )
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA where there is one")
+    add("--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="auto is bfloat16 on CUDA only")
+    if not clips:
+        return
     add(
-        "--dtype",
-        choices=["auto", "float32", "bfloat16"],
-        default="auto",
-        help="auto is bfloat16 on CUDA, else float32",
+        "--frames",
+        type=number(int, 1, limits.FRAMES),
+        help=f"most frames per clip, evenly spaced (default: {default_frames})",
     )
-    if clips:
-        add(
-            "--frames",
-            type=number(int, 1, limits.FRAMES),
-            help=f"most frames per clip, evenly spaced (default: {default_frames})",
-        )
-        add(
-            "--clips-as",
-            choices=["video", "images"],
-            help="how frames enter (default: the checkpoint's; else video, where the model has it and is not fused)",
-        )
-        add("--cache-dir", type=Path, help="folder that keeps what frozen weights computed (default: memory only)")
-        add("--cache-size", type=number(float, 0, 10**6), default=100, help="most GiB in --cache-dir")
+    add(
+        "--clips-as",
+        choices=["video", "images"],
+        help="how frames enter (default: the checkpoint's; else video, where the model has it and is not fused)",
+    )
+    add("--cache-dir", type=Path, help="folder that keeps what frozen weights computed (default: memory only)")
+    add("--cache-size", type=number(float, 0, 10**6), default=100, help="most GiB in --cache-dir")
 
 
-def add_pooling_flags(add: Callable[..., object], inherited: bool = False) -> None:
+def add_pooling_flags(add: AddFlag, inherited: bool = False) -> None:
     default = "default: the probe's, else" if inherited else "default:"
     add(
         "--pool",
-        choices=["mask", "names"],
-        help=f"an object is its visual tokens, or its name in the prompt ({default} mask)",
+        choices=["mask", "names", "tokens"],
+        help="an object is the visual tokens under its mask, or its name in the prompt; or each visual token is an "
+        f"object, placed by depth, which needs no labels ({default} mask)",
     )
-    add("--threshold", type=number(float, 0, 1), help=f"share of a token that an object must cover ({default} 0.3)")
+    add("--threshold", type=FRACTION, help=f"fraction of a token that an object's mask must cover ({default} 0.3)")
 
 
-def add_max_skipped(add: Callable[..., object]) -> None:
-    add("--max-skipped", type=number(float, 0, 1), default=0.25, help="stop if more than this share has to be skipped")
+def add_max_skipped(add: AddFlag) -> None:
+    add("--max-skipped", type=FRACTION, default=0.25, help="stop if more than this fraction has to be skipped")
 
 
-def add_lora_flags(add: Callable[..., object]) -> None:
+def add_lora_flags(add: AddFlag) -> None:
     add("--lora-rank", type=number(int, 1, 4096), default=16, help="rank of each adapter")
-    add("--lora-alpha", type=number(int, 1), default=32, help="an adapter's output is scaled by alpha / rank")
+    add("--lora-alpha", type=POSITIVE, default=32, help="an adapter's output is scaled by alpha / rank")
     add("--lora-dropout", type=number(float, 0, 0.99), default=0.05, help="on each adapter's input")
 
 
 def add_training_flags(parser: argparse.ArgumentParser, **recipe: object) -> None:
     """`recipe` holds the paper's value for each flag of the first group, so that it stands in the trainer."""
     add = parser.add_argument_group("optimiser (AdamW, gradients clipped to norm 1)").add_argument
-    add("--steps", type=number(int, 1), help="optimiser steps" + ("" if recipe["steps"] else " (default: one epoch)"))
-    add("--batch-size", type=number(int, 1), help="samples per step, over all ranks")
+    add("--steps", type=POSITIVE, help="optimiser steps" if recipe["steps"] else "optimiser steps (default: one epoch)")
+    add("--batch-size", type=POSITIVE, help="samples per step, over all ranks")
     add("--lr", type=number(float, 0), help="peak learning rate")
     add("--schedule", choices=["constant", "cosine"], help="after the warm-up")
-    add("--warmup", type=number(float, 0), help="steps of linear warm-up; below 1, a share of --steps")
+    add("--warmup", type=number(float, 0), help="steps of linear warm-up; below 1, a fraction of --steps")
     add("--weight-decay", type=number(float, 0), help="on matrices, not on biases and norms")
-    add("--save-every", type=number(int, 1), help="steps between checkpoints")
+    add("--save-every", type=POSITIVE, help="steps between checkpoints")
     parser.set_defaults(**recipe)
 
     add = parser.add_argument_group("running").add_argument
-    add(
-        "--seed",
-        type=number(int, 0, limits.SEED),
-        default=0,
-        help="sets the initial weights, the data order and dropout",
-    )
+    add("--seed", type=number(int, 0, limits.SEED), default=0, help="sets initial weights, data order and dropout")
     add("--pack", action="store_true", help="draw a clip's questions together, and run its frames once for them all")
     add("--no-frozen-cache", action="store_true", help="the plain path: every step computes everything from the pixels")
-    add("--micro-batch", type=number(int, 1), default=1, help="samples, or packs, per forward pass on each rank")
+    add("--micro-batch", type=POSITIVE, default=1, help="samples, or packs, per forward pass on each rank")
     add(
         "--activation-checkpointing",
         action=argparse.BooleanOptionalAction,
         help="recompute decoder layers to save memory (default: only for a whole decoder on a GPU)",
     )
-    add("--workers", type=number(int, 0), default=2, help="processes per rank that load samples ahead of the step")
-    add("--keep", type=number(int, 1), default=2, help="newest checkpoints to keep")
-    add(
-        "--max-tokens",
-        type=number(int, 2, limits.TOKENS),
-        default=12_800,
-        help="longer samples are skipped and counted",
-    )
+    add("--workers", type=COUNT, default=2, help="processes per rank that load samples ahead of the step")
+    add("--keep", type=POSITIVE, default=2, help="newest checkpoints to keep")
+    add("--max-tokens", type=number(int, 2, limits.TOKENS), default=12_800, help="longer samples are skipped")
     add_max_skipped(add)

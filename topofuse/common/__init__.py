@@ -1,0 +1,1 @@
+"""What every other folder needs: errors and limits, files, pretrained weights, devices and ranks."""

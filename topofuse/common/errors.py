@@ -1,11 +1,24 @@
-"""The one exception that a script reports as a line of text, without a traceback."""
+"""How mistakes and warnings reach the user."""
 
+import os
 import sys
+import traceback
+
+TRACEBACK_VARIABLE = "TOPOFUSE_TRACEBACK"
 
 
 class UserError(ValueError):
-    """A mistake in a flag or an input file. The message names the flag, file or row, and what to do."""
+    """A mistake in a setting or an input file. The message names the setting, file or row, and what to do."""
 
 
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def explain(error: Exception) -> str:
+    """The message of an error that is reported in one line. With TOPOFUSE_TRACEBACK=1 its traceback is printed too."""
+    if os.environ.get(TRACEBACK_VARIABLE, "0") not in ("", "0"):
+        traceback.print_exception(error)
+    elif not isinstance(error, UserError):  # it may come from the user's own code
+        return f"{error} (set {TRACEBACK_VARIABLE}=1 to see where)"
+    return str(error)

@@ -1,15 +1,16 @@
-"""Processes under torchrun. Under plain python there is one rank, and nothing here communicates."""
+"""Processes under torchrun. Under plain python there is one rank, and nothing here communicates.
+
+PyTorch is imported only where it is used, so that the scripts that need no model start at once.
+"""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
-import torch
-import torch.distributed as dist
-
-from topofuse.common.errors import UserError
+if TYPE_CHECKING:
+    import torch
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -20,13 +21,15 @@ WORLD = int(os.environ["WORLD_SIZE"]) if UNDER_TORCHRUN else 1
 
 
 @contextmanager
-def joined(device_flag: str) -> Iterator[torch.device]:
+def joined(device_name: str) -> Iterator["torch.device"]:
     """Pick this rank's device and, under torchrun, join the other ranks."""
-    if device_flag == "cuda" and not torch.cuda.is_available():
-        raise UserError("--device cuda: PyTorch sees no GPU")
-    device = torch.device("cpu")
-    if device_flag != "cpu" and torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    import torch
+    import torch.distributed as dist
+
+    from topofuse.common.devices import pick_device
+
+    device = pick_device(device_name)
+    if device.type == "cuda":
         torch.cuda.set_device(device)
     if UNDER_TORCHRUN:
         # Long enough for ranks to wait on a slow save. A rank that dies ends the job through torchrun, at once.
@@ -40,13 +43,23 @@ def gather(value: T) -> list[T]:
     """Every rank's `value`, in rank order. Also a barrier."""
     values = [value] * WORLD
     if WORLD > 1:
+        import torch.distributed as dist
+
         dist.all_gather_object(values, value)
     return values
 
 
 def merged(mine: dict[K, T]) -> dict[K, T]:
     """Every rank's entries in one dict."""
-    return {key: value for part in gather(mine) for key, value in part.items()}
+    entries: dict[K, T] = {}
+    for part in gather(mine):
+        entries.update(part)
+    return entries
+
+
+def my_share(things: list[T]) -> list[T]:
+    """This rank's part of a list that is the same on all ranks."""
+    return things[RANK::WORLD]
 
 
 def barrier() -> None:
@@ -55,9 +68,11 @@ def barrier() -> None:
 
 def first(action: Callable[[], T]) -> T:
     """Run `action` on rank 0 while the others wait, and give its result to all."""
-    return gather(action() if RANK == 0 else None)[0]  # type: ignore[return-value]
+    result = action() if RANK == 0 else None
+    return cast(T, gather(result)[0])
 
 
 def say(message: str) -> None:
+    """Print once, however many ranks there are."""
     if RANK == 0:
         print(message, flush=True)

@@ -1,13 +1,16 @@
+"""Worker processes that do not outlive their script."""
+
 import multiprocessing
 import os
 import threading
 
 
 def end_with_parent() -> None:
-    """For a worker process, which would otherwise wait for ever once its script has been killed."""
+    """Call this in a worker process, which would otherwise wait for ever once its script has been killed."""
 
     def watch() -> None:
-        if parent := multiprocessing.parent_process():
+        parent = multiprocessing.parent_process()
+        if parent:
             parent.join()
             os._exit(1)
 

@@ -1,0 +1,1 @@
+"""What is trained and tested on: scenes, scans, questions and conversations."""

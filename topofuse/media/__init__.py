@@ -1,3 +1,5 @@
+"""Images, frame folders and videos as lists of upright RGB frames."""
+
 from pathlib import Path
 
 from topofuse.common.errors import UserError
@@ -5,13 +7,18 @@ from topofuse.media.images import IMAGE_SUFFIXES, Animation, Blob, Frames, Image
 
 
 def open_frames(path: Path | Blob) -> Frames:
-    if isinstance(path, Path) and not path.exists():
-        raise UserError(f"{path} does not exist")
-    if isinstance(path, Path) and path.is_dir():
-        return Stills(frame_files(path))
-    if isinstance(path, Path) and path.suffix.lower() in IMAGE_SUFFIXES:
-        return Stills([path]) if is_still(path) else Animation(path)
-    from topofuse.media.video import open_video
+    """An image, a frame folder or a video, with none of its frames decoded yet."""
+    if isinstance(path, Path):
+        if not path.exists():
+            raise UserError(f"{path} does not exist")
+        if path.is_dir():
+            return Stills(frame_files(path))
+        if is_still(path):
+            return Stills([path])
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            return Animation(path)
+
+    from topofuse.media.video import open_video  # only a video needs PyAV to be installed
 
     return open_video(path)
 

@@ -1,0 +1,1 @@
+"""Intervals, plots, tables and pages."""

@@ -1,96 +1,133 @@
-import argparse
+"""Which run owns an output folder.
+
+A folder's manifest records the run's flags, and a digest of each input. A later command may use the folder only if it
+is the same run. Inputs are compared by content, so a run still resumes after its folder or its inputs have moved.
+"""
+
 import json
 import time
-from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import is_dataclass
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from topofuse.common import files, ranks
 from topofuse.common.errors import UserError
-from topofuse.common.files import FORMAT, PARTIAL, read_stored, relative, remove, versions, write_json, writing
 from topofuse.common.json_files import Json
-from topofuse.common.ranks import first, gather
 
 DRY_RUN = "dry-run"  # the subfolder that a dry run writes
-# These change how a result is reached, not what it is, so a run may resume with other values.
-FREE_FLAGS = {"out", "workers", "cache_dir", "device", "save_every", "keep", "micro_batch", "activation_checkpointing",
-              "cache_size", "no_frozen_cache", "max_skipped", "merge", "show"}  # fmt: skip
+VISIBLE_WITHIN = 65  # seconds that a network file system may take to show a new file
+HELD = ExitStack()  # the lock on this run's folder, kept until the process ends or claims another
 
-HELD = ExitStack()  # the lock on this run's --out, kept until the process ends or claims another
+# The digests of a run's inputs, by the flag that names them. A key such as "data.objects" covers more of that flag's
+# content than "data" does. It is compared only where both sides have it, so older folders go on resuming.
+Digests = dict[str, str]
 
 
-def describe(args: argparse.Namespace, folder: Path, unrecorded: Collection[str] = ()) -> Json:
+@dataclass(frozen=True)
+class Flags:
+    """A script's flags, as its output folder records them. `cli.record` makes one."""
+
+    values: dict[str, Any]
+    changed: frozenset[str] = frozenset()  # those that were given a value other than their default
+    free: frozenset[str] = frozenset()  # those that change how a result is reached, and not what it is
+
+
+def describe(flags: Flags, folder: Path) -> Json:
     """What every output folder records: the format, the flags with their paths relative to it, and the versions."""
 
-    def plain(value: Any) -> Any:
+    def as_json(value: Any) -> Any:
         if isinstance(value, Path):
-            return relative(value, folder)
-        return vars(value) if is_dataclass(value) else float(value)
+            return files.relative(value, folder)
+        if is_dataclass(value):
+            return vars(value)
+        return float(value)
 
-    flags = {name: value for name, value in vars(args).items() if name not in ("out", *unrecorded)}
-    return {"format": FORMAT, "flags": json.loads(json.dumps(flags, default=plain)), "versions": versions()}
+    values = json.loads(json.dumps(flags.values, default=as_json))
+    return {"format": files.FORMAT, "flags": values, "versions": files.versions()}
+
+
+def changed_inputs(stored: Digests, now: Digests) -> list[str]:
+    """The flags, among those of `now`, whose files no longer hold what was stored."""
+    changed = []
+    for key, digest in now.items():
+        flag, _, detail = key.partition(".")
+        if detail and key not in stored:
+            continue
+        if stored.get(key) != digest and flag not in changed:
+            changed.append(flag)
+    return changed
+
+
+def _differences(stored: Json, now: Json, flags: Flags) -> list[str]:
+    """What makes the run `now` another one than the stored run."""
+    found = [f"--{name} holds other content" for name in changed_inputs(stored["inputs"], now["inputs"])]
+    for name in stored["flags"] | now["flags"]:
+        if name in flags.free or name in now["inputs"]:
+            continue
+        flag = "--" + name.replace("_", "-")
+        value = now["flags"].get(name)
+        if name not in stored["flags"]:  # the flag is newer than the run, which therefore had its default
+            if name in flags.changed:
+                found.append(f"{flag} was at its default, now {value}")
+        elif value != stored["flags"][name]:
+            found.append(f"{flag} was {stored['flags'][name]}, now {value}")
+    return found
+
+
+def _is_in_use(out: Path) -> bool:
+    if out.is_file():
+        return True
+    return any(not entry.name.startswith(".") and entry.name != DRY_RUN for entry in out.glob("*"))
 
 
 def _lock(out: Path) -> None:
     """The system frees the lock however its process ends, so none is ever stale."""
     HELD.close()
-    with writing(out):
+    with files.writing(out):
         out.mkdir(parents=True, exist_ok=True)
         try:
             HELD.enter_context(filelock.FileLock(out / ".lock", timeout=2))  # time for a killed run's workers to go
         except filelock.Timeout as error:
-            raise UserError(
-                f"--out {out} is in use by a run that is still going; stop it, or choose another"
-            ) from error
+            problem = f"--out {out} is in use by a run that is still going; stop it, or choose another"
+            raise UserError(problem) from error
 
 
-def claim(manifest: str, args: argparse.Namespace, inputs: dict[str, str], unrecorded: Collection[str] = ()) -> Json:
-    """Make `args.out` the folder of this run, or check that it already is. Returns the manifest.
-
-    `inputs` maps each flag that names files to a digest of their content. Runs are compared by those digests and by
-    their other flags, so a run still resumes after its folder or its inputs have moved.
-    """
-    out: Path = args.out
-    record = describe(args, out, unrecorded) | {"inputs": inputs}
-    flags = record["flags"]
-    in_use = out.is_file() or any(entry.name[0] != "." and entry.name != DRY_RUN for entry in out.glob("*"))
-    if in_use and not (out / manifest).exists():
-        raise UserError(f"--out {out} exists and holds no {manifest}; choose a new or empty folder")
+def claim(out: Path, manifest_name: str, flags: Flags, inputs: Digests) -> Json:
+    """Make `out` the folder of this run, or check that it already is. Returns the manifest."""
+    path = out / manifest_name
+    manifest = describe(flags, out) | {"inputs": inputs}
+    if _is_in_use(out) and not path.exists():
+        raise UserError(f"--out {out} exists and holds no {manifest_name}; choose a new or empty folder")
     _lock(out)
-    if (out / manifest).exists():
-        stored = read_stored(out / manifest)
-        if not all(isinstance(stored.get(key), dict) for key in ("inputs", "flags")):
-            raise UserError(f"{out / manifest} is damaged: it lacks its inputs or flags")
-        changes = [f"--{name} holds other content" for name in inputs if stored["inputs"].get(name) != inputs[name]]
-        changes += [
-            f"--{name.replace('_', '-')} was {was}, now {flags.get(name)}"
-            for name, was in stored["flags"].items()
-            if name not in FREE_FLAGS and name not in inputs and flags.get(name) != was
-        ]
-        if changes:
-            raise UserError(f"--out {out} holds a different run ({'; '.join(changes)}); choose another folder")
-        record = stored
+
+    if path.exists():
+        stored = files.read_stored(path)
+        if not isinstance(stored.get("inputs"), dict) or not isinstance(stored.get("flags"), dict):
+            raise UserError(f"{path} is damaged: it lacks its inputs or flags")
+        differences = _differences(stored, manifest, flags)
+        if differences:
+            raise UserError(f"--out {out} holds a different run ({'; '.join(differences)}); choose another folder")
+        manifest = stored
     else:
-        write_json(out / manifest, record)
-    for leftover in [*out.glob(f"{PARTIAL}*"), *out.glob(f"*/{PARTIAL}*")]:
-        remove(leftover)
-    return record
+        files.write_json(path, manifest)
+
+    # A run that was killed may have left files half written.
+    for leftover in [*out.glob(f"{files.PARTIAL}*"), *out.glob(f"*/{files.PARTIAL}*")]:
+        files.remove(leftover)
+    return manifest
 
 
-VISIBLE_WITHIN = 65  # seconds that a network file system may take to show a new file
-
-
-def claim_together(
-    manifest: str, args: argparse.Namespace, inputs: dict[str, str], unrecorded: Collection[str] = ()
-) -> Json:
-    """`claim` for all ranks, which must see one and the same --out."""
-    record = first(lambda: claim(manifest, args, inputs, unrecorded))
+def claim_together(out: Path, manifest_name: str, flags: Flags, inputs: Digests) -> Json:
+    """`claim` for all the ranks of a job, which must see one and the same folder."""
+    manifest = ranks.first(lambda: claim(out, manifest_name, flags, inputs))
     deadline = time.monotonic() + VISIBLE_WITHIN
-    while not all(seen := gather((args.out / manifest).exists())):
-        if first(lambda: time.monotonic() > deadline):
-            raise UserError(f"rank {seen.index(False)} cannot see --out {args.out}; use a folder that all nodes share")
+    while True:
+        visible = ranks.gather((out / manifest_name).exists())
+        if all(visible):
+            return manifest
+        if ranks.first(lambda: time.monotonic() > deadline):
+            raise UserError(f"rank {visible.index(False)} cannot see --out {out}; use a folder that all nodes share")
         time.sleep(1)
-    return record

@@ -1,0 +1,1 @@
+"""Latent scene topology: pooling tokens into objects, the identity basis, and the metrics of the map."""
