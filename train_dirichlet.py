@@ -1,6 +1,6 @@
 """Sharpen a VLM's latent map of 3D scenes: Section 5 and Appendix H of the topology paper.
 
-LoRA on a band of middle layers learns to answer questions about rendered scenes, while a second term pulls the
+LoRA on a band of middle layers learns to answer questions about scenes, while a second term pulls the
 vectors of objects that are close in the scene towards each other:
 
     loss = answer cross-entropy + lambda * mean over the loss layers of the Dirichlet ratio R (Eq. 17)
@@ -8,9 +8,11 @@ vectors of objects that are close in the scene towards each other:
 --baseline changes one thing: `plain` drops the second term, `2d` measures distances in the first frame's pixels,
 `shuffled` gives each object another's place, and `cogmap` drops the term and writes the coordinates as text instead.
 
-Reads a folder from render_scenes.py, and the band and identity basis from probe.py. Writes metrics.jsonl,
-validation.jsonl, curves.png, checkpoints/ and final/, which peft and every script here open. The same command again
-resumes.
+With --pool tokens each visual token is an object, placed by depth, so the scans need no labels and no questions.
+
+Reads a folder from import_scans.py or render_scenes.py, and the band and identity basis from probe.py. Writes
+metrics.jsonl, validation.jsonl, curves.png, checkpoints/ and final/, which peft and every script here open. The same
+command again resumes.
 
     torchrun --nproc-per-node 4 train_dirichlet.py --model MODEL --data data/synspat --probe out/probe --out out/run
     python train_dirichlet.py --model HuggingFaceTB/SmolVLM-256M-Instruct --data data/small --probe out/probe \\
@@ -21,12 +23,10 @@ Axes: B samples, T tokens, D the decoder's width, n objects, M answer tokens, V 
 
 import argparse
 import zlib
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from topofuse import cli
-from topofuse.common.errors import warn
 
 # --- Settings: the defaults are Appendix H's ---
 
@@ -35,14 +35,12 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     cli.add_model_flags(parser, default_resize="the probe's", default_frames="the probe's")
     add = parser.add_argument_group("files").add_argument
-    add("--data", type=Path, required=True, help="folder from render_scenes.py")
+    add("--data", type=Path, required=True, help="folder from import_scans.py or render_scenes.py")
     add("--probe", type=Path, help="folder from `probe.py layers` on this model or its base; optional with --no-basis")
     add("--out", type=Path, required=True, help="folder to write")
     add("--merge", action="store_true", help="also write OUT/merged/, a stock checkpoint; works on a finished run too")
-    add(
-        "--eval-every", type=cli.number(int, 0), default=100, help="steps between measurements on val.jsonl; 0 for none"
-    )
-    add("--eval-scenes", type=cli.number(int, 1), default=50, help="most scenes to measure on")
+    add("--eval-every", type=cli.COUNT, default=100, help="steps between measurements on val.jsonl; 0 for none")
+    add("--eval-scenes", type=cli.POSITIVE, default=50, help="most scenes to measure on")
 
     add = parser.add_argument_group("method").add_argument
     add("--lambda-dir", type=cli.number(float, 0), default=1.0, help="weight of the ratio")
@@ -57,7 +55,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser, steps=500, batch_size=4, lr=1e-4, schedule="constant", warmup=50, weight_decay=0.0, save_every=100
     )
     args = parser.parse_args(argv)
-    if not args.probe and not args.no_basis:
+    if not args.probe and not args.no_basis and args.pool != "tokens":  # tokens have no identity
         parser.error("give --probe, or train without the identity basis with --no-basis")
     if args.baseline in ("plain", "cogmap"):
         args.lambda_dir = 0.0
@@ -70,53 +68,89 @@ if __name__ == "__main__":
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from topofuse.backbones.base import Backbone
 from topofuse.common import files, ranks
-from topofuse.common.errors import UserError
+from topofuse.common.devices import pick_dtype
+from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.data.cameras import floor_axes, project
-from topofuse.data.scenes import Clip, Question, by_clip, check_apart, fingerprint_questions, read_questions
+from topofuse.data.scenes import Clip, Question, by_clip, check_apart, data_digests, read_questions
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.model import frozen_layers
-from topofuse.model.checkpoint import Source, open_source
+from topofuse.model import checkpoint, frozen_layers
+from topofuse.model.cache import TensorCache
 from topofuse.model.inputs import Sample
-from topofuse.model.vlm import Vlm, settle_dtype
-from topofuse.runs import activations, loader
-from topofuse.runs.optimizer import Optimizer, learning_rate
-from topofuse.runs.training import Run
-from topofuse.topology import pooling, validation
+from topofuse.model.preprocessing import Preprocessing
+from topofuse.model.spec import ModelSpec
+from topofuse.model.vlm import Vlm
+from topofuse.runs import activations, loader, outputs
+from topofuse.runs.checkpoints import RUN_MANIFEST, Checkpoints, Saving, has_finished
+from topofuse.runs.log import TrainingLog
+from topofuse.runs.optimizer import Optimizer, Schedule, learning_rate
+from topofuse.topology.pooling import Pooling, check_depth, ratio_count, scene_sample
+from topofuse.topology.validation import Validation, collapse
+
+# --- The flags that default to the probe's ---
 
 
-def settle_flags(args: argparse.Namespace) -> Source:
-    """Fill in the flags that default to the probe's, and refuse those that do not fit it or the model."""
-    report = activations.read_report(args.probe) if args.probe else {}
-    probed: Json = report.get("extraction", {"pool": args.pool or "mask", "threshold": 0.3})
-    defaults = (probed["resize"], probed["clips_as"]) if report else None
-    source = open_source(args.model, args.resize, args.clips_as, defaults=defaults)
-    if report and probed["origin"] != source.origin:
+def middle(layers: list[int], count: int) -> list[int]:
+    start = max(len(layers) - count, 0) // 2
+    return layers[start : start + count]
+
+
+def check_probe(args: argparse.Namespace, report: Json, spec: ModelSpec) -> None:
+    probed = report["extraction"]
+    if probed["origin"] != spec.origin:
         raise UserError(f"--probe {args.probe} was made for another model; run `probe.py layers` on {args.model}")
-    if report and probed["tuned"] and report["inputs"]["model"] != source.digest():
+    if probed["tuned"] and report["inputs"]["model"] != spec.digest():
         warn(f"--probe {args.probe} was made for {probed['model']}, which is neither this model nor its stock base")
     if args.pool not in (None, probed["pool"]):
-        raise UserError(
-            f"--probe {args.probe} was made with --pool {probed['pool']}; its basis does not fit {args.pool}"
-        )
-    if args.merge and source.fusion:
-        raise UserError("--merge: a stock checkpoint has no place for the mergers of a fused model")
-    args.pool, args.frames = probed["pool"], args.frames or probed.get("frames")
-    args.threshold = probed["threshold"] if args.threshold is None else args.threshold
+        raise UserError(f"--probe {args.probe} was made with --pool {probed['pool']}; its basis does not fit {args.pool}")
 
-    centre = source.backbone.paper_layer
-    args.lora_layers = args.lora_layers or ([*range(centre - 4, centre + 5)] if centre else report.get("lora_layers"))
-    if not args.lora_layers:
+
+def settle_layers(args: argparse.Namespace, backbone: Backbone, proposed: list[int] | None) -> None:
+    if args.lora_layers is None:
+        centre = backbone.paper_layer
+        args.lora_layers = list(range(centre - 4, centre + 5)) if centre else proposed
+    if args.lora_layers is None:
         raise UserError("give --lora-layers, or a --probe that proposes them")
-    args.loss_layers = args.loss_layers or args.lora_layers[max(len(args.lora_layers) - 5, 0) // 2 :][:5]
-    source.backbone.check_layers("--lora-layers", args.lora_layers)
-    source.backbone.check_layers("--loss-layers", args.loss_layers)
+    if args.loss_layers is None:
+        args.loss_layers = middle(args.lora_layers, count=5)
+    backbone.check_layers("--lora-layers", args.lora_layers)
+    backbone.check_layers("--loss-layers", args.loss_layers)
     if min(args.loss_layers) < min(args.lora_layers):
         raise UserError(f"--loss-layers start below the first LoRA layer, {args.lora_layers[0]}, where nothing trains")
-    return source
+
+
+def settle_flags(args: argparse.Namespace) -> ModelSpec:
+    """Fill in the flags that default to the probe's, and refuse those that do not fit it or the model."""
+    report = activations.read_report(args.probe) if args.probe else {}
+    probed = report.get("extraction", {})
+    asked = Preprocessing(args.resize, args.clips_as)
+    spec = checkpoint.find(args.model, asked, default=Preprocessing(probed.get("resize"), probed.get("clips_as")))
+    if report:
+        check_probe(args, report, spec)
+    if args.merge and spec.fusion:
+        raise UserError("--merge: a stock checkpoint has no place for the mergers of a fused model")
+
+    args.pool = args.pool or probed.get("pool", "mask")
+    args.frames = args.frames or probed.get("frames")
+    if args.threshold is None:
+        args.threshold = probed.get("threshold", 0.3)
+    settle_layers(args, spec.backbone, report.get("lora_layers"))
+    return spec
+
+
+def read_bases(args: argparse.Namespace, device: torch.device) -> dict[int, Tensor | None]:
+    """The identity basis (D, k) of each loss layer, where there is one."""
+    bases: dict[int, Tensor | None] = dict.fromkeys(args.loss_layers)
+    if args.probe and not args.no_basis:
+        stored = activations.read_bases(args.probe)
+        for layer in args.loss_layers:
+            if stored[layer].numel():
+                bases[layer] = stored[layer].to(device)
+    return bases
 
 
 # --- Data, and what each baseline changes in it ---
@@ -124,109 +158,155 @@ def settle_flags(args: argparse.Namespace) -> Source:
 
 def cognitive_map(clip: Clip, frames: int | None) -> str:
     """The shown objects as text: right of the first camera, ahead of it, and up."""
-    floor = floor_axes(np.array(clip.coords), clip.first_camera()[1])
-    shown = sorted(clip.shown(clip.masks(frames)), key=clip.names.__getitem__)
-    return "".join(
-        f"{clip.names[i]}: ({floor[i, 0]:z.1f}, {floor[i, 1]:z.1f}, {clip.coords[i][2]:.1f})\n" for i in shown
-    )
+    _, pose = clip.first_camera()
+    coords = np.array(clip.coords).reshape(-1, 3)
+    floor = floor_axes(coords, pose)
+    lines = ""
+    for index in sorted(clip.shown(clip.masks(frames)), key=lambda index: clip.names[index]):
+        right, ahead = floor[index]
+        lines += f"{clip.names[index]}: ({right:z.1f}, {ahead:z.1f}, {coords[index, 2]:.1f})\n"
+    return lines
 
 
 def load_sample(backbone: Backbone, args: argparse.Namespace, question: Question) -> Sample:
     """The frames, the question and its answer, and the weights that pool each object's tokens."""
     clip = question.clip
-    answer = (cognitive_map(clip, args.frames) if args.baseline == "cogmap" else "") + question.answer
-    sample = pooling.scene_sample(backbone, clip, args.frames, args.pool, args.threshold, question.text, answer)
-    scene = sample.objects
-    assert scene is not None
+    answer = question.answer or None  # a clip with no question trains on the ratio alone
+    if answer and args.baseline == "cogmap":
+        answer = cognitive_map(clip, args.frames) + answer
+    sample = scene_sample(backbone, clip, cli.fill(Pooling, args), question.text, answer)
+
+    objects = sample.objects
+    assert objects is not None
     if args.baseline == "2d":
-        seen = torch.tensor(project(np.array(clip.coords), *clip.first_camera())).float()  # x, y, depth
-        scene.coords, scene.valid = seen * torch.tensor([1, 1, 0]), scene.valid & (seen[:, 2] > 0)
+        projected = torch.tensor(project(objects.coords.numpy(), *clip.first_camera())).float()  # x, y, depth
+        objects.valid &= projected[:, 2] > 0
+        objects.coords = projected.nan_to_num(0, 0, 0) * torch.tensor([1, 1, 0])
     if args.baseline == "shuffled":  # the same places and graph, so the same pull, towards a wrong map
         rng = np.random.default_rng([args.seed, zlib.crc32(clip.scene_id.encode())])
-        cycle = torch.from_numpy(rng.permutation(np.flatnonzero(scene.valid)))
-        scene.coords[cycle] = scene.coords[cycle.roll(1)]
+        cycle = torch.from_numpy(rng.permutation(np.flatnonzero(objects.valid)))
+        objects.coords[cycle] = objects.coords[cycle.roll(1)]
     return sample
 
 
-def check_pooling(backbone: Backbone, args: argparse.Namespace, rows: list[Question]) -> None:
+def check_something_trains(backbone: Backbone, args: argparse.Namespace, rows: list[Question]) -> None:
     """Where scenes have fewer than three valid objects the ratio is zero, and the run would be plain LoRA."""
-    counted = []
-    for question, *_ in list(by_clip(rows).values())[:16]:
-        with suppress(UserError):  # the loop reports it by its id
-            counted.append(pooling.counts(load_sample(backbone, args, question)))
-    problem = (
-        f"{sum(counted)} of the first {len(counted)} clips have three objects that cover --threshold {args.threshold}"
-    )
-    if args.lambda_dir and counted and not any(counted):
-        raise UserError(f"{problem}; lower it")
-    if args.lambda_dir and sum(counted) < 0.7 * len(counted):
+    if not args.lambda_dir:
+        if not any(row.text for row in rows):
+            raise UserError(f"--data {args.data} has no questions, so without the ratio there is nothing to train on")
+        return
+    tried = 0
+    counted = 0
+    for question, *_ in by_clip(rows).values():
+        if tried >= 16 and (counted or tried >= 200):  # in real rooms, many a clip in a row may have too few
+            break
+        try:
+            counted += ratio_count(load_sample(backbone, args, question))
+        except UserError:
+            continue  # the loop reports it by its id
+        tried += 1
+
+    enough = "three tokens with depth" if args.pool == "tokens" else f"three objects that cover --threshold {args.threshold}"
+    problem = f"{counted} of the first {tried} clips have {enough}"
+    if tried and not counted:
+        raise UserError(problem if args.pool == "tokens" else f"{problem}; lower it, or use --pool tokens")
+    if counted < 0.7 * tried:
         warn(f"only {problem}; the others add nothing to the ratio")
+
+
+def read_data(args: argparse.Namespace, backbone: Backbone) -> tuple[list[Question], list[Question]]:
+    """The rows to train on, and those to measure on."""
+    rows = read_questions(args.data, "train")
+    held_out = read_questions(args.data, "val", may_be_empty=True) if args.eval_every else []
+    if args.eval_every and not held_out:
+        warn(f"{args.data / 'val.jsonl'} is empty, so nothing is measured during the run")
+    check_apart(args.data, rows + held_out)
+    check_depth(list(by_clip(rows)), cli.fill(Pooling, args))
+    check_something_trains(backbone, args, rows)
+    return rows, held_out
 
 
 # --- Training ---
 
 
-def train(args: argparse.Namespace, source: Source, device: torch.device) -> None:
-    loader.check_flags(args, source.backbone)
-    rows, held_out = read_questions(args.data, "train"), read_questions(args.data, "val") if args.eval_every else []
-    check_apart(args.data, rows + held_out)
-    check_pooling(source.backbone, args, rows)
+def validate(step: int, model: Vlm, validation: Validation, log: TrainingLog) -> None:
+    measured = validation.measure(model)
+    log.add_validation(step, measured, warning=collapse(log.first_validation() or measured, measured))
+
+
+def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> None:
+    # Read the data, and refuse what does not fit, before any weights load.
+    batching = cli.fill(loader.Batching, args)
+    loader.check_batching(batching, spec.backbone)
+    rows, held_out = read_data(args, spec.backbone)
     probe = files.digest(args.probe / "basis.safetensors") if args.probe else "none"
-    run = Run(args, {"model": source.digest(), "data": fingerprint_questions(rows), "probe": probe})
-    if run.finished:
+    inputs = {"model": spec.digest(), **data_digests(rows), "probe": probe}
+    manifest = outputs.claim_together(args.out, RUN_MANIFEST, cli.record(args, free=["merge"]), inputs)
+    if has_finished(args.out):
         return
-    stored = None if args.no_basis else activations.read_bases(args.probe)
-    bases = {layer: stored[layer].to(device) if stored else None for layer in args.loss_layers}  # each (D, k)
+    bases = read_bases(args, device)
 
     # Only the new adapters train. The mergers of a fused model keep running, frozen.
-    model = Vlm(source, device, args.dtype, run.store)
+    cache = TensorCache(memory_bytes=0) if args.no_frozen_cache else TensorCache(args.cache_dir, args.cache_size)
+    model = checkpoint.load(spec, device, args.dtype, cache)
     torch.manual_seed(args.seed)
     model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
     optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
-    collate = frozen_layers.collator(
-        model, args
-    )  # a batch, with what frozen weights compute for it taken from the cache
+    schedule = cli.fill(Schedule, args)
+    collate = frozen_layers.collator(model, args.max_tokens)  # takes what frozen weights compute from the cache
+    validation = Validation(rows, held_out, args.eval_scenes, cli.fill(Pooling, args), bases, args.baseline == "cogmap")
 
-    done = run.resume(optimizer)
-    if args.eval_every and not done:
-        run.log_validation(0, validation.measure(model, rows, held_out, bases, args))
-    for step in loader.steps(rows, partial(load_sample, model.backbone, args), args, done):
-        # Each term is a mean over the whole global batch: of answer tokens, and of scenes with three valid objects.
-        scenes = sum(ranks.gather(sum(pooling.counts(s) for micro in step.micro_batches for s in micro.samples)))
-        terms = []
+    log = TrainingLog(args.out, args.steps, args.max_skipped, cache)
+    checkpoints = Checkpoints(cli.fill(Saving, args), manifest["flags"], optimizer, log)
+    done = checkpoints.resume(model)
+    if held_out and done == 0:
+        validate(0, model, validation, log)
+    for step in loader.steps(rows, partial(load_sample, model.backbone, args), batching, done):
+        scenes_counted = step.total(ratio_count)  # those with three valid objects
         for micro in step.micro_batches:
             torch.manual_seed(micro.seed)
             batch = collate(micro.samples)
             logits, states = model(batch, args.loss_layers)  # (M, V), and (B, T, D) for each loss layer
-            cross_entropy = F.cross_entropy(logits, batch.targets, reduction="sum") / max(step.answer_tokens, 1)
 
-            scene = batch.objects  # weights (B, n, T), coords (B, n, 3), valid (B, n)
-            ratios = [
-                pooled_dirichlet_ratio(states[layer], scene.weights, scene.coords, scene.valid, basis=bases[layer])
+            # Eq. 17 for each sample, as a mean over the loss layers.
+            objects = batch.objects  # weights (B, n, T), coords (B, n, 3), valid (B, n)
+            by_layer = [
+                pooled_dirichlet_ratio(states[layer], objects.weights, objects.coords, objects.valid, basis=bases[layer])
                 for layer in args.loss_layers
-            ]  # each (B,)
-            ratio = (torch.stack(ratios).mean(0) * batch.questions).sum() / max(scenes, 1)  # a pack counts for all
+            ]
+            ratios = torch.stack(by_layer).mean(0)  # (B,)
 
-            loss = cross_entropy + args.lambda_dir * ratio
+            # Each term is a mean over the whole global batch: of answer tokens, or of scenes. A pack stands for several
+            # questions, so its ratio counts once for each. Whatever is in `terms` is logged and plotted.
+            terms = {}
+            terms["cross_entropy"] = F.cross_entropy(logits, batch.targets, reduction="sum") / max(step.answer_tokens, 1)
+            terms["ratio"] = (ratios * batch.questions).sum() / max(scenes_counted, 1)
+            loss = terms["cross_entropy"] + args.lambda_dir * terms["ratio"]
+
             optimizer.backward(loss, micro.last)
-            terms.append({"loss": loss.detach(), "cross_entropy": cross_entropy.detach(), "ratio": ratio.detach()})
+            log.add(loss=loss, **terms)
 
-        lr = learning_rate(step.number, args)
-        run.log(step, terms, lr, grad_norm=optimizer.step(lr), scenes_counted=scenes)
-        if args.eval_every and (step.number % args.eval_every == 0 or step.number == args.steps):
-            run.log_validation(step.number, validation.measure(model, rows, held_out, bases, args))
-        run.checkpoint_if_due(step.number, model, optimizer)
-    run.finish(model)
+        lr = learning_rate(step.number, schedule)
+        grad_norm = optimizer.step(lr)
+        log.end_step(step, lr, grad_norm, scenes_counted=scenes_counted)
+        if held_out and (step.number % args.eval_every == 0 or step.number == args.steps):
+            validate(step.number, model, validation, log)
+        checkpoints.save_if_due(step.number, model)
+    checkpoints.finish(model)
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     with ranks.joined(args.device) as device:
-        settle_dtype(args, device)
-        train(args, settle_flags(args), device)
-    if args.merge and ranks.RANK == 0 and not (args.out / "merged").exists():
-        Vlm(open_source(str(args.out)), torch.device("cpu"), args.dtype).save_merged(args.out / "merged")
-        print(f"saved {args.out / 'merged'}")
+        args.dtype = pick_dtype(args.dtype, device)
+        spec = settle_flags(args)
+        train(args, spec, device)
+
+    merged = args.out / "merged"
+    if args.merge and ranks.RANK == 0 and not merged.exists():
+        model = checkpoint.load(checkpoint.find(args.out), torch.device("cpu"), args.dtype)
+        checkpoint.save_merged(model, merged)
+        print(f"saved {merged}")
 
 
 if __name__ == "__main__":

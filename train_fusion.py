@@ -4,7 +4,7 @@ A frozen geometry encoder, VGGT, sees the same pixels as the vision tower. Its f
 through a merger (topofuse/fusion.py) and are added to the visual tokens after decoder layers 0, 1 and 2. The mergers
 and the decoder train on answer cross-entropy. The mergers start at zero, so step 0 is the base model.
 
-Reads annotation files in the conversation format, and folders from render_scenes.py. Writes metrics.jsonl,
+Reads annotation files in the conversation format, and folders of scenes. Writes metrics.jsonl,
 curves.png, checkpoints/ and final/, which every script here opens. The same command again resumes.
 
     torchrun --nproc-per-node 8 train_fusion.py --data spar_234k.json,root=data/media,share=0.6 --out out/run
@@ -16,13 +16,27 @@ Axes: M answer tokens, V the vocabulary.
 
 import argparse
 import math
+import re
+from collections.abc import Hashable
+from fractions import Fraction
 from pathlib import Path
 
 from topofuse import cli
-from topofuse.common.weights import VGGT
 from topofuse.data import conversations
+from topofuse.data.conversations import Example, FrameSampling, Part, Row
 
 # --- Settings: the defaults are Table B's ---
+
+
+def data_source(text: str) -> Part:
+    """A flag type: PATH[,root=FOLDER][,share=0.6]"""
+    path, *rest = re.split(r",(root|share)=", text)
+    options = dict(zip(rest[::2], rest[1::2], strict=True))
+    share = options.get("share", "1")
+    if not re.fullmatch(r"(\d*\.)?\d+", share) or not 0 < Fraction(share) <= 1:
+        raise argparse.ArgumentTypeError(f"share must be above 0 and at most 1, as in share=0.6; got {text!r}")
+    root = Path(options.get("root", Path(path).parent))
+    return Part(Path(path).expanduser(), root.expanduser(), Fraction(share))
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -35,7 +49,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("data").add_argument
     add(
         "--data",
-        type=conversations.Part.parse,
+        type=data_source,
         nargs="+",
         required=True,
         metavar="SOURCE",
@@ -49,7 +63,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("method").add_argument
     add(
         "--geometry",
-        help=f"VGGT or DINOv2 by hub id or folder, or `none` (default: a fused model's own, else {VGGT})",
+        help="VGGT, DINOv2 or Depth Anything by hub id or folder, or `none` (default: a fused model's own, else VGGT-1B)",
     )
     add(
         "--pairs",
@@ -81,100 +95,155 @@ if __name__ == "__main__":
 
 import torch
 import torch.nn.functional as F
+from PIL.Image import Image
 
+from topofuse.backbones.base import Backbone
 from topofuse.common import ranks
+from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError
-from topofuse.common.weights import Weights
+from topofuse.common.weights import VGGT, Weights
+from topofuse.data.scenes import Question, data_digests
 from topofuse.fusion import FusionConfig
-from topofuse.geometry import GeometryEncoder, three_depths
-from topofuse.model import frozen_layers
-from topofuse.model.checkpoint import Source, open_source
-from topofuse.model.vlm import Vlm, settle_dtype
-from topofuse.runs import dry_run, loader, mix_loader
-from topofuse.runs.optimizer import Optimizer, learning_rate
-from topofuse.runs.training import Run
+from topofuse.geometry import Encoder, open_encoder, three_depths
+from topofuse.model import checkpoint, frozen_layers
+from topofuse.model.cache import TensorCache
+from topofuse.model.inputs import Sample, about_views
+from topofuse.model.preprocessing import TRAINING, Preprocessing
+from topofuse.model.spec import ModelSpec
+from topofuse.runs import dry_run, loader, outputs
+from topofuse.runs.checkpoints import RUN_MANIFEST, Checkpoints, Saving, has_finished
+from topofuse.runs.log import TrainingLog
+from topofuse.runs.optimizer import Optimizer, Schedule, learning_rate
 
 # --- Which geometry goes where ---
 
 
-def plan_fusion(args: argparse.Namespace, source: Source) -> tuple[GeometryEncoder, FusionConfig] | None:
-    """The encoder and mergers of this run. A model that is fused already goes on training its own."""
-    if source.geometry and source.fusion:
-        own = source.geometry.weights.digest, source.fusion.pairs, source.fusion.width
-        asked = (
-            args.geometry and (args.geometry == "none" or Weights.find(args.geometry).digest),
-            args.pairs,
-            args.merger_width,
-        )
-        if any(wish and wish != fact for wish, fact in zip(asked, own, strict=True)):
-            raise UserError(f"--model {args.model} is fused already; leave out --geometry, --pairs and --merger-width")
-        return source.geometry, source.fusion
+def check_same_fusion(args: argparse.Namespace, encoder: Encoder, config: FusionConfig) -> None:
+    """A model that is fused already goes on training its own mergers, so the flags must not ask for others."""
+    same = args.pairs in (None, config.pairs) and args.merger_width in (None, config.width)
+    if same and args.geometry:
+        same = args.geometry != "none" and Weights.find(args.geometry).digest == encoder.weights.digest
+    if not same:
+        raise UserError(f"--model {args.model} is fused already; leave out --geometry, --pairs and --merger-width")
+
+
+def plan_fusion(args: argparse.Namespace, spec: ModelSpec) -> tuple[Encoder, FusionConfig] | None:
+    """The encoder and the mergers of this run, or None for the baseline without geometry."""
+    if spec.geometry and spec.fusion:
+        check_same_fusion(args, spec.geometry, spec.fusion)
+        return spec.geometry, spec.fusion
     if args.geometry == "none":
         return None
 
-    source.backbone.check_layers("--pairs", [layer for _, layer in args.pairs] if args.pairs else [2])
-    geometry = GeometryEncoder(Weights.find(args.geometry or VGGT))
-    pairs = args.pairs or [(layer, index) for index, layer in enumerate(three_depths(geometry.depth))]
-    if max(pairs)[0] >= geometry.depth:
-        raise UserError(f"--pairs names layer {max(pairs)[0]} of {geometry.weights}, which has 0-{geometry.depth - 1}")
-    return geometry, FusionConfig(pairs, width=args.merger_width or FusionConfig.width)
+    decoder_layers = [layer for _, layer in args.pairs] if args.pairs else [0, 1, 2]
+    spec.backbone.check_layers("--pairs", decoder_layers)  # ahead of the encoder's download
+    encoder = open_encoder(Weights.find(args.geometry or VGGT))
+    pairs = args.pairs or list(zip(three_depths(encoder.depth), decoder_layers, strict=True))
+    deepest = max(layer for layer, _ in pairs)
+    if deepest >= encoder.depth:
+        raise UserError(f"--pairs names layer {deepest} of {encoder.weights}, which has 0-{encoder.depth - 1}")
+    return encoder, FusionConfig(pairs, width=args.merger_width or FusionConfig.width)
+
+
+# --- Data ---
+
+
+class SampleLoader:
+    """A row as a sample. The rows of a pack come one after another, so the last frames decoded are kept."""
+
+    def __init__(self, backbone: Backbone, sampling: FrameSampling) -> None:
+        self.backbone = backbone
+        self.sampling = sampling
+        self.clip: Hashable = None
+        self.views: list[Image] = []
+
+    def __call__(self, row: Row) -> Sample:
+        example = Example(row, self.sampling)
+        if row.clip != self.clip:
+            self.views = self.backbone.view(example.images(), video=False)
+            self.clip = row.clip
+        return about_views(self.backbone, example.turns, self.views)
+
+
+def input_digests(spec: ModelSpec, rows: list[Row], encoder: Encoder | None) -> dict[str, str]:
+    """What tells this run from another that is given the same --out."""
+    digests = {"model": spec.digest(), "data": conversations.fingerprint(rows), "geometry": "none"}
+    if encoder:
+        digests["geometry"] = encoder.weights.digest
+        digests["geometry.class"] = type(encoder).__name__
+    questions = [row.content for row in rows if isinstance(row.content, Question)]
+    if questions:
+        digests["data.scenes"] = data_digests(questions)["data.scenes"]
+    return digests
 
 
 # --- Training ---
 
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
+    # Read the data, and refuse what does not fit, before any weights load.
     rows = conversations.read(args.data, args.seed)
-    args.steps = args.steps or math.ceil(len(rows) / args.batch_size)
-    source = open_source(args.model, args.resize, "images", defaults=("paper", "images"), backbone_only=args.dry_run)
+    if args.steps is None:
+        args.steps = math.ceil(len(rows) / args.batch_size)
+    sampling = cli.fill(FrameSampling, args)
+    batching = cli.fill(loader.Batching, args)
+    asked = Preprocessing(args.resize, clips_as="images")
+    spec = checkpoint.find(args.model, asked, default=Preprocessing(TRAINING), backbone_only=args.dry_run)
     if args.dry_run:
-        ranks.first(lambda: dry_run.check(source.backbone, rows, args))
+        ranks.first(lambda: dry_run.check(spec.backbone, rows, sampling, batching, args.out, cli.record(args)))
         return
-    loader.check_flags(args, source.backbone)
-    conversations.check_sources(rows, args)
-    args.lora_layers = args.lora_layers or list(range(source.backbone.depth))
-    source.backbone.check_layers("--lora-layers", args.lora_layers)
-    plan = plan_fusion(args, source)
-    geometry = plan[0].weights.digest if plan else "none"
-    run = Run(args, {"model": source.digest(), "data": conversations.fingerprint(rows), "geometry": geometry})
-    if run.finished:
+    loader.check_batching(batching, spec.backbone)
+    conversations.check_sources(rows, sampling)
+    if args.lora_layers is None:
+        args.lora_layers = list(range(spec.backbone.depth))
+    spec.backbone.check_layers("--lora-layers", args.lora_layers)
+    encoder, config = plan_fusion(args, spec) or (None, None)
+
+    manifest = outputs.claim_together(args.out, RUN_MANIFEST, cli.record(args), input_digests(spec, rows, encoder))
+    if has_finished(args.out):
         return
 
     # The decoder (or its adapters) and the mergers train. The tower, its projector and the geometry encoder do not.
-    model = Vlm(source, device, args.dtype, run.store)
+    cache = TensorCache(memory_bytes=0) if args.no_frozen_cache else TensorCache(args.cache_dir, args.cache_size)
+    model = checkpoint.load(spec, device, args.dtype, cache)
     torch.manual_seed(args.seed)
     if args.lora:
         model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
     else:
         model.unfreeze_decoder()
-    if plan:
-        (model.fusion or model.add_fusion(*plan)).requires_grad_(True)
+    if encoder and config:
+        fusion = model.fusion or model.add_fusion(encoder, config)
+        fusion.requires_grad_(True)
+        ranks.say(f"fusing {type(encoder).__name__} from {encoder.weights}")
     optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
-    collate = frozen_layers.collator(
-        model, args
-    )  # a batch, with what frozen weights compute for it taken from the cache
+    schedule = cli.fill(Schedule, args)
+    collate = frozen_layers.collator(model, args.max_tokens)  # takes what frozen weights compute from the cache
 
-    for step in loader.steps(rows, mix_loader.SampleLoader(model.backbone, args), args, run.resume(optimizer)):
-        # The loss is a mean over the answer tokens of the whole global batch.
-        terms = []
+    log = TrainingLog(args.out, args.steps, args.max_skipped, cache)
+    checkpoints = Checkpoints(cli.fill(Saving, args), manifest["flags"], optimizer, log)
+    done = checkpoints.resume(model)
+    for step in loader.steps(rows, SampleLoader(model.backbone, sampling), batching, done):
         for micro in step.micro_batches:
             torch.manual_seed(micro.seed)
             batch = collate(micro.samples)
             logits, _ = model(batch)  # (M, V); the mergers add their output on the way through the decoder
+
+            # The loss is a mean over the answer tokens of the whole global batch.
             loss = F.cross_entropy(logits, batch.targets, reduction="sum") / max(step.answer_tokens, 1)
             optimizer.backward(loss, micro.last)
-            terms.append({"loss": loss.detach()})
+            log.add(loss=loss)
 
-        lr = learning_rate(step.number, args)
-        run.log(step, terms, lr, grad_norm=optimizer.step(lr))
-        run.checkpoint_if_due(step.number, model, optimizer)
-    run.finish(model)
+        lr = learning_rate(step.number, schedule)
+        grad_norm = optimizer.step(lr)
+        log.end_step(step, lr, grad_norm)
+        checkpoints.save_if_due(step.number, model)
+    checkpoints.finish(model)
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     with ranks.joined(args.device) as device:
-        settle_dtype(args, device)
+        args.dtype = pick_dtype(args.dtype, device)
         train(args, device)
 
 

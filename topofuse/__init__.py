@@ -1,3 +1,48 @@
-"""What the five scripts share. docs/interface.md lists the public names; everything else is internal."""
+"""Give a vision-language model 3D spatial sense. docs/interface.md lists what later releases keep.
 
-__version__ = "0.1.0"
+    model = topofuse.load("out/fused")
+    model.ask("room.mp4", "What is left of the sofa?")
+"""
+
+import os
+from typing import TYPE_CHECKING
+
+__version__ = "0.2.0"
+__all__ = ["UserError", "load"]
+
+from topofuse import _moved
+from topofuse.common.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
+
+    from topofuse.model.api import Model
+
+_moved.install()
+
+# A wheel has the scripts inside the package. A checkout has them beside it, where `python -m topofuse.probe` must find
+# them too.
+_package = os.path.dirname(os.path.abspath(__file__))
+if os.path.islink(os.path.join(_package, "kernels")):
+    __path__.append(os.path.dirname(_package))
+
+
+def load(
+    model: str | os.PathLike,
+    device: "str | torch.device" = "auto",
+    dtype: "str | torch.dtype" = "auto",
+    resize: str | None = None,
+    cache_dir: str | os.PathLike | None = None,
+    *,
+    clips_as: str | None = None,
+    cache_size: float = 100,
+) -> "Model":
+    """Open a hub id, a model folder, or a run or checkpoint of either trainer.
+
+    `resize` and `clips_as` default to what a checkpoint was trained with. `cache_dir` keeps up to `cache_size` GiB of
+    the encoders' features from one program to the next. Mistakes raise `topofuse.UserError`.
+    """
+    from topofuse.model import api  # this imports PyTorch, which takes seconds
+    from topofuse.model.preprocessing import Preprocessing
+
+    return api.load(model, device, dtype, Preprocessing(resize, clips_as), cache_dir, cache_size)

@@ -19,6 +19,11 @@ class FusionConfig:
     merge: int = 2  # s: a window of s x s patches belongs to one visual token
     width: int = 4096  # of the mergers' hidden layer
 
+    def patch_grid(self, token_grid: tuple[int, int]) -> tuple[int, int]:
+        """The one rule that aligns the two encoders: the patches (h, w) under a frame's grid of visual tokens."""
+        rows, columns = token_grid
+        return rows * self.merge, columns * self.merge
+
 
 @dataclass
 class Patches:
@@ -26,7 +31,7 @@ class Patches:
 
     tokens: list[Tensor]  # for each pair, (S, skip + h*w, C)
     grid: tuple[int, int]  # (h, w)
-    skip: int
+    skip: int  # special tokens in front of each frame's patches
 
 
 class Merger(nn.Module):
@@ -57,10 +62,13 @@ class Fusion(nn.Module):
         """
 
         def add(index: int, hidden: Tensor) -> Tensor:
-            merger, s = self.mergers[index], self.config.merge
+            merger = self.mergers[index]
             assert isinstance(merger, Merger)
-            windows = [window_merge(x.tokens[index], merger.norm, x.grid, merge=s, skip=x.skip) for x in batch]
-            return masked_scatter_add(hidden, merger(windows[0] if len(batch) == 1 else torch.cat(windows)), visual)
+            s = self.config.merge
+            # Eq. 1-6: each visual token's window of patches, normalised and side by side.
+            parts = [window_merge(x.tokens[index], merger.norm, x.grid, merge=s, skip=x.skip) for x in batch]
+            windows = parts[0] if len(parts) == 1 else torch.cat(parts)  # (N, s*s*C)
+            return masked_scatter_add(hidden, merger(windows), visual)  # Eq. 9-10
 
         def before(index: int, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             return add(index, inputs[0]), *inputs[1:]

@@ -1,77 +1,208 @@
-"""Frozen geometry encoders: frames in, the patch tokens of chosen layers out."""
+"""Frozen geometry encoders: frames in, the patch tokens of chosen layers out.
 
+An encoder is one subclass of `Encoder`, here or in your own program. `DepthAnything` is the example to follow.
+
+Axes: S frames, (h, w) patches of a frame, C the encoder's width.
+"""
+
+import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
+import transformers
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.transforms.v2.functional import normalize, pil_to_tensor
-from transformers import AutoModel
 
 from topofuse import vggt
-from topofuse.common import files
+from topofuse.common import files, json_files
+from topofuse.common.code import code_digest, settings_of
 from topofuse.common.errors import UserError
 from topofuse.common.weights import Weights
-from topofuse.vggt import PATCH
 
 
 def three_depths(depth: int) -> list[int]:
     """The layers at 50, 75 and 100% of an encoder's depth."""
-    return [max(round(depth * share) - 1, 0) for share in (0.5, 0.75, 1)]
+    return [max(round(depth * fraction) - 1, 0) for fraction in (0.5, 0.75, 1)]
 
 
-class GeometryEncoder:
-    """VGGT or DINOv2. Knows its sizes at once, and reads its weights in `load`."""
+class Encoder(ABC):
+    """It knows its sizes as soon as it is made, and reads its weights only in `load`."""
 
-    depth: int
-    width: int
-    skip: int  # special tokens in front of the patches
+    depth: int  # its layers
+    width: int  # C
+    patch = 14  # the side of a patch in pixels
+    skip = 0  # special tokens in front of each frame's patches
+    mean: Sequence[float] = (0.485, 0.456, 0.406)  # of the red, green and blue that it expects; these are ImageNet's
+    std: Sequence[float] = (0.229, 0.224, 0.225)
+
+    # --- What a subclass supplies ---
 
     def __init__(self, weights: Weights) -> None:
-        self.weights, config = weights, weights.config()
+        """Set the sizes above."""
+        self.weights = weights
         self.model: Any = None
-        self.is_vggt = config.get("model_type") not in ("dinov2", "dinov2_with_registers")
-        if not self.is_vggt and config["patch_size"] == PATCH:
-            self.depth, self.width = config["num_hidden_layers"], config["hidden_size"]
-            self.skip = 1 + config.get("num_register_tokens", 0)
-        elif stored := vggt.aggregator_tensors(weights.tensor_files()):
-            sizes = vggt.read_sizes(weights, stored)
-            self.depth, self.width, self.skip = sizes.depth, 2 * sizes.width, vggt.SPECIAL
-        else:
-            raise UserError(f"--geometry {weights} is neither VGGT nor a DINOv2 model with {PATCH}-pixel patches")
 
-    @cached_property
-    def name(self) -> str:
-        """For its content."""
-        return files.digest(self.weights.digest, self.weights.config())
+    @classmethod
+    def recognises(cls, weights: Weights) -> bool:
+        """Whether `open_encoder` should choose this class for these weights."""
+        return False
+
+    @abstractmethod
+    def load_model(self, last_layer: int) -> nn.Module:
+        """The network, on `self.device` in `self.dtype`. No layer after `last_layer` will be asked for."""
+
+    @abstractmethod
+    def encode(self, images: Tensor, layers: Sequence[int]) -> list[Tensor]:
+        """Run `self.model` on one sample: normalised (S, 3, H, W) -> (S, skip + h*w, C) for each zero-based layer."""
+
+    # --- What all encoders share ---
+
+    def normalise(self, images: Tensor) -> Tensor:
+        """From float32 values between 0 and 1 to what `encode` takes."""
+        return normalize(images, list(self.mean), list(self.std)).to(self.dtype)
 
     def load(self, device: torch.device, dtype: torch.dtype, last_layer: int) -> None:
-        self.device, self.dtype = device, dtype
-        if self.is_vggt:
-            self.model = vggt.load_vggt(self.weights, device=device, dtype=dtype, last_layer=last_layer)
-        else:
-            self.model = self.weights.load(AutoModel, device, dtype)
+        self.device = device
+        self.dtype = dtype
+        self.model = self.load_model(last_layer).requires_grad_(False).eval()
+
+    @cached_property
+    def cache_key(self) -> str:
+        """Everything but the pixels that decides the features: the weights, the settings and the code."""
+        classes = [type(self), *map(type, self.model.modules())]
+        return files.digest(self.weights.digest, self.weights.config(), settings_of(self), code_digest(classes))
 
     @torch.no_grad()
     def __call__(
         self, frames: Sequence[Image.Image], patches: tuple[int, int], layers: Sequence[int], seen: float = 1.0
     ) -> list[Tensor]:
-        """The frames of one sample, stretched to (h, w) patches. One (S, skip + h*w, width) tensor per layer.
+        """The frames of one sample, stretched to (h, w) patches. One (S, skip + h*w, C) tensor per layer.
 
-        `seen` is the share of each side that the vision tower's patches cover, and so these must.
+        `seen` is the fraction of each side that the vision tower's patches cover, and so these must.
         """
         h, w = patches
+        shape = (len(frames), self.skip + h * w, self.width)
         if not frames:
-            return [torch.empty(0, self.skip + h * w, self.width, device=self.device, dtype=self.dtype) for _ in layers]
-        box = 0, 0, frames[0].width * seen, frames[0].height * seen
-        stretched = [
-            pil_to_tensor(frame.resize((w * PATCH, h * PATCH), Image.Resampling.BICUBIC, box)) for frame in frames
-        ]
+            return [torch.empty(shape, device=self.device, dtype=self.dtype) for _ in layers]
+
+        size = (w * self.patch, h * self.patch)
+        box = (0, 0, frames[0].width * seen, frames[0].height * seen)
+        stretched = [pil_to_tensor(frame.resize(size, Image.Resampling.BICUBIC, box)) for frame in frames]
         images = torch.stack(stretched).to(self.device, non_blocking=True) / 255  # (S, 3, H, W)
-        if self.is_vggt:
-            return self.model(images, layers)
-        images = normalize(images, list(vggt.MEAN), list(vggt.STD)).to(self.dtype)
+        features = self.encode(self.normalise(images), layers)
+
+        shapes = [tuple(tokens.shape) for tokens in features]
+        if shapes != [shape] * len(layers):
+            raise UserError(
+                f"{type(self).__name__}.encode gave {shapes}, and its patch, skip and width promise {shape} for each "
+                f"of the layers {list(layers)}"
+            )
+        return features
+
+
+class Vggt(Encoder):
+    """VGGT's aggregator, in which the frames of a sample attend to each other."""
+
+    patch = vggt.PATCH
+    skip = vggt.SPECIAL
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(weights)
+        sizes = vggt.read_sizes(weights, vggt.aggregator_tensors(weights.tensor_files()))
+        self.depth = sizes.depth
+        self.width = 2 * sizes.width  # the outputs of a frame block and a global block, side by side
+
+    @classmethod
+    def recognises(cls, weights: Weights) -> bool:
+        return bool(vggt.aggregator_tensors(weights.tensor_files()))
+
+    def load_model(self, last_layer: int) -> nn.Module:
+        return vggt.load_vggt(self.weights, device=self.device, dtype=self.dtype, last_layer=last_layer)
+
+    def normalise(self, images: Tensor) -> Tensor:
+        return images  # the aggregator does this itself
+
+    def encode(self, images: Tensor, layers: Sequence[int]) -> list[Tensor]:
+        return self.model(images, layers)
+
+
+class Dinov2(Encoder):
+    """DINOv2, with or without registers. It knows nothing of 3D, and is small enough for a CPU."""
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(weights)
+        config = transformers.AutoConfig.from_pretrained(weights.folder, trust_remote_code=False)
+        self.depth = config.num_hidden_layers
+        self.width = config.hidden_size
+        self.patch = config.patch_size
+        self.skip = 1 + getattr(config, "num_register_tokens", 0)
+
+    @classmethod
+    def recognises(cls, weights: Weights) -> bool:
+        return weights.config().get("model_type") in ("dinov2", "dinov2_with_registers")
+
+    def load_model(self, last_layer: int) -> nn.Module:
+        return self.weights.load(transformers.AutoModel, self.device, self.dtype)
+
+    def encode(self, images: Tensor, layers: Sequence[int]) -> list[Tensor]:
+        states = self.model(images, output_hidden_states=True).hidden_states
+        return [states[layer + 1] for layer in layers]  # entry 0 is the embeddings
+
+
+class DepthAnything(Encoder):
+    """The backbone of Depth Anything V2: a DINOv2 that was tuned to estimate the depth of one image."""
+
+    skip = 1  # the class token
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(weights)
+        config = transformers.AutoConfig.from_pretrained(weights.folder, trust_remote_code=False).backbone_config
+        self.depth = config.num_hidden_layers
+        self.width = config.hidden_size
+        self.patch = config.patch_size
+        preprocessor = weights.folder / "preprocessor_config.json"
+        if preprocessor.is_file():
+            settings = json_files.read_json(preprocessor)
+            self.mean = settings.get("image_mean", self.mean)
+            self.std = settings.get("image_std", self.std)
+
+    @classmethod
+    def recognises(cls, weights: Weights) -> bool:
+        return weights.config().get("model_type") == "depth_anything"
+
+    def load_model(self, last_layer: int) -> nn.Module:
+        return self.weights.load(transformers.AutoModelForDepthEstimation, self.device, self.dtype).backbone
+
+    def encode(self, images: Tensor, layers: Sequence[int]) -> list[Tensor]:
+        # Its `feature_maps` are normalised, and only of some layers. Its `hidden_states` are the blocks' own outputs.
         states = self.model(images, output_hidden_states=True).hidden_states
         return [states[layer + 1] for layer in layers]
+
+
+BUILT_IN: tuple[type[Encoder], ...] = (Dinov2, DepthAnything, Vggt)
+
+
+def own_encoders(base: type = Encoder) -> list[type[Encoder]]:
+    """The other encoder classes that this program has defined or imported, the newest first."""
+    found = []
+    for cls in reversed(base.__subclasses__()):
+        found += own_encoders(cls)
+        if cls not in BUILT_IN and not inspect.isabstract(cls):
+            found.append(cls)
+    return found
+
+
+def open_encoder(weights: Weights, built_in_only: bool = False) -> Encoder:
+    """The encoder that recognises these weights. A program's own classes are asked first."""
+    candidates = list(BUILT_IN) if built_in_only else [*own_encoders(), *BUILT_IN]
+    for cls in candidates:
+        if cls.recognises(weights):
+            return cls(weights)
+    raise UserError(
+        f"--geometry {weights} is neither VGGT nor a DINOv2 or Depth Anything model, and no other subclass of "
+        "topofuse.geometry.Encoder recognises it"
+    )

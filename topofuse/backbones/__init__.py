@@ -1,4 +1,4 @@
-from collections.abc import Callable
+"""The families of VLM that can be driven, one file for each. base.py has the interface."""
 
 from topofuse.backbones.base import Backbone
 from topofuse.backbones.internvl import InternVl
@@ -8,19 +8,24 @@ from topofuse.backbones.smolvlm import SmolVlm
 from topofuse.common.errors import UserError
 from topofuse.common.weights import Weights
 
+# By the `model_type` in a model's config.json.
+BACKBONES: dict[str, type[Backbone]] = {
+    "idefics3": SmolVlm,
+    "qwen2_5_vl": Qwen25Vl,
+    "qwen3_5": Qwen35,
+    "internvl": InternVl,
+    "llava_onevision": OneVision,
+}
 
-def open_backbone(weights: Weights, resize: str, clips_as: str) -> Backbone:
-    if not weights.config():
+
+def open_backbone(weights: Weights) -> Backbone:
+    config = weights.config()
+    if not config:
         raise UserError(f"--model {weights} holds neither a model (config.json) nor a training run (run.json)")
-    adapters: dict[str, Callable[[Weights, str, str], Backbone]] = {
-        "idefics3": SmolVlm, "qwen2_5_vl": Qwen25Vl, "qwen3_5": Qwen35,
-        "internvl": InternVl, "llava_onevision": OneVision,
-    }  # fmt: skip
-    family = weights.config().get("model_type")
+    family = config.get("model_type")
     if family == "internvl_chat":
-        raise UserError(
-            f"--model {weights} needs remote code; use its -hf checkpoint, such as OpenGVLab/InternVL3-8B-hf"
-        )
-    if family not in adapters:
-        raise UserError(f"--model {weights} is of the family {family!r}; there are adapters for {', '.join(adapters)}")
-    return adapters[family](weights, resize, clips_as)
+        advice = "use its -hf checkpoint, such as OpenGVLab/InternVL3-8B-hf"
+        raise UserError(f"--model {weights} needs remote code; {advice}")
+    if family not in BACKBONES:
+        raise UserError(f"--model {weights} is of the family {family!r}; there are adapters for {', '.join(BACKBONES)}")
+    return BACKBONES[family](weights)

@@ -1,6 +1,6 @@
 """What differs between families of VLM: where the parts are, how pixels become tokens, positions, LoRA targets.
 
-An adapter holds a config and a processor but no weights, so loader workers and dry runs can use it. No adapter
+A backbone holds a config and a processor but no weights, so loader workers and dry runs can use it. No backbone
 splits an image into tiles: a frame, or a pair of frames, is always one row-major grid of tokens, called a slot.
 """
 
@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoProcessor
 
 from topofuse.common.errors import UserError
 from topofuse.common.weights import Weights
-from topofuse.media.resize import Resize
+from topofuse.media.resize import Resize, check_rule
 
 Grid = tuple[int, int]  # rows and columns of visual tokens
 Frames = Sequence[Image.Image]
@@ -36,7 +36,7 @@ class Layout:
 
     @property
     def grids(self) -> tuple[Grid, ...]:
-        """Of each slot."""
+        """The grid of each slot."""
         return self.own_grids or (self.grid,) * self.slots
 
     @property
@@ -49,10 +49,16 @@ class Layout:
 
 
 def overlap(cells: int, pixels: int, seen: float = 1.0) -> Tensor:
-    """(cells, pixels): each pixel's share of each of the equal cells that tile the first `seen` of an axis."""
-    side, left = pixels * seen / cells, torch.arange(pixels)
-    edges = torch.arange(cells + 1)[:, None] * side
-    return (edges[1:].minimum(left + 1) - edges[:-1].maximum(left)).clamp(min=0) / side
+    """The fraction of each cell that each pixel fills, (cells, pixels), for equal cells along one axis of an image.
+
+    The cells tile the first `seen` of that axis.
+    """
+    side = pixels * seen / cells
+    pixel_starts = torch.arange(pixels)
+    cell_edges = torch.arange(cells + 1)[:, None] * side
+    starts = cell_edges[:-1].maximum(pixel_starts)
+    ends = cell_edges[1:].minimum(pixel_starts + 1)
+    return (ends - starts).clamp(min=0) / side
 
 
 class Backbone(ABC):
@@ -62,12 +68,15 @@ class Backbone(ABC):
     system: str | None = None  # the system turn that opens every conversation
     takes_video = True
     recurrent = False  # some layers carry a state, which padding in the middle of a sequence would disturb
-    seen = 1.0  # the share of a view's width and height that the tower's patches cover
+    seen = 1.0  # the fraction of a view's width and height that the tower's patches cover
     evaluation_resize = "native"  # what SpatialStack scored this family with
     paper_centre: int | None = None  # of the topology paper's band, in this family's 7B or 8B model
 
-    def __init__(self, weights: Weights, resize: str, clips_as: str) -> None:
+    def __init__(self, weights: Weights) -> None:
+        self.name = str(weights)
         self.config = AutoConfig.from_pretrained(weights.folder, trust_remote_code=False)
+        self.depth: int = self.config.text_config.num_hidden_layers
+        self.width: int = self.config.text_config.hidden_size
         try:
             self.processor = AutoProcessor.from_pretrained(weights.folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
@@ -75,19 +84,16 @@ class Backbone(ABC):
         self.tokenizer = self.processor.tokenizer
         if not (self.processor.chat_template or self.tokenizer.chat_template):
             raise UserError(f"{weights} has no chat template; copy it from the base model")
-        self.depth: int = self.config.text_config.num_hidden_layers
-        self.width: int = self.config.text_config.hidden_size
-        if resize == "paper":  # SpatialStack's training resize sets the number of tokens, where that can be set at all
-            resize = "crop:518" if self.token_side > 1 else "native"
-        self.set_resize(resize)
-        if self.resize.area and self.token_side == 1:
-            raise UserError(f"--resize {resize} has no effect on {weights}, which stretches every image to one size")
-        if clips_as == "video" and not self.takes_video:
-            raise UserError(f"--clips-as video: {weights} has no video input")
-        self.clips_as = clips_as if clips_as != "auto" else "video" if self.takes_video else "images"
+
+        # topofuse/model/preprocessing.py decides these two.
+        self.resize = Resize("native", self.token_side)
+        self.clips_as = "images"
 
     def set_resize(self, rule: str) -> None:
-        self.resize = Resize(rule, self.token_side)
+        resize = Resize(check_rule(rule), self.token_side)
+        if resize.area and self.token_side == 1:
+            raise UserError(f"--resize {rule} has no effect on {self.name}, which stretches every image to one size")
+        self.resize = resize
 
     @property
     def token_side(self) -> int:
@@ -96,6 +102,7 @@ class Backbone(ABC):
 
     @property
     def paper_layer(self) -> int | None:
+        """The centre of the topology paper's band, if this model has the size of the paper's."""
         return self.paper_centre if (self.depth, self.width) == (28, 3584) else None
 
     def view(self, images: Frames, video: bool, masks: bool = False) -> list[Image.Image]:
@@ -104,7 +111,7 @@ class Backbone(ABC):
 
     @abstractmethod
     def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:
-        """For views of this (width, height)."""
+        """The tokens that this many views of this (width, height) become."""
 
     @abstractmethod
     def expand(self, prompt: str, layout: Layout) -> str:

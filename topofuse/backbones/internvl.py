@@ -1,3 +1,5 @@
+"""InternVL3, in its `-hf` checkpoints."""
+
 import math
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""LLaVA-OneVision."""
+
 import math
 from typing import Any
 
@@ -19,8 +21,8 @@ class OneVision(Backbone):
     blocks_path = "model.vision_tower.encoder.layers"
     paper_centre = 21
 
-    def __init__(self, weights: Weights, resize: str, clips_as: str) -> None:
-        super().__init__(weights, resize, clips_as)
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(weights)
         vision = self.config.vision_config
         self.patches = vision.image_size // vision.patch_size
         self.seen = self.patches * vision.patch_size / vision.image_size  # 378 of 384 pixels
@@ -29,31 +31,40 @@ class OneVision(Backbone):
         views = super().view(images, video, masks)
         if video or not views:
             return views
-        square = max(views[0].size), max(views[0].size)
-        limits.check_image("an image padded to a square", square)
-        limits.check_sample("the padded sample", len(views), len(views) * math.prod(square))
-        x, y = (max(views[0].size) - side for side in views[0].size)
+        side = max(views[0].size)
+        limits.check_image("an image padded to a square", (side, side))
+        limits.check_sample("the padded sample", len(views), len(views) * side**2)
+        across = side - views[0].width
+        down = side - views[0].height
+        border = (across // 2, down // 2, across - across // 2, down - down // 2)
         fill = 0 if masks else tuple(int(255 * mean) for mean in self.processor.image_processor.image_mean)
-        return [ImageOps.expand(view, (x // 2, y // 2, x - x // 2, y - y // 2), fill) for view in views]
+        return [ImageOps.expand(view, border, fill) for view in views]
 
     def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:
         side = math.ceil(self.patches / 2) if video else self.patches
         return Layout(frames, (side, side), video)
 
+    def _run_length(self, layout: Layout) -> int:
+        """The tokens of one image, or of the whole video, with the newline that ends them."""
+        frames = layout.frames if layout.video else 1
+        return frames * layout.cells + 1
+
     def expand(self, prompt: str, layout: Layout) -> str:
         token = self.processor.video_token if layout.video else self.processor.image_token
-        return prompt.replace(token, token * (layout.cells * (layout.frames if layout.video else 1) + 1))
+        return prompt.replace(token, token * self._run_length(layout))
 
     def visual(self, ids: Tensor, layout: Layout) -> Tensor:
         marked = ids == (self.config.video_token_id if layout.video else self.config.image_token_id)
-        return marked & (marked.cumsum(0) % (layout.cells * (layout.frames if layout.video else 1) + 1) != 0)
+        newline = marked.cumsum(0) % self._run_length(layout) == 0
+        return marked & ~newline
 
     def embed(self, model: Any, ids: Tensor) -> Tensor:
         marked = (ids == self.config.image_token_id) | (ids == self.config.video_token_id)
         return torch.where(marked[..., None], model.model.image_newline, super().embed(model, ids))
 
     def footprint(self, layout: Layout, axis: int, pixels: int) -> Tensor:
-        return F.interpolate(overlap(self.patches, pixels, self.seen).T[None], layout.grid[axis], mode="linear")[0].T
+        by_patch = overlap(self.patches, pixels, self.seen).T[None]  # (1, pixels, patches)
+        return F.interpolate(by_patch, layout.grid[axis], mode="linear")[0].T
 
     def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
         # Only the video processor can be kept from tiling. Its default statistics are not this model's.

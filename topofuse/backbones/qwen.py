@@ -1,3 +1,5 @@
+"""Qwen2.5-VL and Qwen3.5."""
+
 from typing import Any
 
 import torch
@@ -27,38 +29,57 @@ class Qwen(Backbone):
         return self.config.vision_config.patch_size * self.merge
 
     def _area(self, frames: int, video: bool) -> tuple[int, int]:
-        size = (self.processor.video_processor if video else self.processor.image_processor).size
-        return self.resize.area or (size["shortest_edge"], size["longest_edge"])  # these "edges" are pixel counts
+        """The least and the most pixels that the processor may resize to."""
+        if self.resize.area:
+            return self.resize.area
+        processor = self.processor.video_processor if video else self.processor.image_processor
+        return processor.size["shortest_edge"], processor.size["longest_edge"]  # these "edges" are pixel counts
 
     def _fit(self, size: tuple[int, int], frames: int, video: bool) -> tuple[int, int]:
-        return smart_resize(size[1], size[0], self.token_side, *self._area(frames, video))
+        """The (height, width) to which the processor resizes a view of this (width, height)."""
+        width, height = size
+        return smart_resize(height, width, self.token_side, *self._area(frames, video))
 
     def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:
+        stride = 2 if video else 1
         try:
-            height, width = self._fit(size, frames + frames % 2 * video, video)
+            height, width = self._fit(size, frames + frames % stride, video)
         except ValueError as error:
             raise UserError(f"an image of {size[0]} x {size[1]} pixels: {error}") from error
-        return Layout(frames, (height // self.token_side, width // self.token_side), video, 2 if video else 1)
+        return Layout(frames, (height // self.token_side, width // self.token_side), video, stride)
 
     def expand(self, prompt: str, layout: Layout) -> str:
-        token = self.processor.video_token if layout.video else self.processor.image_token
-        counts = [layout.slots * layout.cells] if layout.video else [gh * gw for gh, gw in layout.grids]
-        first, *rest = prompt.split(token)  # one of several turns has fewer placeholders, but then all grids are equal
-        return first + "".join(token * count + text for count, text in zip(counts, rest, strict=False))
+        if layout.video:
+            token = self.processor.video_token
+            counts = [layout.slots * layout.cells]
+        else:
+            token = self.processor.image_token
+            counts = [rows * columns for rows, columns in layout.grids]
+        # One of several turns has fewer placeholders than there are grids, but then all grids are equal.
+        expanded, *pieces = prompt.split(token)
+        for count, text in zip(counts, pieces, strict=False):
+            expanded += token * count + text
+        return expanded
 
     def _patch_grids(self, layout: Layout) -> Tensor:
+        """What the processor calls grid_thw: the slots, and rows and columns of patches, of each image or video."""
         grids = [(layout.slots, *layout.grid)] if layout.video else [(1, *grid) for grid in layout.grids]
         return torch.tensor(grids, dtype=torch.long).view(-1, 3) * torch.tensor([1, self.merge, self.merge])
 
     def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
-        frames = [*frames, *[frames[-1]] * (len(frames) % layout.stride)]
-        size = dict(zip(("shortest_edge", "longest_edge"), self._area(len(frames), layout.video), strict=True))
+        frames = list(frames)
+        if len(frames) % layout.stride:
+            frames.append(frames[-1])
+        least, most = self._area(len(frames), layout.video)
+        size = {"shortest_edge": least, "longest_edge": most}
         if layout.video:
             inputs = self.processor.video_processor([frames], size=size, do_sample_frames=False, return_tensors="pt")
-            pixels, grids = inputs["pixel_values_videos"], inputs["video_grid_thw"]
+            pixels = inputs["pixel_values_videos"]
+            grids = inputs["video_grid_thw"]
         else:
             inputs = self.processor.image_processor(frames, size=size, return_tensors="pt")
-            pixels, grids = inputs["pixel_values"], inputs["image_grid_thw"]
+            pixels = inputs["pixel_values"]
+            grids = inputs["image_grid_thw"]
         if not torch.equal(grids[0], self._patch_grids(layout)[0]):
             raise UserError("this model's processor and its config disagree about the patch size")
         features = model.model.get_image_features(pixels.to(model.device), grids.to(model.device)).pooler_output
@@ -68,13 +89,19 @@ class Qwen(Backbone):
         return ids == (self.config.video_token_id if layout.video else self.config.image_token_id)
 
     def positions(self, model: Any, ids: Tensor, layout: Layout) -> Tensor:
-        kinds = self.visual(ids, layout).int() * (2 if layout.video else 1)
-        options = {f"{'video' if layout.video else 'image'}_grid_thw": self._patch_grids(layout)}
-        options["second_per_grid_ts"] = torch.tensor([layout.stride / VIDEO_FPS])
-        return model.model.get_rope_index(input_ids=ids[None], mm_token_type_ids=kinds[None], **options)[0][:, 0]
+        kinds = self.visual(ids, layout).int() * (2 if layout.video else 1)  # 0 is text, 1 an image and 2 a video
+        grids = {"video_grid_thw" if layout.video else "image_grid_thw": self._patch_grids(layout)}
+        positions, _ = model.model.get_rope_index(
+            input_ids=ids[None],
+            mm_token_type_ids=kinds[None],
+            second_per_grid_ts=torch.tensor([layout.stride / VIDEO_FPS]),
+            **grids,
+        )
+        return positions[:, 0]  # (3, T): time, row and column
 
     def patch_map(self, state: Tensor, layout: Layout) -> Tensor:
-        return state.view(*layout.grid, self.merge, self.merge, -1).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+        by_token = state.view(*layout.grid, self.merge, self.merge, -1)  # the patches of one token lie together
+        return by_token.transpose(1, 2).flatten(2, 3).flatten(0, 1)
 
 
 class Qwen25Vl(Qwen):
@@ -92,8 +119,10 @@ class Qwen35(Qwen):
     evaluation_resize = "area:200704-1605632"  # more pixels than it was trained with
 
     def _area(self, frames: int, video: bool) -> tuple[int, int]:
-        least, most = super()._area(frames, video)  # for a video, these bound all its frames together
-        return (least * frames, most * frames) if video and self.resize.area else (least, most)
+        least, most = super()._area(frames, video)
+        if video and self.resize.area:  # ours are for one frame, and this processor bounds all frames together
+            return least * frames, most * frames
+        return least, most
 
     def _fit(self, size: tuple[int, int], frames: int, video: bool) -> tuple[int, int]:
         if not video:
@@ -104,10 +133,13 @@ class Qwen35(Qwen):
         if not layout.video:
             return super().expand(prompt, layout)
         p = self.processor
-        times = [(2 * slot + min(2 * slot + 1, layout.frames - 1)) / 2 / VIDEO_FPS for slot in range(layout.slots)]
-        slot = p.vision_start_token + p.video_token * layout.cells + p.vision_end_token
         placeholder = p.vision_start_token + p.video_token + p.vision_end_token
-        return prompt.replace(placeholder, "".join(f"<{time:.1f} seconds>{slot}" for time in times))
+        slot = p.vision_start_token + p.video_token * layout.cells + p.vision_end_token
+        video = ""
+        for first in range(0, layout.frames, 2):  # each slot follows the mean time of its two frames
+            second = min(first + 1, layout.frames - 1)
+            video += f"<{(first + second) / 2 / VIDEO_FPS:.1f} seconds>{slot}"
+        return prompt.replace(placeholder, video)
 
     def lora_targets(self, layer: int) -> list[str]:
         """Three layers in four have linear attention, whose q, k and v share one projection. Its output gate, z, is

@@ -1,3 +1,5 @@
+"""SmolVLM, which transformers calls Idefics3."""
+
 import math
 from typing import Any
 
@@ -7,7 +9,7 @@ from topofuse.backbones.base import Backbone, Frames, Layout
 
 
 class SmolVlm(Backbone):
-    """Idefics3. With tiling off, every image is stretched to one square, and pixel shuffle keeps it row-major."""
+    """With tiling off, every image is stretched to one square, and pixel shuffle keeps it row-major."""
 
     decoder_path = "model.text_model"
     tower_paths = ("model.vision_model", "model.connector")
@@ -26,4 +28,5 @@ class SmolVlm(Backbone):
     def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
         inputs = self.processor.image_processor([list(frames)], do_image_splitting=False, return_tensors="pt")
         tower, connector = self.towers(model)
-        return connector(tower(inputs["pixel_values"][0].to(model.device, model.dtype)).last_hidden_state)
+        pixels = inputs["pixel_values"][0].to(model.device, model.dtype)  # (S, 3, H, W)
+        return connector(tower(pixels).last_hidden_state)

@@ -1,45 +1,55 @@
+"""The options of a question about a scene, and which of them a reply names."""
+
 import re
+import unicodedata
 from collections.abc import Sequence
 
-from topofuse.common.errors import UserError
 from topofuse.data.scenes import Question
 
 # Phrase -> (axis in the first camera's floor frame, the sign of a - b that makes the answer yes)
 RELATIONS = {"to the left of": (0, -1), "to the right of": (0, 1), "in front of": (1, -1), "behind": (1, 1)}
 RELATION_QUESTION = re.compile(rf"Is the (.+?) ({'|'.join(RELATIONS)}) the (.+?)\?")
 DISTANCE_QUESTION = re.compile(r"Which is closer to the (.+?), the (.+?) or the (.+?)\?")
-MAP_LINE = re.compile(r"\w+ \w+: \([^)]*\)?")  # of the cognitive-map baseline's reply
+MAP_LINE = re.compile(r"[^\n()]+: \([-\d., ]*(?:\)|$)")  # "red cube: (1.2, 7.5, 0.4)", perhaps cut short
 
 
-def _words(text: str) -> str:
-    return " ".join(re.findall(r"\w+", text.lower()))
+def words(text: str) -> str:
+    """A text without its case, its punctuation and a leading article."""
+    found = re.findall(r"\w+", unicodedata.normalize("NFC", text).lower())
+    if len(found) > 1 and found[0] in ("the", "a", "an"):
+        found = found[1:]
+    return " ".join(found)
 
 
-def reply_tokens(baseline: str | None) -> int:
-    """Room for an answer, and before it for the map that the cognitive-map baseline has learnt to write."""
-    return 512 if baseline == "cogmap" else 16
+def without_map(reply: str) -> str:
+    """A model that was trained to write a cognitive map puts that ahead of its answer."""
+    return MAP_LINE.sub("", reply)
 
 
 def options(question: Question) -> tuple[str, ...]:
+    """Those that its row lists, or that its kind implies. A number or free text has none."""
+    if question.options:
+        return question.options
     if question.kind == "distance_order" and (match := DISTANCE_QUESTION.fullmatch(question.text)):
-        return tuple(_words(name) for name in match.groups()[1:])
-    if question.kind == "relative_position":
+        return words(match[2]), words(match[3])
+    if question.kind == "relative_position" or words(question.answer) in ("yes", "no"):
         return "yes", "no"
-    raise UserError(f"question {question.id} is neither a relative_position nor a distance_order question")
+    return ()
 
 
 def first_named(names: Sequence[str], reply: str) -> int | None:
-    named = re.search(rf"\b({'|'.join(names)})\b", _words(MAP_LINE.sub("", reply)))
-    return names.index(named[1]) if named else None
+    """The option that a reply names first. Of two that start at one word, as "table lamp" and "table" do, the longer."""
+    reply = without_map(reply).strip()
+    if reply in names:
+        return names.index(reply)
+    said = f" {words(reply)} "
+    mentions = []
+    for index, name in enumerate(map(words, names)):
+        if name and f" {name} " in said:
+            mentions.append((said.index(f" {name} "), -len(name), index))
+    return min(mentions)[2] if mentions else None
 
 
 def choice(question: Question, reply: str) -> int | None:
-    """Which option a reply names first: 0 for yes or the first object, 1 for no or the second, None for neither."""
+    """The index of the option that a reply names first, or None."""
     return first_named(options(question), reply)
-
-
-def score(question: Question, reply: str) -> float:
-    right = choice(question, question.answer)
-    if right is None:
-        raise UserError(f"question {question.id}: the answer {question.answer!r} is not one of its options")
-    return float(choice(question, reply) == right)

@@ -1,13 +1,11 @@
-"""A training mix: annotation files in the conversation format and folders of rendered scenes, each with a share.
+"""A training mix: files of conversations and folders of scenes, of each of which a fraction is drawn.
 
 Reading a mix opens no media. A row is checked when it is used, and then a bad one is skipped by its id.
 """
 
-import argparse
 import json
 import math
 import os
-import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -17,60 +15,87 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from topofuse import media
 from topofuse.common import files, json_files
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.data import spar_marks
 from topofuse.data.scenes import Question, fingerprint_questions, read_questions
-from topofuse.media.images import Stills, spaced
+from topofuse.media import open_frames
+from topofuse.media.images import Frames, Stills, spaced
 from topofuse.media.references import File
 
 IMAGE = "<image>"  # marks the place of an image, or of the one video, in a user turn
+VIDEO = "<video>"
+SPEAKERS = {"human": "human", "user": "human", "gpt": "gpt", "assistant": "gpt", "system": "system"}
+MEDIA_KEYS = ("images", "image", "video")
+VIDEO_FRAMES = 8  # the most that a video gives, unless another number is asked for
+USUAL_FRAME_TOKENS = 200  # only to sort the rows of a step by length
 
 Turn = tuple[str, str | None]  # what the user says and the answer; None asks the model for it
 
 
+class MissingMedia(UserError):
+    pass
+
+
 @dataclass(frozen=True)
 class Part:
-    """One SOURCE of --data."""
+    """One file or folder of a mix."""
 
     path: Path
-    root: Path  # media paths in the rows start here
-    share: Fraction
-
-    @classmethod
-    def parse(cls, text: str) -> "Part":
-        """A flag type: PATH[,root=FOLDER][,share=0.6]"""
-        path, *rest = re.split(r",(root|share)=", text)
-        options = dict(zip(rest[::2], rest[1::2], strict=True))
-        share = options.get("share", "1")
-        if not re.fullmatch(r"(\d*\.)?\d+", share) or not 0 < Fraction(share) <= 1:
-            raise argparse.ArgumentTypeError(f"share must be above 0 and at most 1, as in share=0.6; got {text!r}")
-        return cls(Path(path).expanduser(), Path(options.get("root", Path(path).parent)).expanduser(), Fraction(share))
+    root: Path  # media paths in its rows start here
+    share: Fraction  # of its rows, to be drawn
 
 
-VIDEO = "<video>"
-USUAL_FRAMES, USUAL_FRAME_TOKENS = 8, 200  # only to sort the rows of a step by length
-SPEAKERS = {"human": "human", "user": "human", "gpt": "gpt", "assistant": "gpt", "system": "system"}
+@dataclass(frozen=True)
+class FrameSampling:
+    """Section C.1: a frame for every few seconds of a video, within bounds."""
+
+    frames: int | None  # the most; None is VIDEO_FRAMES of a video, and all the frames of a scene
+    min_frames: int
+    frame_interval: float  # seconds
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
     id: str  # source:row number. The `id` in a published row may be missing or repeated.
-    source: str
+    source: str  # the name of its part
     root: Path
-    content: str | Question  # JSON stays text until it is used: every loader worker holds all rows
+    content: str | Question  # JSON stays text until it is used, because every loader worker holds all rows
     clip: Hashable  # equal for rows that show the same pixels
     length: int  # a guess at its tokens
 
 
-def make_row(name: str, number: int, root: Path, record: Json) -> Row:
-    images, video = record.get("images") or record.get("image"), record.get("video")
-    frames = USUAL_FRAMES if video else len(images) if isinstance(images, list) else int(bool(images))
-    clip = files.digest(name, images, video, record.get("spar_info")) if frames else f"{name}:{number}"
+# --- Reading a mix ---
+
+
+def make_row(source: str, number: int, root: Path, record: Json) -> Row:
+    name = f"{source}:{number}"
+    images = record.get("images") or record.get("image")
+    video = record.get("video")
+    if video:
+        frames = VIDEO_FRAMES
+    elif isinstance(images, list):
+        frames = len(images)
+    else:
+        frames = 1 if images else 0
+    clip = files.digest(source, images, video, record.get("spar_info")) if frames else name
     length = frames * USUAL_FRAME_TOKENS + len(str(record.get("conversations"))) // 4
-    return Row(f"{name}:{number}", name, root, json.dumps(record), clip, length)
+    return Row(name, source, root, json.dumps(record), clip, length)
+
+
+def _read_part(part: Part, source: str, alone: bool) -> list[Row]:
+    if part.path.is_dir():
+        prefix = "" if alone else f"{source}:"  # alone, it logs the same ids as the other trainer
+        questions = [question for question in read_questions(part.path, "train") if question.text]
+        if not questions:
+            raise UserError(f"--data {part.path} has clips but no questions in train.jsonl, and so no answer to learn")
+        return [Row(prefix + q.id, source, part.path, q, q.clip, q.length) for q in questions]
+    if not part.path.is_file():
+        raise UserError(f"--data {part.path} does not exist; a source is written PATH[,root=FOLDER][,share=0.6]")
+    if not part.root.is_dir():
+        raise UserError(f"--data {part.path}: the media root {part.root} is not a folder")
+    return [make_row(source, number, part.root, record) for number, record in json_files.read_table(part.path)]
 
 
 def read(parts: list[Part], seed: int) -> list[Row]:
@@ -78,35 +103,56 @@ def read(parts: list[Part], seed: int) -> list[Row]:
     rows: list[Row] = []
     names = [part.path.resolve().name for part in parts]
     for index, (part, name) in enumerate(zip(parts, names, strict=True)):
-        name = name if names.count(name) == 1 else f"{name}#{index + 1}"
-        if part.path.is_dir():
-            prefix = f"{name}:" if len(parts) > 1 else ""  # alone, it logs the same ids as train_dirichlet.py
-            found = [
-                Row(prefix + q.id, name, part.path, q, q.clip, q.length) for q in read_questions(part.path, "train")
-            ]
-        elif not part.path.is_file():
-            raise UserError(f"--data {part.path} does not exist; a source is written PATH[,root=FOLDER][,share=0.6]")
-        elif not part.root.is_dir():
-            raise UserError(f"--data {part.path}: the media root {part.root} is not a folder")
-        else:
-            found = [make_row(name, n, part.root, row) for n, row in json_files.read_table(part.path)]
+        source = name if names.count(name) == 1 else f"{name}#{index + 1}"
+        found = _read_part(part, source, alone=len(parts) == 1)
         count = math.floor(len(found) * part.share)
         if not count:
             raise UserError(f"--data {part.path}: a share of {float(part.share)} of its {len(found)} rows is no row")
-        rows += [found[i] for i in np.sort(np.random.default_rng([seed, index]).permutation(len(found))[:count])]
+        drawn = np.random.default_rng([seed, index]).permutation(len(found))[:count]
+        rows += [found[number] for number in np.sort(drawn)]
     return rows
 
 
 def first_rows(rows: list[Row]) -> dict[str, list[Row]]:
-    """Of each source. To look at the media of all rows would take minutes on a shared file system."""
-    sources = dict.fromkeys(row.source for row in rows)
-    return {source: [row for row in rows if row.source == source][:20] for source in sources}
+    """The first rows of each source. To look at the media of all would take minutes on a shared file system."""
+    found: dict[str, list[Row]] = {}
+    for row in rows:
+        first = found.setdefault(row.source, [])
+        if len(first) < 20:
+            first.append(row)
+    return found
+
+
+def _paths(row: Row, value: Any) -> list[Path]:
+    """The files that one key of a row names: none, one, or a list."""
+    if not value:
+        return []
+    names = value if isinstance(value, list) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise UserError(f"media paths must be text, not {value!r}")
+    paths = [row.root / name.replace("\\", "/") for name in names]
+    for path in paths:
+        if not os.path.exists(path):
+            raise MissingMedia(f"{str(path)[:300]} does not exist")
+    return paths
+
+
+def scene_names(row: Row) -> list[str]:
+    """What in a row may tell which scene it shows: the scene's id, or the paths of its media as they are written."""
+    if isinstance(row.content, Question):
+        return [row.content.clip.scene_id, row.content.clip.place]
+    record = json.loads(row.content)
+    names = []
+    for key in MEDIA_KEYS:
+        value = record.get(key)
+        names += value if isinstance(value, list) else [value]
+    return [name for name in names if isinstance(name, str)]
 
 
 def _media_sizes(row: Row) -> list[object]:
     record = json.loads(row.content) if isinstance(row.content, str) else {}
     try:
-        return [File(path).stamp() for key in ("images", "image", "video") for path in _paths(row, record.get(key))]
+        return [File(path).stamp() for key in MEDIA_KEYS for path in _paths(row, record.get(key))]
     except UserError:  # the loop skips the row, and says why
         return []
 
@@ -119,65 +165,81 @@ def fingerprint(rows: list[Row]) -> str:
     return files.digest(texts, sizes, fingerprint_questions(questions) if questions else None)
 
 
-def frame_count(length: int, rate: float, args: argparse.Namespace) -> int:
-    """Section C.1: a frame every few seconds, within bounds. Halves round to the even number."""
-    return min(max(round(length / rate / args.frame_interval), args.min_frames), args.frames or 8)
+# --- One row ---
+
+
+def frame_count(length: int, rate: float, sampling: FrameSampling) -> int:
+    """How many frames to take from a video of this many. Halves round to the even number."""
+    wanted = round(length / rate / sampling.frame_interval)
+    return min(max(wanted, sampling.min_frames), sampling.frames or VIDEO_FRAMES)
 
 
 def _turns(conversation: Any) -> list[Turn]:
     try:
-        said = [(SPEAKERS[turn["from"].strip().lower()], turn["value"]) for turn in conversation]
+        speakers = [SPEAKERS[turn["from"].strip().lower()] for turn in conversation]
+        values = [turn["value"] for turn in conversation]
     except (TypeError, KeyError, AttributeError) as error:
         raise UserError('\'conversations\' must be a list of {"from": "human" or "gpt", "value": text}') from error
-    if said and said[0][0] != "human":
-        said = said[1:]
-    if not said or [speaker for speaker, _ in said] != ["human", "gpt"] * (len(said) // 2):
+    if speakers and speakers[0] != "human":
+        del speakers[0], values[0]
+    if not speakers or speakers != ["human", "gpt"] * (len(speakers) // 2):
         raise UserError("'conversations' must alternate between human and gpt, and end with gpt")
-    if not all(isinstance(value, str | int | float) and str(value).strip() for _, value in said):
+    if not all(isinstance(value, str | int | float) and str(value).strip() for value in values):
         raise UserError("a turn's 'value' is empty or not text")
-    return [(str(question), str(answer)) for (_, question), (_, answer) in zip(said[::2], said[1::2], strict=True)]
+    return [(str(question), str(answer)) for question, answer in zip(values[::2], values[1::2], strict=True)]
 
 
-def _paths(row: Row, value: Any) -> list[Path]:
-    names = [value] if value and not isinstance(value, list) else value or []
-    if not all(isinstance(name, str) for name in names):
-        raise UserError(f"media paths must be text, not {value!r}")
-    paths = [row.root / name.replace("\\", "/") for name in names]
-    if missing := [path for path in paths if not os.path.exists(path)]:
-        raise MissingMedia(f"{str(missing[0])[:300]} does not exist")
-    return paths
+def _place_frames(text: str, count: int) -> str:
+    """A video's frames take the place of <video>, else of <image>, and else go in front of the text."""
+    for placeholder in (VIDEO, IMAGE):
+        if placeholder in text:
+            return text.replace(placeholder, IMAGE * count)
+    return IMAGE * count + text
 
 
 class Example:
     """A row with its frames chosen and its placeholders expanded, but nothing decoded yet."""
 
-    def __init__(self, row: Row, args: argparse.Namespace) -> None:
+    frames: Frames
+    indices: list[int]  # of the chosen frames
+    turns: list[Turn]
+    task: str
+
+    def __init__(self, row: Row, sampling: FrameSampling) -> None:
         self.row = row
         self.marks: list[spar_marks.Mark] = []
         if isinstance(row.content, Question):
-            question, self.task = row.content, row.content.kind
-            self.frames = media.open_frames(question.clip.folder)
-            self.indices = spaced(len(self.frames), args.frames)
-            self.turns: list[Turn] = [(IMAGE * len(self.indices) + question.text, question.answer)]
-            return
+            self._from_scene(row.content, sampling)
+        else:
+            self._from_conversation(json.loads(row.content), sampling)
 
-        record = json.loads(row.content)
-        (first, answer), *later = _turns(record.get("conversations"))
-        images, videos = _paths(row, record.get("images") or record.get("image")), _paths(row, record.get("video"))
-        if len(videos) + bool(images) > 1:
+    def _from_scene(self, question: Question, sampling: FrameSampling) -> None:
+        self.frames = open_frames(question.clip.folder)
+        self.indices = spaced(len(self.frames), sampling.frames)
+        self.turns = [(IMAGE * len(self.indices) + question.text, question.answer)]
+        self.task = question.kind
+
+    def _from_conversation(self, record: Json, sampling: FrameSampling) -> None:
+        (question, answer), *later = _turns(record.get("conversations"))
+        images = _paths(self.row, record.get("images") or record.get("image"))
+        videos = _paths(self.row, record.get("video"))
+        if len(videos) > 1 or (videos and images):
             raise UserError("a row takes images or one video, not more")
-        if videos:
-            self.frames = media.open_frames(videos[0])
-            self.indices = spaced(len(self.frames), frame_count(len(self.frames), self.frames.rate, args))
-            tag, run = VIDEO if VIDEO in first else IMAGE, IMAGE * len(self.indices)
-            first = first.replace(tag, run) if tag in first else run + first
-        else:  # never subsampled or reordered: questions cite the images by number
-            self.frames, self.indices = Stills(images), list(range(len(images)))
-        self.turns = [(first.replace(IMAGE + "\n", IMAGE), answer), *later]
-        if any(VIDEO in question for question, _ in self.turns):
-            raise UserError(f"{VIDEO} belongs in the first turn of a row that has a 'video'")
 
-        self.task = str(record.get("question_type") or ("video" if videos else "images" if images else "text"))
+        if videos:
+            self.frames = open_frames(videos[0])
+            self.indices = spaced(len(self.frames), frame_count(len(self.frames), self.frames.rate, sampling))
+            question = _place_frames(question, len(self.indices))
+            self.task = "video"
+        else:  # images are never subsampled or reordered, because questions cite them by number
+            self.frames = Stills(images)
+            self.indices = list(range(len(images)))
+            self.task = "images" if images else "text"
+
+        self.turns = [(question.replace(IMAGE + "\n", IMAGE), answer), *later]
+        if any(VIDEO in text for text, _ in self.turns):
+            raise UserError(f"{VIDEO} belongs in the first turn of a row that has a 'video'")
+        self.task = str(record.get("question_type") or self.task)
         if record.get("spar_info"):
             self.task, self.marks = spar_marks.parse(record["spar_info"], len(self.indices))
 
@@ -188,17 +250,13 @@ class Example:
         return images
 
 
-class MissingMedia(UserError):
-    pass
-
-
-def check_sources(rows: list[Row], args: argparse.Namespace) -> None:
+def check_sources(rows: list[Row], sampling: FrameSampling) -> None:
     """Refuse a source if none of its first rows can be used, which is what a wrong media root looks like."""
     for source, first in first_rows(rows).items():
         problems = []
         for row in first:
             try:
-                Example(row, args)
+                Example(row, sampling)
                 break
             except UserError as error:
                 problems.append(f"{row.id}: {error}")

@@ -1,4 +1,4 @@
-"""A folder of rendered scenes, as the other four scripts read it, and the scoring of its questions."""
+"""A folder of scenes, rendered or imported from scans, as the other scripts read it. docs/data.md has its layout."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,141 +7,268 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from topofuse import media
 from topofuse.common import files, json_files, limits
 from topofuse.common.errors import UserError
-from topofuse.common.json_files import Json
+from topofuse.common.json_files import Json, as_id
+from topofuse.media import load_frames
 from topofuse.media.images import IMAGE_SUFFIXES, frame_files, open_images, spaced
 
 SPLITS = ("train", "val")
 COLORS = {
-    "red": (220, 50, 50), "green": (60, 180, 75), "blue": (60, 90, 220), "yellow": (230, 210, 50),
-    "cyan": (70, 200, 220), "magenta": (200, 80, 200), "orange": (240, 140, 40), "purple": (130, 70, 180),
-}  # fmt: skip
-VISIBLE = 2e-4  # share of a frame that an object must fill to count as shown
+    "red": (220, 50, 50),
+    "green": (60, 180, 75),
+    "blue": (60, 90, 220),
+    "yellow": (230, 210, 50),
+    "cyan": (70, 200, 220),
+    "magenta": (200, 80, 200),
+    "orange": (240, 140, 40),
+    "purple": (130, 70, 180),
+}
+SOLIDS = ("cube", "sphere", "cylinder")
+VISIBLE = 2e-4  # the fraction of a frame that an object must fill to count as shown
+
+Camera = tuple[np.ndarray, np.ndarray]  # the 3x3 intrinsics and the 4x4 world-to-camera matrix
+
+
+def shown_in(mask: np.ndarray, objects: int) -> np.ndarray:
+    """Which objects a mask shows: bool (objects,)."""
+    return np.bincount(mask[mask > 0], minlength=objects + 1)[1:] > VISIBLE * mask.size
+
+
+def _is_solid(name: str) -> bool:
+    color, _, shape = name.partition(" ")
+    return color in COLORS and shape in SOLIDS
 
 
 @dataclass(frozen=True)
 class Clip:
-    """One trajectory of one scene."""
+    """The frames of one trajectory through one scene."""
 
     scene_id: str
     trajectory: int
     split: str
-    folder: Path  # its frames; the masks are beside it
-    names: tuple[str, ...]
+    folder: Path  # its frames; the masks and depth are beside it
+    names: tuple[str, ...]  # of all the scene's objects, shown or not; they may repeat
     coords: tuple[tuple[float, ...], ...]
+    group: str = ""  # shared by the scans of one place
 
     @property
     def id(self) -> str:
         return f"{self.scene_id}/t{self.trajectory}"
 
+    @property
+    def place(self) -> str:
+        """Nothing is fitted on one clip of a place and scored on another."""
+        return self.group or self.scene_id
+
+    @property
+    def scene_file(self) -> Path:
+        return self.folder.parent.parent / "scene.json"
+
+    @property
+    def has_depth(self) -> bool:
+        return (self.folder.parent / "depth").is_dir()
+
+    # --- Pixels. Each method gives one entry for each of up to `count` evenly spaced frames; None means all. ---
+
     def frames(self, count: int | None) -> list[Image.Image]:
-        return media.load_frames(self.folder, count)
+        return load_frames(self.folder, count)
+
+    def _beside_frames(self, folder_name: str, count: int | None) -> list[Path]:
+        frames = frame_files(self.folder)
+        return [self.folder.parent / folder_name / f"{frames[i].stem}.png" for i in spaced(len(frames), count)]
 
     def masks(self, count: int | None) -> list[Image.Image]:
-        """The mask of each of `frames(count)`: object index + 1, and 0 for the background."""
-        files = frame_files(self.folder)
-        paths = [self.folder.parent / "masks" / f"{files[i].stem}.png" for i in spaced(len(files), count)]
+        """A value is an object's index + 1, and 0 the background."""
+        paths = self._beside_frames("masks", count)
         masks = open_images(paths)
         for path, mask in zip(paths, masks, strict=True):
             if mask.mode not in ("L", "P", "I;16") or np.asarray(mask).max() > len(self.names):
                 raise UserError(f"{path} must have one channel, with values from 0 to {len(self.names)}")
         return masks
 
-    def shown(self, masks: Sequence[Image.Image]) -> list[int]:
-        return np.flatnonzero(np.any([shown_in(np.asarray(mask), len(self.names)) for mask in masks], 0)).tolist()
+    def depths(self, count: int | None) -> list[np.ndarray]:
+        """Metres along the camera's axis, and NaN where that is missing. A map may be smaller than its frame."""
+        if not self.has_depth:
+            raise UserError(f"{self.folder.parent} has no depth")
+        paths = self._beside_frames("depth", count)
+        depths = []
+        for path, image in zip(paths, open_images(paths), strict=True):
+            if image.mode != "I;16":
+                raise UserError(f"{path} must have one channel of 16 bits, in millimetres")
+            millimetres = np.asarray(image)
+            missing = (millimetres == 0) | (millimetres == 65535)
+            depths.append(np.where(missing, np.nan, millimetres / 1000))
+        return depths
 
-    def first_camera(self) -> tuple[np.ndarray, np.ndarray]:
-        """The 3x3 intrinsics, and the first frame's 4x4 world-to-camera matrix."""
-        path = self.folder.parent.parent / "scene.json"
-        scene = json_files.read_json(path)
+    def shown(self, masks: Sequence[Image.Image]) -> list[int]:
+        """The objects that some mask shows."""
+        by_frame = [shown_in(np.asarray(mask), len(self.names)) for mask in masks]
+        return np.flatnonzero(np.any(by_frame, 0)).tolist()
+
+    # --- What scene.json says ---
+
+    def _all_cameras(self) -> list[Camera]:
+        scene = json_files.read_json(self.scene_file)
+        problem = f"{self.scene_file} has no intrinsics and world_to_camera for trajectory {self.trajectory}"
         try:
-            cameras = scene["trajectories"][self.trajectory]
-            return np.array(cameras["intrinsics"], float).reshape(3, 3), np.array(
-                cameras["world_to_camera"][0], float
-            ).reshape(4, 4)
+            trajectory = scene["trajectories"][self.trajectory]
+            poses = np.array(trajectory["world_to_camera"], float).reshape(-1, 4, 4)
+            intrinsics = np.array(trajectory.get("frame_intrinsics") or trajectory["intrinsics"], float)
+            intrinsics = np.broadcast_to(intrinsics.reshape(-1, 3, 3), (len(poses), 3, 3))
         except (LookupError, TypeError, ValueError) as error:
-            raise UserError(f"{path} has no intrinsics and world_to_camera for trajectory {self.trajectory}") from error
+            raise UserError(problem) from error
+        if not len(poses):
+            raise UserError(problem)
+        return list(zip(intrinsics, poses, strict=True))
+
+    def first_camera(self) -> Camera:
+        return self._all_cameras()[0]
+
+    def cameras(self, count: int | None) -> list[Camera] | None:
+        """The camera of each of `frames(count)`, or None if scene.json does not have one for every frame."""
+        cameras = self._all_cameras()
+        if len(cameras) != len(frame_files(self.folder)):
+            return None
+        return [cameras[index] for index in spaced(len(cameras), count)]
+
+    def labels(self) -> list[dict[str, str]]:
+        """What each object is, such as {"category": "chair"}. A rendered object's labels are its colour and shape."""
+        described = json_files.read_json(self.scene_file).get("objects")
+        if not isinstance(described, list) or len(described) != len(self.names):
+            described = [{}] * len(self.names)
+        all_solids = all(map(_is_solid, self.names))
+
+        labels = []
+        for name, entry in zip(self.names, described, strict=True):
+            given = entry.get("labels") if isinstance(entry, dict) else None
+            if given and not isinstance(given, dict):
+                raise UserError(f'{self.scene_file}: an object\'s "labels" must be like {{"category": "chair"}}')
+            if given:
+                labels.append({key: as_id(value) for key, value in given.items()})
+            elif all_solids:
+                color, shape = name.split()
+                labels.append({"color": color, "shape": shape})
+            else:
+                labels.append({"category": name})
+        return labels
 
 
 @dataclass(frozen=True)
 class Question:
+    """One row of train.jsonl or val.jsonl. A clip that has no question has one row with no text and no answer."""
+
     id: str
     clip: Clip
     text: str
     answer: str
     kind: str
+    options: tuple[str, ...] = ()  # if the row lists them
 
     @property
     def length(self) -> int:
-        """A guess at the tokens of its text. The clips of one folder are equally long."""
+        """A guess at the tokens of its text. The clips of one folder are about equally long."""
         return len(self.text + self.answer) // 4
 
 
-def shown_in(mask: np.ndarray, objects: int) -> np.ndarray:
-    return np.bincount(mask[mask > 0], minlength=objects + 1)[1:] > VISIBLE * mask.size
+def is_rendered(clips: Iterable[Clip]) -> bool:
+    """Whether these are all scenes of cubes, spheres and cylinders on one floor, as render_scenes.py makes them."""
+    for clip in {clip.scene_id: clip for clip in clips}.values():
+        if not clip.names or any(labels.keys() != {"color", "shape"} for labels in clip.labels()):
+            return False
+    return True
 
 
-def _question(root: Path, split: str, where: str, row: Json) -> Question:
-    for key in ("id", "scene_id", "image_path", "question", "answer", "kind"):
-        if not isinstance(row.get(key), str | int | float) or not str(row[key]).strip():
-            raise UserError(f"{where}: {key!r} is missing, empty or not text")
+# --- Reading the rows ---
+
+
+def _text(row: Json, key: str, where: str) -> str:
+    value = row.get(key)
+    if not isinstance(value, str | int | float) or not str(value).strip():
+        raise UserError(f"{where}: {key!r} is missing, empty or not text")
+    return as_id(value)
+
+
+def _clip(root: Path, split: str, row: Json, where: str) -> Clip:
+    scene_id = _text(row, "scene_id", where)
+    folder = root / _text(row, "image_path", where).replace("\\", "/")
+    group = "" if row.get("group") in (None, "") else _text(row, "group", where)
     try:
-        trajectory, names = int(row["trajectory"]), tuple(" ".join(name.split()) for name in row["object_names"])
+        trajectory = int(row["trajectory"])
+        names = tuple(" ".join(name.split()) for name in row["object_names"])
         coords = np.array(row["object_coords"], float).reshape(len(names), 3)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"{where}: needs an integer 'trajectory', 'object_names', and an x, y, z for each name in "
-                        "'object_coords'") from error  # fmt: skip
+        needs = "an integer 'trajectory', 'object_names', and an x, y, z for each name in 'object_coords'"
+        raise UserError(f"{where}: needs {needs}") from error
     if not np.isfinite(coords).all():
         raise UserError(f"{where}: 'object_coords' holds a value that is not a finite number")
-    if not names:
-        raise UserError(f"{where}: 'object_names' is empty")
-    limits.check(where, len(names), limits.OBJECTS, "objects")
-    text = {key: json_files.as_id(value) for key, value in row.items()}
-    folder = root / text["image_path"].replace("\\", "/")
-    clip = Clip(text["scene_id"], trajectory, split, folder, names, tuple(map(tuple, coords.tolist())))
-    return Question(text["id"], clip, text["question"], text["answer"], text["kind"])
+    limits.check(where, len(names), limits.SCENE_OBJECTS, "objects")
+    return Clip(scene_id, trajectory, split, folder, names, tuple(map(tuple, coords.tolist())), group)
 
 
-def read_file(path: Path, split: str, questions: dict[str, Question]) -> list[Json]:
-    """Add a file's questions to `questions`. Returns its rows."""
+def _question(root: Path, split: str, row: Json, where: str) -> Question:
+    name = _text(row, "id", where)
+    clip = _clip(root, split, row, where)
+    if "question" in row and row["question"] is None and row.get("answer") is None:
+        return Question(name, clip, text="", answer="", kind="")
+
+    listed = row.get("options") or []
+    if not isinstance(listed, list):
+        raise UserError(f"{where}: 'options' must be a list")
+    options = tuple(_text({"options": option}, "options", where) for option in listed)
+    text = _text(row, "question", where)
+    return Question(name, clip, text, _text(row, "answer", where), _text(row, "kind", where), options)
+
+
+def read_file(path: Path, split: str, questions: dict[str, Question], need_frames: bool = True) -> list[Json]:
+    """Add a file's questions to `questions`, by id. Returns its rows."""
     if not path.is_file():
-        raise UserError(f"--data {path.parent} has no {path.name}; give a folder that render_scenes.py has finished")
+        advice = "give a folder that render_scenes.py or import_scans.py has finished"
+        raise UserError(f"--data {path.parent} has no {path.name}; {advice}")
     rows = json_files.read_rows(path)
     for line, row in rows:
-        question = _question(path.parent, split, f"{path}:{line}", row)
+        where = f"{path}:{line}"
+        question = _question(path.parent, split, row, where)
         if question.id in questions:
-            raise UserError(f"{path}:{line}: the id {question.id!r} is used twice")
-        if not question.clip.folder.is_dir():
-            raise UserError(f"{path}:{line}: the frame folder {question.clip.folder} does not exist")
+            raise UserError(f"{where}: the id {question.id!r} is used twice")
+        if need_frames and not question.clip.folder.is_dir():
+            raise UserError(f"{where}: the frame folder {question.clip.folder} does not exist")
         questions[question.id] = question
     return [row for _, row in rows]
 
 
 def check_apart(root: Path, questions: Iterable[Question]) -> None:
-    splits = {(question.clip.scene_id, question.clip.split) for question in questions}
-    if shared := [scene for scene, name in splits if name == "val" and (scene, "train") in splits]:
-        raise UserError(f"--data {root}: scene {min(shared)} is in both train.jsonl and val.jsonl")
+    """Refuse a scene, or a place, that is in both splits."""
+    clips = by_clip(questions)
+    for what, attribute in (("scene", "scene_id"), ("the group", "place")):
+        train = {getattr(clip, attribute) for clip in clips if clip.split == "train"}
+        val = {getattr(clip, attribute) for clip in clips if clip.split == "val"}
+        if train & val:
+            raise UserError(f"--data {root}: {what} {min(train & val)} is in both train.jsonl and val.jsonl")
 
 
-def read_questions(root: Path, split: str) -> list[Question]:
-    """The questions of 'train', 'val' or 'all', in file order."""
+def _check_clips_agree(root: Path, questions: Iterable[Question]) -> None:
+    first_of: dict[str, Question] = {}
+    for question in questions:
+        first = first_of.setdefault(question.clip.id, question)
+        if first.clip != question.clip:
+            raise UserError(
+                f"--data {root}: {first.id} and {question.id} have one scene_id and trajectory, but other frames or "
+                "objects; give each clip of a scene its own trajectory"
+            )
+
+
+def read_questions(root: Path, split: str, may_be_empty: bool = False) -> list[Question]:
+    """The rows of 'train', 'val' or 'all', in file order."""
     if (root / "dataset.json").exists():
-        files.read_stored(root / "dataset.json")
+        files.read_stored(root / "dataset.json")  # refuses a later format
     questions: dict[str, Question] = {}
     for name in SPLITS if split == "all" else [split]:
         read_file(root / f"{name}.jsonl", name, questions)
-    if not questions:
+    if not questions and not may_be_empty:
         raise UserError(f"--data {root} has no questions in the split {split!r}")
     check_apart(root, questions.values())
-    first: dict[str, Question] = {}
-    for question in questions.values():
-        if (other := first.setdefault(question.clip.id, question)).clip != question.clip:
-            raise UserError(
-                f"--data {root}: {other.id} and {question.id} have one scene_id and trajectory, but other frames or "
-                "objects; give each clip of a scene its own trajectory"
-            )
+    _check_clips_agree(root, questions.values())
     return list(questions.values())
 
 
@@ -152,11 +279,27 @@ def by_clip(questions: Iterable[Question]) -> dict[Clip, list[Question]]:
     return clips
 
 
-def fingerprint_questions(questions: list[Question]) -> str:
-    """Names the questions and layouts, and every frame and mask by its size in bytes, which any edit changes."""
+# --- Telling one data set from another ---
+
+
+def _image_sizes(*folders: Path) -> list[int]:
+    """An image is known by its size in bytes, which nearly any edit changes."""
+    paths = sorted(path for folder in folders for path in folder.glob("[!.]*"))
+    return [path.stat().st_size for path in paths if path.suffix.lower() in IMAGE_SUFFIXES]
+
+
+def fingerprint_questions(questions: Sequence[Question]) -> str:
+    """Names the questions, the objects' places, and the frames and masks."""
     rows = [(q.id, q.text, q.answer, q.kind, q.clip.scene_id, q.clip.trajectory, q.clip.coords) for q in questions]
-    files = [
-        sorted([*clip.folder.glob("[!.]*"), *clip.folder.parent.glob("masks/[!.]*")]) for clip in by_clip(questions)
-    ]
-    sizes = [[path.stat().st_size for path in paths if path.suffix.lower() in IMAGE_SUFFIXES] for paths in files]
+    sizes = [_image_sizes(clip.folder, clip.folder.parent / "masks") for clip in by_clip(questions)]
     return files.digest(rows, sizes)
+
+
+def data_digests(questions: Sequence[Question]) -> dict[str, str]:
+    """What an output folder records of its --data. The second digest covers all that the first leaves out."""
+    clips = by_clip(questions)
+    details = [(clip.names, clip.place, _image_sizes(clip.folder.parent / "depth")) for clip in clips]
+    scene_files = [path for path in dict.fromkeys(clip.scene_file for clip in clips) if path.is_file()]
+    scenes = [files.digest(json_files.read_json(path)) for path in scene_files]  # the cameras and labels
+    options = [question.options for question in questions]
+    return {"data": fingerprint_questions(questions), "data.scenes": files.digest(details, scenes, options)}

@@ -1,104 +1,243 @@
-"""What `--model` names, worked out before any weights load: a stock model, or a folder that a trainer saved.
+"""Opening and saving a model.
 
-A saved folder is stock weights, then LoRA adapters in order, then fusion; its topofuse.json says where each is.
+A folder that a trainer saved has a topofuse.json, which says where its stock weights, adapters and fusion are. `find`
+reads that without touching a tensor, so mistakes are refused early. `load` then builds the model, and `save` is its
+mirror image.
 """
 
-from dataclasses import dataclass, field
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
 
 from topofuse.backbones import open_backbone
-from topofuse.backbones.base import Backbone
 from topofuse.common import files
 from topofuse.common.errors import UserError
+from topofuse.common.json_files import Json
+from topofuse.common.tensors import check_tensors, read_tensors
 from topofuse.common.weights import Weights
 from topofuse.fusion import FusionConfig
-from topofuse.geometry import GeometryEncoder
-from topofuse.model import released
+from topofuse.geometry import BUILT_IN, Encoder, open_encoder, own_encoders
+from topofuse.model import heads, preprocessing, released
+from topofuse.model.cache import TensorCache
+from topofuse.model.heads import HEADS_FILE
+from topofuse.model.lora import ADAPTER_CONFIG
+from topofuse.model.preprocessing import EVALUATION, NO_CHOICE, Preprocessing
+from topofuse.model.spec import ModelSpec
+from topofuse.model.vlm import Vlm
 
 MANIFEST = "topofuse.json"
 FUSION_FILE = "fusion.safetensors"
-ADAPTER_FILE = "adapter_model.safetensors"
-SETTINGS = ("config.json", "*processor_config.json", "chat_template.*", "tokenizer*.json")
 
 
-@dataclass
-class Source:
-    backbone: Backbone
-    weights: Weights
-    tuned_from: str | None = None
-    tuned_weights: bool = False  # `weights` came out of a run, so what is trained on them must carry them along
-    adapters: list[Path] = field(default_factory=list)
-    geometry: GeometryEncoder | None = None
-    fusion: FusionConfig | None = None
-    fusion_file: Path | None = None  # None for mergers that are among `weights`, in SpatialStack's own layout
-
-    baseline: str | None = None  # of train_dirichlet.py, if that trained it last
-
-    @property
-    def origin(self) -> str:
-        """The digest of the pretrained model that all this was tuned from."""
-        return self.tuned_from or self.weights.digest
-
-    def digest(self) -> str:
-        files = [folder / ADAPTER_FILE for folder in self.adapters] + ([self.fusion_file] if self.fusion_file else [])
-        files += [folder / "adapter_config.json" for folder in self.adapters]
-        files += [path for pattern in SETTINGS for path in sorted(self.weights.folder.glob(pattern))]
-        return files.digest(self.weights.digest, *files, self.backbone.resize.rule, self.backbone.clips_as)
+# --- Finding the parts ---
 
 
-def checkpoints(run: Path) -> list[Path]:
+def checkpoints_of(run: Path) -> list[Path]:
     """A run's checkpoints, oldest first."""
     return sorted((run / "checkpoints").glob("step-" + "[0-9]" * 7))
 
 
-def _clips_as(asked: str | None, default: str, fused: bool) -> str:
-    if fused and asked == "video":
-        raise UserError("--clips-as video: a fused model takes its frames as a list of images")
-    return "images" if fused else asked or default
+def _final_folder(run: Path, name: str | Path) -> Path:
+    files.read_stored(run / "run.json")
+    if (run / "final").is_dir():
+        return run / "final"
+    advice = "run its command again"
+    if saved := checkpoints_of(run):
+        advice += f", or give {saved[-1]}"
+    raise UserError(f"--model {name} is a run that has not finished; {advice}")
 
 
-def open_source(
-    name: str, resize: str | None = None, clips_as: str | None = None, *, defaults: tuple[str, str] | None = None,
-    backbone_only: bool = False,
-) -> Source:  # fmt: skip
-    """`resize` and `clips_as` come from their flags, else from the checkpoint, else from `defaults`.
+def _find_pretrained(weights: Weights, asked: Preprocessing, default: Preprocessing, backbone_only: bool) -> ModelSpec:
+    """A stock model, or a checkpoint in the layout of SpatialStack's own code."""
+    fused = released.settings(weights)
+    spec = ModelSpec(open_backbone(weights), weights)
+    if fused and not default.resize:  # its authors scored it at another resolution than they trained it at
+        default = replace(default, resize=EVALUATION)
+    preprocessing.decide(spec.backbone, asked, NO_CHOICE, default, bool(fused))
+    if fused and not backbone_only:
+        spec.geometry, spec.fusion = released.plan_fusion(weights, fused)
+    return spec
+
+
+def _find_encoder(fusion: Json, folder: Path) -> Encoder:
+    """The folder only names a user's own class. The program has to supply it, as no code is run from a folder."""
+    if "own_encoder" not in fusion:
+        return open_encoder(Weights.follow(fusion["geometry"], folder), built_in_only=True)
+    name = fusion["own_encoder"]["class"]
+    for cls in own_encoders():
+        if cls.__name__ == name:
+            return cls(Weights.follow(fusion["own_encoder"]["weights"], folder))
+    raise UserError(f"{folder} was trained with the geometry encoder {name}; define or import that class first")
+
+
+def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing, backbone_only: bool) -> ModelSpec:
+    """A folder that `save` wrote."""
+    stored = files.read_stored(folder / MANIFEST)
+    try:
+        weights = Weights.follow(stored["weights"], folder)
+        spec = ModelSpec(
+            backbone=open_backbone(weights),
+            weights=weights,
+            tuned_from=stored["origin"],
+            tuned_weights=stored["tuned_weights"],
+            adapters=[folder / path for path in stored["adapters"]],
+            heads_file=folder / HEADS_FILE if stored.get("heads") else None,
+            flags=stored["flags"],
+        )
+        fusion = stored["fusion"]
+        saved = Preprocessing(stored["resize"], stored["clips_as"])
+        preprocessing.decide(spec.backbone, asked, saved, default, bool(fusion))
+        if fusion and not backbone_only:
+            spec.geometry = _find_encoder(fusion, folder)
+            spec.fusion = FusionConfig([tuple(pair) for pair in fusion["pairs"]], fusion["merge"], fusion["width"])
+            spec.fusion_file = folder / FUSION_FILE
+    except KeyError as error:
+        raise UserError(f"{folder / MANIFEST} has no entry {error}") from error
+    return spec
+
+
+def find(
+    name: str | Path, asked: Preprocessing = NO_CHOICE, default: Preprocessing = NO_CHOICE, backbone_only: bool = False
+) -> ModelSpec:
+    """What a hub id, a model folder, a run or one of its checkpoints is made of.
 
     `backbone_only` leaves out the fusion, and then needs no tensor file of a pretrained model.
     """
     found = Weights.find(name)
-    folder = found.folder
-    if (folder / "run.json").exists():
-        files.read_stored(folder / "run.json")
-        if not (folder / "final").is_dir():
-            hint = "".join(f", or give {path}" for path in checkpoints(folder)[-1:])
-            raise UserError(f"--model {name} is a run that has not finished; run its command again{hint}")
-        folder = folder / "final"
-    if not (folder / MANIFEST).exists():
-        if (folder / "adapter_config.json").exists() or (folder / FUSION_FILE).exists() or folder != found.folder:
-            raise UserError(f"--model {folder} has tuned weights but no {MANIFEST} to say what they belong to")
-        settings = released.settings(found)
-        rule, entry = defaults or ("native", "auto")
-        source = Source(open_backbone(found, resize or rule, _clips_as(clips_as, entry, bool(settings))), found)
-        if settings and not resize and not defaults:  # a trainer has defaults of its own
-            source.backbone.set_resize(source.backbone.evaluation_resize)
-        if settings and not backbone_only:
-            source.geometry, source.fusion = released.plan_fusion(found, settings)
-        return source
+    is_run = (found.folder / "run.json").exists()
+    folder = _final_folder(found.folder, name) if is_run else found.folder
+    if (folder / MANIFEST).exists():
+        return _find_tuned(found.complete / folder.relative_to(found.folder), asked, default, backbone_only)
+    if is_run or (folder / ADAPTER_CONFIG).exists() or (folder / FUSION_FILE).exists():
+        raise UserError(f"--model {folder} has tuned weights but no {MANIFEST} to say what they belong to")
+    return _find_pretrained(found, asked, default, backbone_only)
 
-    folder = found.complete / folder.relative_to(found.folder)
-    stored = files.read_stored(folder / MANIFEST)
-    try:
-        weights = Weights.follow(stored["weights"], folder)
-        adapters = [folder / path for path in stored["adapters"]]
-        backbone = open_backbone(
-            weights, resize or stored["resize"], _clips_as(clips_as, stored["clips_as"], bool(stored["fusion"]))
-        )
-        source = Source(backbone, weights, stored["origin"], stored["tuned_weights"], adapters)
-        source.baseline = stored["flags"].get("baseline")
-        if (fusion := stored["fusion"]) and not backbone_only:
-            source.geometry = GeometryEncoder(Weights.follow(fusion["geometry"], folder))
-            source.fusion = FusionConfig([(g, d) for g, d in fusion["pairs"]], fusion["merge"], fusion["width"])
-            source.fusion_file = folder / FUSION_FILE
-    except KeyError as error:
-        raise UserError(f"{folder / MANIFEST} has no entry {error}") from error
-    return source
+
+# --- Loading ---
+
+
+def load_stock(weights: Weights, device: torch.device, dtype: str) -> Any:
+    """The model as its own class in transformers."""
+    transformers.logging.disable_progress_bar()
+    if released.settings(weights):
+        return released.load_stock(weights, device, getattr(torch, dtype))
+    return weights.load(transformers.AutoModelForImageTextToText, device, getattr(torch, dtype))
+
+
+def load_tuned_parts(model: Vlm) -> None:
+    """Add what earlier runs trained, frozen."""
+    spec = model.spec
+    for folder in spec.adapters:
+        model.adapters.load(folder)
+    if spec.geometry and spec.fusion:
+        fusion = model.add_fusion(spec.geometry, spec.fusion)
+        if spec.fusion_file:
+            tensors = read_tensors(spec.fusion_file)
+            check_tensors(spec.fusion_file, tensors, fusion.state_dict())
+        else:
+            tensors = released.fusion_state(spec.weights, fusion)
+        fusion.load_state_dict(tensors)
+    if spec.heads_file:
+        model.stored_heads = read_tensors(spec.heads_file)
+    model.requires_grad_(False).eval()
+
+
+def load(spec: ModelSpec, device: torch.device, dtype: str, cache: TensorCache | None = None) -> Vlm:
+    model = Vlm(spec, load_stock(spec.weights, device, dtype), cache)
+    load_tuned_parts(model)
+    return model
+
+
+# --- Saving ---
+
+
+def _save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    # Under ZeRO-2 parameters are views of one buffer, which safetensors refuses to write.
+    save_file({name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}, path)
+
+
+def _inherit(older: Path, target: Path, pattern: str) -> None:
+    """Bring files of an earlier run along, as hard links where the file system allows."""
+    target.mkdir(parents=True)
+    for path in older.glob(pattern):
+        if path.is_file() and path.name not in (MANIFEST, FUSION_FILE, HEADS_FILE):
+            try:
+                os.link(path.resolve(), target / path.name)
+            except OSError:
+                shutil.copyfile(path, target / path.name)
+
+
+def _save_weights(model: Vlm, folder: Path) -> Json:
+    """Write the stock weights if some run has tuned them. Returns where they are."""
+    if model.decoder_trains:
+        model.stock.save_pretrained(folder)
+        model.backbone.processor.save_pretrained(folder)
+        return {"paths": ["."]}
+    if model.spec.tuned_weights:
+        _inherit(model.spec.weights.folder, folder / "inherited/weights", "*")
+        return {"paths": ["inherited/weights"]}
+    return model.spec.weights.reference(folder)
+
+
+def _save_adapters(model: Vlm, folder: Path) -> list[str]:
+    """Returns their folders, oldest first."""
+    paths = []
+    for index, older in enumerate(model.adapters.loaded):
+        paths.append(f"inherited/adapter-{index}")
+        _inherit(older, folder / paths[-1], "adapter_*")
+    if model.adapters.has_new:
+        weights = model.spec.weights
+        model.adapters.save_new(folder, base_model=weights.hub_id or str(weights.folder.resolve()))
+        paths.append(".")
+    return paths
+
+
+def _save_fusion(model: Vlm, folder: Path) -> Json | None:
+    """Returns which encoder feeds the mergers, and how."""
+    if not (model.fusion and model.geometry):
+        return None
+    _save_tensors(model.fusion.state_dict(), folder / FUSION_FILE)
+    reference = model.geometry.weights.reference(folder)
+    if type(model.geometry) in BUILT_IN:
+        encoder = {"geometry": reference}
+    else:  # under another key, so that no reader takes these weights for a built-in encoder's
+        encoder = {"own_encoder": {"class": type(model.geometry).__name__, "weights": reference}}
+    return encoder | asdict(model.fusion.config)
+
+
+def save(model: Vlm, folder: Path, flags: Json, more_heads: Mapping[str, Tensor] | None = None) -> None:
+    """Write a folder that `find` opens. It holds everything tuned, in this run or in those before it."""
+    folder.mkdir(parents=True)
+    manifest = {
+        "format": files.FORMAT,
+        "versions": files.versions(),
+        "weights": _save_weights(model, folder),
+        "origin": model.spec.origin,
+        "tuned_weights": model.decoder_trains or model.spec.tuned_weights,
+        "adapters": _save_adapters(model, folder),
+        "fusion": _save_fusion(model, folder),
+        "resize": model.backbone.resize.rule,
+        "clips_as": model.backbone.clips_as,
+        "flags": flags,
+    }
+    head_tensors = {**model.stored_heads, **heads.tensors_of(model), **(more_heads or {})}
+    if head_tensors:
+        _save_tensors(head_tensors, folder / HEADS_FILE)
+        manifest["heads"] = sorted(head_tensors)
+    files.write_json(folder / MANIFEST, manifest)
+
+
+def save_merged(model: Vlm, folder: Path) -> None:
+    """A stock checkpoint with every adapter folded in, which needs neither topofuse nor peft."""
+    model.adapters.merge()
+    with files.atomic(folder) as scratch:
+        model.stock.save_pretrained(scratch)
+        model.backbone.processor.save_pretrained(scratch)

@@ -1,46 +1,60 @@
 """The outputs of the frozen vision tower and geometry encoder, so that the same pixels go through each only once.
 
-Entries are named by pixels, preprocessing, dtype and the encoder's own tensors. So a tuned model shares its base
-model's entries, and nothing can go stale.
+An entry is named by the pixels, the preprocessing, the dtype, and the encoder's own tensors and code. So a tuned model
+shares its base model's entries, and a changed encoder misses them.
 """
 
+import uuid
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from PIL.Image import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from topofuse.backbones.base import Backbone, Layout
 from topofuse.common import files
+from topofuse.common.code import code_digest
 from topofuse.fusion import FusionConfig, Patches
-from topofuse.geometry import GeometryEncoder
-from topofuse.model.cache import Store
+from topofuse.geometry import Encoder
+from topofuse.model.cache import TensorCache
 from topofuse.model.inputs import Sample, pixel_digests
 
 
+def module_digest(module: nn.Module) -> str:
+    """Names a module by its tensors and its code."""
+    tensors = []
+    for tensor in module.state_dict().values():
+        as_bytes = tensor.cpu().flatten().view(torch.uint8).numpy()
+        tensors.append(files.digest(as_bytes.data))
+    return files.digest(tensors, code_digest(map(type, module.modules())))
+
+
 class Features:
-    def __init__(self, backbone: Backbone, stock: Any, store: Store) -> None:
-        self.backbone, self.stock, self.store = backbone, stock, store
+    def __init__(self, backbone: Backbone, stock: Any, cache: TensorCache) -> None:
+        self.backbone = backbone
+        self.stock = stock
+        self.cache = cache
 
     @cached_property
     def settings(self) -> str:
-        """All but the weights that decides what the model computes from given pixels."""
-        processors = [getattr(self.backbone.processor, f"{kind}_processor", None) for kind in ("image", "video")]
+        """All but the weights and the code that decides what the model computes from given pixels."""
+        processors = [getattr(self.backbone.processor, name, None) for name in ("image_processor", "video_processor")]
         preprocessing = [processor.to_json_string() for processor in processors if processor]
-        versions = [files.versions()[name] for name in ("topofuse", "torch", "transformers")]
+        installed = files.versions()
+        versions = [installed[name] for name in ("topofuse", "torch", "transformers")]
         return files.digest(preprocessing, str(self.stock.dtype), self.stock.device.type, versions)
 
     @cached_property
-    def tower(self) -> str:
-        if not self.store.folder:  # this process has no other tower to tell it from
-            return ""
-        tensors = (tensor for tower in self.backbone.towers(self.stock) for tensor in tower.state_dict().values())
-        weights = [files.digest(tensor.cpu().flatten().view(torch.uint8).numpy().data) for tensor in tensors]
+    def tower_key(self) -> str:
+        if not self.cache.folder:  # no entry outlives this model, so hashing its weights would be wasted
+            return uuid.uuid4().hex
+        towers = [module_digest(tower) for tower in self.backbone.towers(self.stock)]
         config = self.backbone.config.to_dict()
         wiring = {key: value for key, value in config.items() if key.startswith("vision_feature")}
-        return files.digest(weights, config["vision_config"] | wiring | {"dtype": None}, self.settings)
+        vision_config = config["vision_config"] | wiring | {"dtype": None}
+        return files.digest(towers, vision_config, self.settings, code_digest([type(self.backbone)]))
 
     @torch.no_grad()
     def vision(self, sample: Sample) -> Tensor:
@@ -53,27 +67,46 @@ class Features:
     def _vision(self, frames: Sequence[Image], pixels: Sequence[str], layout: Layout) -> Tensor:
         """An entry is one frame, or the whole clip where frames share slots."""
         size = len(frames) if layout.stride > 1 else 1
-        starts = range(0, len(frames), size)
-        keys = [files.digest(self.tower, layout.grid, layout.video, pixels[i : i + size]) for i in starts]
-        found = {key: entry for key in keys if (entry := self.store.get("vision", key, self.stock.device))}
-        if missing := {key: frames[i : i + size] for key, i in zip(keys, starts, strict=True) if key not in found}:
-            encoded = self.backbone.encode(self.stock, [frame for unit in missing.values() for frame in unit], layout)
-            for key, features in zip(missing, encoded.flatten(0, 1).chunk(len(missing)), strict=True):
-                found[key] = self.store.put("vision", key, {"features": features})
-        return torch.cat([found[key]["features"] for key in keys])
+        keys = []
+        found: dict[str, Tensor] = {}
+        missing: dict[str, Sequence[Image]] = {}
+        for start in range(0, len(frames), size):
+            key = files.digest(self.tower_key, layout.grid, layout.video, pixels[start : start + size])
+            keys.append(key)
+            if entry := self.cache.get("vision", key, self.stock.device):
+                found[key] = entry["features"]
+            else:
+                missing[key] = frames[start : start + size]
 
-    def geometry(self, sample: Sample, encoder: GeometryEncoder, config: FusionConfig) -> Patches:
+        if missing:
+            new_frames = [frame for unit in missing.values() for frame in unit]
+            encoded = self.backbone.encode(self.stock, new_frames, layout).flatten(0, 1)  # (tokens, D)
+            for key, features in zip(missing, encoded.chunk(len(missing)), strict=True):
+                found[key] = self.cache.put("vision", key, {"features": features})["features"]
+        return torch.cat([found[key] for key in keys])
+
+    def geometry(self, sample: Sample, encoder: Encoder, config: FusionConfig) -> Patches:
         """An entry is one layer, which ablations can share, of a whole sample, because VGGT's frames see each other."""
-        grid = sample.layout.grid[0] * config.merge, sample.layout.grid[1] * config.merge
-        frames, layers, seen = sample.frames, [layer for layer, _ in config.pairs], self.backbone.seen
-        if other := sample.geometry_frames:
-            frames = [other[i * len(other) // len(frames)] for i in range(len(frames))]
-        if not frames:
-            return Patches(encoder(frames, grid, layers), grid, encoder.skip)
-        content = encoder.name, self.settings, pixel_digests(frames) if other else sample.pixels, grid, seen
+        grid = config.patch_grid(sample.layout.grid)
+        layers = [layer for layer, _ in config.pairs]
+        if not sample.frames:
+            return Patches(encoder([], grid, layers), grid, encoder.skip)
+
+        frames = sample.frames
+        pixels = sample.pixels
+        if other := sample.geometry_frames:  # a control: as many frames, spread over another scene's
+            frames = [other[index * len(other) // len(frames)] for index in range(len(frames))]
+            pixels = pixel_digests(frames)
+
+        content = (encoder.cache_key, self.settings, pixels, grid, self.backbone.seen)
         keys = {layer: files.digest(content, layer) for layer in layers}
-        found = {i: entry for i, key in keys.items() if (entry := self.store.get("geometry", key, encoder.device))}
-        if missing := [layer for layer in keys if layer not in found]:
-            for layer, tokens in zip(missing, encoder(frames, grid, missing, seen), strict=True):
-                found[layer] = self.store.put("geometry", keys[layer], {"tokens": tokens})
-        return Patches([found[layer]["tokens"] for layer in layers], grid, encoder.skip)
+        found: dict[int, Tensor] = {}
+        for layer, key in keys.items():
+            if entry := self.cache.get("geometry", key, encoder.device):
+                found[layer] = entry["tokens"]
+
+        missing = [layer for layer in keys if layer not in found]
+        if missing:
+            for layer, tokens in zip(missing, encoder(frames, grid, missing, self.backbone.seen), strict=True):
+                found[layer] = self.cache.put("geometry", keys[layer], {"tokens": tokens})["tokens"]
+        return Patches([found[layer] for layer in layers], grid, encoder.skip)

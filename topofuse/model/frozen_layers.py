@@ -1,24 +1,38 @@
 """The frozen-layer cache: nothing below the first layer that trains ever changes, so a step starts at that layer.
 
-Attention is causal, so a sample splits after its last visual token into three entries of the store:
+Attention is causal, so a sample splits after its last visual token into three entries of the cache:
 
     clip   the state that enters the first trained layer, up to that token; the same for every question
     keys   those tokens' keys and values in the layers below, which a new question attends to
     text   the state that enters the first trained layer, for the tokens after it
 """
 
-import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from topofuse.common import files, ranks
-from topofuse.model.batch import Batch
+from topofuse.common.code import code_digest
+from topofuse.model.batch import Batch, pad
+from topofuse.model.features import module_digest
 from topofuse.model.inputs import Sample
 from topofuse.model.vlm import Vlm, passed_through
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def first_trained_layer(model: Vlm) -> int:
+    """0 if no layer trains, since there is then no telling which will be read."""
+    for index, layer in enumerate(model.decoder.layers):
+        if _trains(layer):
+            return index
+    return 0
 
 
 def obstacle(model: Vlm, first: int, max_tokens: int) -> str | None:
@@ -26,10 +40,12 @@ def obstacle(model: Vlm, first: int, max_tokens: int) -> str | None:
     config = model.decoder.config
     if model.decoder_trains or not first:
         return "layer 0 trains"
-    if model.fusion and any(parameter.requires_grad for parameter in model.fusion.parameters()):
+    if model.fusion and _trains(model.fusion):
         return "the mergers train"
     if model.fusion and any(layer >= first for _, layer in model.fusion.config.pairs):
         return f"geometry is added after layer {first}, the first that trains"
+    if any(module._forward_hooks or module._forward_pre_hooks for module in model.decoder.layers[:first].modules()):
+        return f"a layer below {first} has a hook"
     if config.attention_dropout:
         return "the frozen layers have dropout"
     if config.rope_parameters["rope_type"] == "dynamic" and max_tokens > config.max_position_embeddings:
@@ -37,64 +53,86 @@ def obstacle(model: Vlm, first: int, max_tokens: int) -> str | None:
     return None
 
 
-def collator(model: Vlm, args: argparse.Namespace) -> Callable[[Sequence[Sample]], Batch]:
+def collator(model: Vlm, max_tokens: int) -> Callable[[Sequence[Sample]], Batch]:
     """`model.collate` for a training loop, with as much taken from the cache as is exact. Says how much that is."""
-    first = min(args.lora_layers)
-    if args.no_frozen_cache:
+    if not model.features.cache.memory_bytes:  # the plain path, which keeps nothing
         return model.collate
-    if reason := obstacle(model, first, args.max_tokens):
+    first = first_trained_layer(model)
+    if reason := obstacle(model, first, max_tokens):
         ranks.say(f"caching the encoders' features, and no decoder layer: {reason}")
         return model.collate
-    ranks.say(
-        f"caching the state that enters layer {first}"
-        + "; a recurrent state is not stored, so a new question starts from the cached vision features"
-        * model.backbone.recurrent
-    )
+    message = f"caching the state that enters layer {first}"
+    if model.backbone.recurrent:
+        message += "; a recurrent state is not stored, so a new question starts from the cached vision features"
+    ranks.say(message)
     return FrozenLayers(model, first).collate
 
 
 class FrozenLayers:
     def __init__(self, model: Vlm, first: int) -> None:
-        self.model, self.first, source = model, first, model.source
-        fusion = (model.geometry.name, asdict(model.fusion.config)) if model.geometry and model.fusion else None
-        self.name = files.digest(source.digest(), fusion, model.features.settings, first)
+        self.model = model
+        self.first = first
+        self.cache = model.features.cache
+
+        # Every key starts from all that decides what the lower layers compute.
+        fusion = None
+        if model.geometry and model.fusion:
+            mergers = (asdict(model.fusion.config), module_digest(model.fusion))
+            fusion = (model.geometry.cache_key, mergers, model.zero_geometry)
+        lower_modules = model.decoder.layers[:first].modules()
+        code = code_digest([type(model), type(model.backbone), *map(type, lower_modules)])
+        self.model_key = files.digest(model.spec.digest(), fusion, model.features.settings, first, code)
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         states = pad_sequence([self._entering(sample) for sample in samples], batch_first=True)  # (B, T, D)
-        return replace(self.model.pad(samples), start=(self.first, states))
+        return replace(pad(self.model.backbone, self.model.stock, samples), start=(self.first, states))
 
-    def _lower_layers(self, batch: Batch, cache: object) -> Tensor:
-        decoder, was_training = self.model.decoder, self.model.decoder.training
+    def _lower_layers(self, batch: Batch, keys_and_values: Any) -> Tensor:
+        """Run a batch of one row through the frozen layers alone: (T, D)."""
+        decoder = self.model.decoder
+        was_training = decoder.training
         decoder.eval()  # in training mode, activation checkpointing would discard the keys
         with passed_through(decoder.layers, range(self.first, len(decoder.layers))):
-            state = self.model.states(batch, [self.first], cache)[1][self.first][0]
+            _, states = self.model.states(batch, [self.first], keys_and_values)
         decoder.train(was_training)
-        return state
+        return states[self.first][0]
+
+    def _store_keys(self, key: str, keys_and_values: Any) -> None:
+        below = keys_and_values.layers[: self.first]
+        keys = torch.stack([layer.keys for layer in below])
+        values = torch.stack([layer.values for layer in below])
+        self.cache.put("keys", key, {"keys": keys, "values": values})
 
     @torch.no_grad()
     def _entering(self, sample: Sample) -> Tensor:
         """The state (T, D) that enters the first trained layer."""
-        model, store, cut = self.model, self.model.features.store, sample.cut
-        if not cut:
+        model = self.model
+        cut = sample.cut
+        if not cut:  # a text alone shares nothing with other samples
             return self._lower_layers(model.collate([sample]), None)
-        content = self.name, sample.pixels, asdict(sample.layout), sample.ids[:cut].tolist()
-        clip_key, keys_key = files.digest(content, "clip"), files.digest(content, "keys")
+
+        content = (self.model_key, sample.pixels, asdict(sample.layout), sample.ids[:cut].tolist())
+        clip_key = files.digest(content, "clip")
+        keys_key = files.digest(content, "keys")
         text_key = files.digest(clip_key, sample.ids[cut:].tolist(), sample.segments[cut:].tolist())
-        clip, text = store.get("clip", clip_key, model.device), store.get("text", text_key, model.device)
+        clip = self.cache.get("clip", clip_key, model.device)
+        text = self.cache.get("text", text_key, model.device)
         if clip and text:
             return torch.cat([clip["state"], text["state"]])
 
-        cache = model.new_cache()
-        if clip and (keys := store.get("keys", keys_key, model.device)):
+        # The text needs the clip's keys and values: stored ones, or else from a pass over the clip.
+        keys_and_values = model.new_cache()
+        if clip and (stored := self.cache.get("keys", keys_key, model.device)):
             for layer in range(self.first):
-                cache.update(keys["keys"][layer], keys["values"][layer], layer)
+                keys_and_values.update(stored["keys"][layer], stored["values"][layer], layer)
         else:
-            state = self._lower_layers(model.collate([sample]).head(cut), cache)
+            state = self._lower_layers(model.collate([sample]).head(cut), keys_and_values)
             # The keys are several times the size of the state, and a pack may be all that is ever asked of its clip.
             if (clip or sample.questions == 1) and not model.backbone.recurrent:
-                below = cache.layers[: self.first]
-                keys = {name: torch.stack([getattr(layer, name) for layer in below]) for name in ("keys", "values")}
-                store.put("keys", keys_key, keys)
-            clip = clip or store.put("clip", clip_key, {"state": state})
-        text = text or store.put("text", text_key, {"state": self._lower_layers(model.pad([sample]).tail(cut), cache)})
+                self._store_keys(keys_key, keys_and_values)
+            if not clip:
+                clip = self.cache.put("clip", clip_key, {"state": state})
+        if not text:
+            question = pad(model.backbone, model.stock, [sample]).tail(cut)
+            text = self.cache.put("text", text_key, {"state": self._lower_layers(question, keys_and_values)})
         return torch.cat([clip["state"], text["state"]])

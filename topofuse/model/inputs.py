@@ -1,4 +1,7 @@
-"""A conversation and its images as token ids, through the backbone's own chat template."""
+"""From text and frames to a sample: token ids, through the backbone's own chat template.
+
+Axes: T tokens, n objects.
+"""
 
 import re
 from collections.abc import Sequence
@@ -12,10 +15,11 @@ from torch import Tensor
 from topofuse.backbones.base import Backbone, Layout
 from topofuse.common import files, limits
 from topofuse.common.errors import UserError
+from topofuse.common.json_files import Json
 from topofuse.data.conversations import IMAGE, Turn
 
 NO_FRAMES = Layout(0, (1, 1))
-_SLOT = "\ue000"  # stands in for an answer, to find where the template puts one
+_ANSWER = "\ue000"  # stands in for an answer, to find where the template puts one
 
 
 @dataclass
@@ -40,6 +44,7 @@ class Sample:
 
     @property
     def questions(self) -> int:
+        """How many questions it holds: more than one in a pack."""
         return len(self.starts) or 1
 
     @property
@@ -54,6 +59,7 @@ class Sample:
 
     @cached_property
     def pixels(self) -> list[str]:
+        """A digest of each frame, by which the cache knows it."""
         return pixel_digests(self.frames)
 
 
@@ -64,60 +70,91 @@ def pixel_digests(frames: Sequence[Image]) -> list[str]:
 def _check_plain(backbone: Backbone, text: str) -> None:
     if re.search("[\ud800-\udfff]", text):
         raise UserError(f"the text {text[:60]!r} holds half of a Unicode character")
-    for token in (_SLOT, IMAGE, "<video>", *backbone.tokenizer.get_added_vocab()):
+    for token in (_ANSWER, IMAGE, "<video>", *backbone.tokenizer.get_added_vocab()):
         if token in text and token.strip():
             raise UserError(f"the text {text[:60]!r} contains the special token {token}")
 
 
+def _message(role: str, text: str, video: bool) -> Json:
+    """One turn as chat templates take it: a list of parts, with a part of its own for each IMAGE."""
+    content = []
+    for index, piece in enumerate(text.split(IMAGE)):
+        if index:
+            content.append({"type": "video" if video else "image"})
+        if piece:
+            content.append({"type": "text", "text": piece})
+    return {"role": role, "content": content or [{"type": "text", "text": ""}]}
+
+
 def _render(backbone: Backbone, turns: Sequence[Turn], video: bool = False) -> str:
-    said = [("system", backbone.system)] + [pair for q, a in turns for pair in (("user", q), ("assistant", a))]
-    media, messages = {"type": "video" if video else "image"}, []
-    for role, text in said:
-        if text is not None:
-            parts = [part for piece in text.split(IMAGE) for part in (media, {"type": "text", "text": piece})]
-            content = [part for part in parts[1:] if part.get("text") != ""]
-            messages.append({"role": role, "content": content or [{"type": "text", "text": ""}]})
+    """The chat template's text for a conversation. If the last answer is None, it ends in the generation prompt."""
+    messages = []
+    if backbone.system is not None:
+        messages.append(_message("system", backbone.system, video))
+    for question, answer in turns:
+        messages.append(_message("user", question, video))
+        if answer is not None:
+            messages.append(_message("assistant", answer, video))
+    _, last_answer = turns[-1]
     return backbone.tokenizer.apply_chat_template(
-        messages, chat_template=backbone.processor.chat_template, tokenize=False,
-        add_generation_prompt=turns[-1][1] is None, enable_thinking=False,
-    )  # fmt: skip
+        messages,
+        chat_template=backbone.processor.chat_template,
+        tokenize=False,
+        add_generation_prompt=last_answer is None,
+        enable_thinking=False,
+    )
 
 
 @lru_cache(maxsize=4)
 def answer_frame(backbone: Backbone) -> tuple[str, str]:
     """What the template puts between the generation prompt and an answer, and after the answer."""
-    prompt, (opening, closing) = _render(backbone, [("?", None)]), _render(backbone, [("?", _SLOT)]).split(_SLOT)
+    prompt = _render(backbone, [("?", None)])
+    opening, closing = _render(backbone, [("?", _ANSWER)]).split(_ANSWER)
     # Where a template opens a finished answer differently, the generation prompt wins: it is what inference sees.
-    return opening.removeprefix(prompt) if opening.startswith(prompt) else "", closing
+    lead = opening.removeprefix(prompt) if opening.startswith(prompt) else ""
+    return lead, closing
+
+
+def _prompt(backbone: Backbone, question: str, layout: Layout, first_turn: bool) -> str:
+    """The text from the start, or from the end of the previous answer, up to where this question's answer begins."""
+    if first_turn:
+        text = _render(backbone, [(question, None)], layout.video)
+    else:
+        _, closing = answer_frame(backbone)
+        text = _render(backbone, [("?", _ANSWER), (question, None)], layout.video).split(_ANSWER + closing)[1]
+    return backbone.expand(text, layout)
 
 
 def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout) -> Sample:
     """Turn by turn, so that each answer follows exactly the prompt that inference would use."""
-    marked, expected = sum(question.count(IMAGE) for question, _ in turns), 1 if layout.video else layout.frames
-    if marked != expected:
-        raise UserError(f"the text has {marked} {IMAGE} placeholders for {expected} images")
-    cells = sum(gh * gw for gh, gw in layout.grids)
+    placeholders = sum(question.count(IMAGE) for question, _ in turns)
+    expected = 1 if layout.video else layout.frames
+    if placeholders != expected:
+        raise UserError(f"the text has {placeholders} {IMAGE} placeholders for {expected} images")
+    cells = sum(rows * columns for rows, columns in layout.grids)
     limits.check("the sample", cells, limits.TOKENS, "visual tokens", "use fewer --frames or a smaller --resize")
+
     lead, closing = answer_frame(backbone)
     ids: list[int] = []
-    answers: list[bool] = []
+    in_loss: list[bool] = []
+
+    def append(text: str, is_answer: bool) -> None:
+        tokens = backbone.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids.extend(tokens)
+        in_loss.extend([is_answer] * len(tokens))
+        limits.check("the sample", len(ids), limits.TOKENS, "tokens or more")
+
     for question, answer in turns:
         for text in (*question.split(IMAGE), answer or ""):
             _check_plain(backbone, text)
-        if ids:  # a later turn: the template's text from the end of the previous answer on
-            prompt = _render(backbone, [("?", _SLOT), (question, None)], layout.video).split(_SLOT + closing)[1]
-        else:
-            prompt = _render(backbone, [(question, None)], layout.video)
-        reply = "" if answer is None else lead + answer + closing
-        for text, learnt in ((backbone.expand(prompt, layout), False), (reply, True)):
-            piece = backbone.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-            ids += piece
-            answers += [learnt] * len(piece)
-            limits.check("the sample", len(ids), limits.TOKENS, "tokens or more")
+        append(_prompt(backbone, question, layout, first_turn=not ids), is_answer=False)
+        if answer is not None:
+            append(lead + answer + closing, is_answer=True)
+
     visual = backbone.visual(torch.tensor(ids), layout)
     if visual.sum() != cells:  # masked_scatter_add relies on this
         raise UserError(f"the chat template gave {visual.sum()} visual tokens, not {cells}")
-    return Sample(torch.tensor(ids), torch.tensor(answers), visual, layout=layout)
+    return Sample(torch.tensor(ids), torch.tensor(in_loss), visual, layout=layout)
 
 
 def conversation(backbone: Backbone, turns: Sequence[Turn], images: Sequence[Image], video: bool = False) -> Sample:
@@ -127,12 +164,13 @@ def conversation(backbone: Backbone, turns: Sequence[Turn], images: Sequence[Ima
 
 def about_views(backbone: Backbone, turns: Sequence[Turn], frames: list[Image], video: bool = False) -> Sample:
     """`conversation`, for images that have been through `backbone.view`."""
-    sample = tokenize(backbone, turns, backbone.layout(frames[0].size, len(frames), video) if frames else NO_FRAMES)
+    layout = backbone.layout(frames[0].size, len(frames), video) if frames else NO_FRAMES
+    sample = tokenize(backbone, turns, layout)
     sample.frames = frames
     return sample
 
 
-def _opening(layout: Layout) -> str:
+def _placeholders(layout: Layout) -> str:
     return IMAGE * (1 if layout.video else layout.frames)
 
 
@@ -151,17 +189,28 @@ def about_images(backbone: Backbone, images: Sequence[Image]) -> Sample:
     return sample
 
 
+def about_media(backbone: Backbone, images: Sequence[Image], is_clip: bool, fused: bool) -> Sample:
+    """A user's or a benchmark's media as the model will see it, ready for `ask_again`. Only a clip can be a video."""
+    if is_clip:
+        return about_clip(backbone, images, "")
+    if not fused and len({image.size for image in images}) > 1:
+        return about_images(backbone, images)
+    return conversation(backbone, [(IMAGE * len(images), None)], images)
+
+
 def ask_again(backbone: Backbone, sample: Sample, question: str, answer: str | None = None) -> Sample:
     """Another question about the frames of a sample from `about_clip`."""
-    other = tokenize(backbone, [(_opening(sample.layout) + question, answer)], sample.layout)
-    other.frames, other.geometry_frames = sample.frames, sample.geometry_frames
+    other = tokenize(backbone, [(_placeholders(sample.layout) + question, answer)], sample.layout)
+    other.frames = sample.frames
+    other.geometry_frames = sample.geometry_frames
     return other
 
 
 def tokens_at(backbone: Backbone, layout: Layout, question: str, offsets: Sequence[int]) -> list[int]:
     """For a sample from `about_clip`: the token that holds each of these characters of its question."""
-    prompt = backbone.expand(_render(backbone, [(_opening(layout) + question, None)], layout.video), layout)
-    encoding, start = backbone.tokenizer(prompt, add_special_tokens=False), prompt.rindex(question.rstrip())
+    prompt = _prompt(backbone, _placeholders(layout) + question, layout, first_turn=True)
+    encoding = backbone.tokenizer(prompt, add_special_tokens=False)
+    start = prompt.rindex(question.rstrip())
     return [encoding.char_to_token(start + offset) for offset in offsets]
 
 

@@ -1,18 +1,54 @@
+"""Packs: several questions about one clip as one sequence, so that the clip's tokens run once for them all."""
+
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from topofuse.model.inputs import Sample
 
 
 def _shared_tokens(group: Sequence[Sample]) -> int:
     """How far all agree. It ends before any token that predicts an answer, which each question needs for itself."""
-    most = min(int(sample.answer.nonzero().min()) - 1 for sample in group)
-    ids = torch.stack([sample.ids[:most] for sample in group])
-    return int((ids == ids[0]).all(0).cumprod(0).sum())
+    first_answers = [int(sample.answer.int().argmax()) for sample in group]  # 0 for a sample with no answer
+    most = max(min(first_answers) - 1, 0)
+    ids = torch.stack([sample.ids[:most] for sample in group])  # (samples, most)
+    agree = (ids == ids[0]).all(0)
+    return int(agree.cumprod(0).sum())
+
+
+def _fits(group: Sequence[Sample], max_tokens: int) -> bool:
+    """Whether these samples share all their frames' tokens, and are short enough together."""
+    shared = _shared_tokens(group)
+    length = shared + sum(len(sample.ids) - shared for sample in group)
+    return all(shared >= sample.cut for sample in group) and length <= max_tokens
+
+
+def _join(group: Sequence[Sample]) -> Sample:
+    first = group[0]
+    shared = _shared_tokens(group)
+
+    def joined(rows: list[Tensor]) -> Tensor:
+        return torch.cat([rows[0][:shared], *(row[shared:] for row in rows)])
+
+    starts = [shared]
+    for sample in group[:-1]:
+        starts.append(starts[-1] + len(sample.ids) - shared)
+    ids = joined([sample.ids for sample in group])
+
+    objects = first.objects  # they are pooled ahead of the question, so they are the same for all
+    if objects:
+        objects = replace(objects, weights=F.pad(objects.weights, (0, len(ids) - len(first.ids))))
+    return replace(
+        first,
+        ids=ids,
+        answer=joined([sample.answer for sample in group]),
+        visual=joined([sample.visual for sample in group]),
+        objects=objects,
+        starts=tuple(starts),
+    )
 
 
 def pack(about_one_clip: Sequence[Sample], max_tokens: int) -> list[Sample]:
@@ -23,23 +59,9 @@ def pack(about_one_clip: Sequence[Sample], max_tokens: int) -> list[Sample]:
     groups: list[list[Sample]] = []
     for sample in about_one_clip:
         for group in groups:
-            shared = _shared_tokens([*group, sample])
-            length = shared + sum(len(member.ids) - shared for member in (*group, sample))
-            if shared >= max(sample.cut, group[0].cut) and length <= max_tokens:
+            if _fits([*group, sample], max_tokens):
                 group.append(sample)
                 break
         else:
             groups.append([sample])
     return [_join(group) if len(group) > 1 else group[0] for group in groups]
-
-
-def _join(group: Sequence[Sample]) -> Sample:
-    first, shared = group[0], _shared_tokens(group)
-    ids, answer, visual = (
-        torch.cat([getattr(first, name)[:shared], *(getattr(sample, name)[shared:] for sample in group)])
-        for name in ("ids", "answer", "visual")
-    )
-    starts = tuple(accumulate((len(sample.ids) - shared for sample in group[:-1]), initial=shared))
-    scene = first.objects  # pooled ahead of the question, so the same for all
-    scene = scene and replace(scene, weights=F.pad(scene.weights, (0, len(ids) - len(first.ids))))
-    return replace(first, ids=ids, answer=answer, visual=visual, objects=scene, starts=starts)

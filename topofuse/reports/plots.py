@@ -1,6 +1,7 @@
-"""The figures, tables and pages that several scripts write. Text from users is never interpreted as markup."""
+"""The figures that several scripts write. Text from users is never interpreted as markup."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ from topofuse.common.json_files import Json
 
 def literal(label: str) -> str:
     """A legend label that matplotlib neither typesets as maths nor hides."""
-    return (" " if label.startswith("_") else "") + label.replace("$", r"\$")
+    escaped = label.replace("$", r"\$")
+    return " " + escaped if label.startswith("_") else escaped
 
 
 def save(figure: Figure, path: Path) -> Path:
@@ -23,31 +25,39 @@ def save(figure: Figure, path: Path) -> Path:
     return path
 
 
-def training_curves(rows: Sequence[Json], held_out: Sequence[Json], path: Path) -> None:
-    figure = Figure((15, 5.6 if held_out else 2.8), layout="constrained")
-    panels: list[tuple[Sequence[Json], str, list[str]]]
-    panels = [(rows, "", [name for name in ("loss", "cross_entropy", "ratio", "grad_norm", "lr") if name in rows[0]])]
-    panels += [(held_out, "held-out ", ["accuracy", "ratio", "rsa", "effective_rank", "position_r2"])] * bool(held_out)
-    for index, (log, prefix, names) in enumerate(panels):
-        for column, name in enumerate(names):
-            axes = figure.add_subplot(len(panels), len(names), index * len(names) + column + 1)
-            axes.plot([row["step"] for row in log], np.array([row[name] for row in log], float), ".-"[len(log) > 60 :])
-            axes.set(title=prefix + name.replace("_", " "), xlabel="step")
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+def training_curves(panels: Mapping[str, tuple[Sequence[Json], str]], path: Path) -> None:
+    """A panel for each title, showing one field of some rows against their step."""
+    columns = min(len(panels), 5)
+    lines = math.ceil(len(panels) / columns)
+    figure = Figure((3 * columns, 2.8 * lines), layout="constrained")
+    for number, (title, (rows, field)) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(lines, columns, number)
+        rows = [row for row in rows if row.get(field) is not None]
+        style = "-" if len(rows) > 60 else "."
+        axes.plot([row["step"] for row in rows], [row[field] for row in rows], style)
+        axes.set_title(title.replace("_", " "), parse_math=False)
+        axes.set_xlabel("step")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     save(figure, path)
 
 
 def contact_sheet(entries: Sequence[tuple[str, Sequence[Image]]], columns: int, path: Path) -> None:
-    """One row for each (caption, frames)."""
-    heights = [0.2 + 0.16 * len(caption.splitlines()) + 12 / columns * bool(frames) for caption, frames in entries]
-    figure, top = Figure((12.6, sum(heights))), sum(heights)
+    """One row for each (caption, frames). Lengths are in inches."""
+    frame_height = 12 / columns
+    heights = []
+    for caption, frames in entries:
+        caption_height = 0.2 + 0.16 * len(caption.splitlines())
+        heights.append(caption_height + frame_height if frames else caption_height)
+    total = sum(heights)
+
+    figure = Figure((12.6, total))
+    top = total
     for (caption, frames), height in zip(entries, heights, strict=True):
-        figure.text(0.01, (top - 0.1) / sum(heights), caption, va="top", fontsize=9, parse_math=False)
+        figure.text(0.01, (top - 0.1) / total, caption, va="top", fontsize=9, parse_math=False)
         top -= height
         for index, frame in enumerate(frames):
-            axes = figure.add_axes(
-                (0.01 + 0.98 * index / columns, top / sum(heights), 0.96 / columns, 12 / columns / sum(heights))
-            )
+            left = 0.01 + 0.98 * index / columns
+            axes = figure.add_axes((left, top / total, 0.96 / columns, frame_height / total))
             axes.imshow(frame)
             axes.set_anchor("NW")
             axes.set_axis_off()

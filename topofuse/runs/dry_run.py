@@ -1,32 +1,38 @@
 """Check a training mix without weights: rows and tokens by source and task, what would be skipped, and some samples."""
 
-import argparse
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from matplotlib.figure import Figure
+from PIL.Image import Image
 from tqdm import tqdm
 
 from topofuse.backbones.base import Backbone
 from topofuse.common import files
-from topofuse.common.errors import UserError, warn
+from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
-from topofuse.data import conversations
+from topofuse.data import conversations, vsibench_rooms
+from topofuse.data.conversations import Example, FrameSampling, MissingMedia, Row
 from topofuse.media.images import spaced
 from topofuse.model.inputs import NO_FRAMES, conversation, tokenize
 from topofuse.reports import plots, tables
 from topofuse.runs import loader, outputs
+from topofuse.runs.loader import Batching
 
-PROBLEMS = ("missing media", "bad row", "too long")
-SHEET_ROWS, SHEET_FRAMES = 12, 6
+MISSING_MEDIA = "missing media"
+BAD_ROW = "bad row"
+TOO_LONG = "too long"
+SHEET_ROWS = 12
+SHEET_FRAMES = 6
 
 
 @dataclass
 class Finding:
+    """About one row."""
+
     task: str = "unknown"
     tokens: int = 0
     answer_tokens: int = 0
@@ -34,112 +40,159 @@ class Finding:
     reason: str = ""
 
 
-def inspect(backbone: Backbone, args: argparse.Namespace, row: conversations.Row) -> Finding:
+Checked = list[tuple[Row, Finding]]
+
+
+def inspect(backbone: Backbone, sampling: FrameSampling, max_tokens: int, row: Row) -> Finding:
     """The length that training will see. Of the images, only their headers are read."""
     try:
-        example = conversations.Example(row, args)
-        count, layout = len(example.indices), NO_FRAMES
-        if count:
-            size, *_ = [example.frames.size(index) for index in example.indices]
-            layout = backbone.layout(backbone.resize.size(size), count, video=False)
-        sample = tokenize(backbone, example.turns, replace(layout, grid=(1, 1)))  # spares thousands of pads
+        example = Example(row, sampling)
+        sizes = [example.frames.size(index) for index in example.indices]
+        layout = backbone.layout(backbone.resize.size(sizes[0]), len(sizes), video=False) if sizes else NO_FRAMES
+        # One token stands for each frame, which spares the tokenizer thousands of placeholders.
+        sample = tokenize(backbone, example.turns, replace(layout, grid=(1, 1)))
+    except MissingMedia as error:
+        return Finding(problem=MISSING_MEDIA, reason=explain(error))
     except (UserError, OSError) as error:
-        return Finding(problem=PROBLEMS[0 if isinstance(error, conversations.MissingMedia) else 1], reason=str(error))
-    tokens = len(sample.ids) + count * (layout.cells - 1)
-    if tokens > args.max_tokens:
-        return Finding(
-            example.task, problem=PROBLEMS[2], reason=f"{tokens} tokens, over --max-tokens {args.max_tokens}"
-        )
+        return Finding(problem=BAD_ROW, reason=explain(error))
+    tokens = len(sample.ids) + len(sizes) * (layout.cells - 1)
+    if tokens > max_tokens:
+        return Finding(example.task, problem=TOO_LONG, reason=f"{tokens} tokens, over --max-tokens {max_tokens}")
     return Finding(example.task, tokens, int(sample.answer.sum()))
 
 
-def tally(findings: list[Finding]) -> dict[str, int]:
+def vsibench_room(row: Row) -> str | None:
+    """The room of VSI-Bench that a row shows, if it shows one."""
+    for name in conversations.scene_names(row):
+        if room := vsibench_rooms.room_in(name):
+            return room
+    return None
+
+
+def count(checked: Checked) -> dict[str, int]:
     """Tokens are those of the rows that would train."""
-    return {
+    findings = [finding for _, finding in checked]
+    counts = {
         "rows": len(findings),
-        "tokens": sum(found.tokens for found in findings),
-        "answer tokens": sum(found.answer_tokens for found in findings),
-        "longest": max(found.tokens for found in findings),
-    } | {problem: sum(found.problem == problem for found in findings) for problem in PROBLEMS}
+        "tokens": sum(finding.tokens for finding in findings),
+        "answer tokens": sum(finding.answer_tokens for finding in findings),
+        "longest": max(finding.tokens for finding in findings),
+    }
+    for problem in (MISSING_MEDIA, BAD_ROW, TOO_LONG):
+        counts[problem] = sum(finding.problem == problem for finding in findings)
+    return counts
+
+
+# --- Pictures ---
 
 
 def chart(groups: list[Json], path: Path) -> None:
+    """Rows and tokens of each task, in a colour for each source."""
     sources = list(dict.fromkeys(group["source"] for group in groups))
+    colors = [f"C{sources.index(group['source'])}" for group in groups]
     figure = Figure((11, 1.2 + 0.25 * len(groups)), layout="constrained")
     for axes, name in zip(figure.subplots(1, 2, sharey=True), ("rows", "tokens"), strict=True):
-        colors = [f"C{sources.index(group['source'])}" for group in groups]
-        axes.bar_label(axes.barh(range(len(groups)), [group[name] for group in groups], color=colors), fmt="{:,.0f}")
+        bars = axes.barh(range(len(groups)), [group[name] for group in groups], color=colors)
+        axes.bar_label(bars, fmt="{:,.0f}")
         axes.set(title=name, xmargin=0.15, ylim=(len(groups) - 0.4, -0.6))
     labels = [f"{group['source']}: {group['task']}"[:70] for group in groups]
     figure.axes[0].set_yticks(range(len(groups)), labels, parse_math=False)
     plots.save(figure, path)
 
 
-def contact_sheet(backbone: Backbone, args: argparse.Namespace, rows: list[conversations.Row], path: Path) -> None:
-    """Frames with their marks, after the resize and at the token grid's shape, under the text."""
+def _sheet_entry(backbone: Backbone, sampling: FrameSampling, row: Row) -> tuple[str, list[Image]]:
+    """A row's text, and its frames with their marks, after the resize and in the token grid's shape."""
+    example = Example(row, sampling)
+    sample = conversation(backbone, example.turns, example.images())
+    rows, columns = sample.layout.grid
+    heading = f"{row.id} ({example.task}): {len(sample.ids)} tokens"
+    if sample.frames:
+        heading += f", {len(sample.frames)} x {rows} x {columns} visual"
+    text = " ".join(f"Q: {question} A: {answer}" for question, answer in example.turns)
+
+    wanted = [mark.image for mark in example.marks] + spaced(len(sample.frames), SHEET_FRAMES)  # marked ones first
+    shown = sorted(list(dict.fromkeys(wanted))[:SHEET_FRAMES])
+    frames = [sample.frames[index].resize((200 * columns // rows, 200)) for index in shown]
+    return f"{heading}\n{textwrap.fill(text, 170, max_lines=3)}", frames
+
+
+def contact_sheet(backbone: Backbone, sampling: FrameSampling, rows: list[Row], path: Path) -> None:
     entries = []
     for row in rows:
         try:
-            example = conversations.Example(row, args)
-            sample = conversation(backbone, example.turns, example.images())
+            entries.append(_sheet_entry(backbone, sampling, row))
         except UserError as error:
             warn(f"{row.id} is left off the contact sheet, and training would skip it: {error}")
-            continue
-        (gh, gw), count = sample.layout.grid, len(sample.frames)
-        shown = sorted(
-            [*dict.fromkeys([mark.image for mark in example.marks] + spaced(count, SHEET_FRAMES))][:SHEET_FRAMES]
-        )
-        text = " ".join(f"Q: {question} A: {answer}" for question, answer in example.turns)
-        heading = f"{row.id} ({example.task}): {len(sample.ids)} tokens" + f", {count} x {gh} x {gw} visual" * bool(
-            count
-        )
-        frames = [sample.frames[index].resize((200 * gw // gh, 200)) for index in shown]
-        entries.append((f"{heading}\n{textwrap.fill(text, 170, max_lines=3)}", frames))
     if entries:
         plots.contact_sheet(entries, SHEET_FRAMES, path)
 
 
-def check(backbone: Backbone, rows: list[conversations.Row], args: argparse.Namespace) -> None:
+def _rows_to_show(by_task: dict[tuple[str, str], Checked]) -> list[Row]:
+    """The first usable row of each task, taking the sources in turn so that none crowds out the others."""
+    turns: Counter[str] = Counter()
+    candidates = []
+    for key in sorted(by_task):
+        usable = [row for row, finding in by_task[key] if not finding.problem]
+        if usable:
+            turns[usable[0].source] += 1
+            candidates.append((turns[usable[0].source], key, usable[0]))
+    chosen = sorted(candidates, key=lambda candidate: candidate[0])[:SHEET_ROWS]
+    return [row for _, _, row in sorted(chosen, key=lambda candidate: candidate[1])]
+
+
+# --- The report ---
+
+
+def _print_table(summary: Json) -> None:
+    columns = list(summary["total"])
+    table: list[list[object]] = [["source and task", *columns]]
+    for source, counts in summary["sources"].items():
+        table.append([source, *counts.values()])
+        for group in summary["tasks"]:
+            if group["source"] == source:
+                table.append([f"  {group['task']}", *(group[column] for column in columns)])
+    table.append(["total", *summary["total"].values()])
+    print(tables.text_table(table))
+
+
+def check(
+    backbone: Backbone, rows: list[Row], sampling: FrameSampling, batching: Batching, out: Path, flags: outputs.Flags
+) -> None:
     """Writes OUT/dry-run/, which does not stand in the way of the real run."""
-    findings = list(
-        tqdm(loader.ahead(partial(inspect, backbone, args), rows, args.workers), "checking", len(rows), unit="row")
-    )
-    members = defaultdict(list)
-    for row, found in zip(rows, findings, strict=True):
-        members[row.source, found.task].append((row, found))
-    groups = [{"source": s, "task": t} | tally([found for _, found in members[s, t]]) for s, t in sorted(members)]
-    sources = {
-        source: tally([found for row, found in zip(rows, findings, strict=True) if row.source == source])
-        for source in dict.fromkeys(row.source for row in rows)
+    findings = loader.ahead(partial(inspect, backbone, sampling, batching.max_tokens), rows, batching.workers)
+    checked = list(zip(rows, tqdm(findings, "checking", len(rows), unit="row"), strict=True))
+    by_source = defaultdict(list)
+    by_task = defaultdict(list)
+    problems = []
+    leaks = {}
+    for row, finding in checked:
+        by_source[row.source].append((row, finding))
+        by_task[row.source, finding.task].append((row, finding))
+        if finding.problem:
+            problems.append({"id": row.id, "problem": finding.problem, "reason": finding.reason})
+        if room := vsibench_room(row):
+            leaks[row.id] = room
+
+    summary: Json = {
+        "steps": batching.steps,
+        "total": count(checked),
+        "sources": {source: count(members) for source, members in by_source.items()},
+        "tasks": [{"source": source, "task": task} | count(by_task[source, task]) for source, task in sorted(by_task)],
+        "problems": problems,
+        "vsibench": {"rows": len(leaks), "rooms": len(set(leaks.values())), "ids": leaks},
     }
-    total = tally(findings)
-    problems = [
-        {"id": row.id, "problem": found.problem, "reason": found.reason}
-        for row, found in zip(rows, findings, strict=True)
-        if found.problem
-    ]
+    folder = out / outputs.DRY_RUN
+    report = folder / "report.json"
+    files.write_json(report, outputs.describe(flags, folder) | summary)
+    chart(summary["tasks"], folder / "mix.png")
+    contact_sheet(backbone, sampling, _rows_to_show(by_task), folder / "samples.png")
 
-    out = args.out / outputs.DRY_RUN
-    summary = {"steps": args.steps, "total": total, "sources": sources, "tasks": groups, "problems": problems}
-    files.write_json(out / "report.json", outputs.describe(args, out) | summary)
-    chart(groups, out / "mix.png")
-    # The first usable row of each task, taking the sources in turn so that none crowds out the others.
-    usable = [[row for row, found in members[key] if not found.problem] for key in sorted(members)]
-    firsts = [group[0] for group in usable if group]
-    turn = [sum(other.source == row.source for other in firsts[:i]) for i, row in enumerate(firsts)]
-    contact_sheet(
-        backbone, args, [firsts[i] for i in sorted(np.argsort(turn, kind="stable")[:SHEET_ROWS])], out / "samples.png"
-    )
-
-    table: list[list[object]] = [["source and task", *total]]
-    for source, counts in sources.items():
-        table += [[source, *counts.values()]]
-        table += [
-            [f"  {group['task']}", *(group[name] for name in total)] for group in groups if group["source"] == source
-        ]
-    print(tables.text_table([*table, ["total", *total.values()]]))
-    print(f"\n{args.steps} steps of {args.batch_size} samples. Report, chart and contact sheet: {out}")
+    _print_table(summary)
+    print(f"\n{len(leaks)} of {len(rows)} rows show a room of VSI-Bench, or another scan of one.")
+    print(f"{batching.steps} steps of {batching.batch_size} samples. Report, chart and contact sheet: {folder}")
     for problem in problems[:20]:
         warn(f"{problem['id']}: {problem['reason']}")
     if problems:
-        warn(f"training would skip {len(problems)} of {len(rows)} rows; {out / 'report.json'} lists them all")
+        warn(f"training would skip {len(problems)} of {len(rows)} rows; {report} lists them all")
+    if leaks:
+        warn(f"training on those {len(leaks)} rows would inflate the model's score on VSI-Bench; {report} lists them")

@@ -1,8 +1,8 @@
 """Which samples each step and rank gets, loaded ahead of time. The order follows from the seed and the step alone."""
 
-import argparse
 import atexit
 import ctypes
+import math
 import multiprocessing
 import os
 import signal
@@ -17,13 +17,15 @@ from torch.utils.data import DataLoader, Dataset
 
 from topofuse.backbones.base import Backbone
 from topofuse.common import ranks
-from topofuse.common.errors import UserError, warn
+from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.workers import end_with_parent
 from topofuse.model.inputs import Sample, blank
 from topofuse.model.packing import pack
 
 
 class Loadable(Protocol):
+    """A row of training data, before its media is opened."""
+
     @property
     def id(self) -> str: ...
 
@@ -33,35 +35,56 @@ class Loadable(Protocol):
 
     @property
     def length(self) -> int:
-        """A guess at its tokens, made without opening any media."""
+        """A guess at its tokens."""
 
 
 Loaded = TypeVar("Loaded")
-Row = TypeVar("Row", bound=Loadable)
+AnyRow = TypeVar("AnyRow", bound=Loadable)
+
+
+@dataclass(frozen=True)
+class Batching:
+    steps: int
+    batch_size: int  # rows per step, over all ranks
+    micro_batch: int  # sequences per forward pass, on each rank
+    pack: bool
+    max_tokens: int
+    seed: int
+    workers: int
 
 
 @dataclass
 class MicroBatch:
     samples: list[Sample]
     seed: int  # for its dropout
-    last: bool  # of its step
+    last: bool  # whether the optimiser steps after it
 
 
 @dataclass
 class Step:
     number: int  # from 1
     micro_batches: list[MicroBatch]  # this rank's
-    share: float  # of all the clips that the run meets, how much these hold
+    clip_fraction: float  # of all the clips that the run meets, the fraction in these micro-batches
     # The rest describes the global batch, and is the same on every rank.
     ids: list[str]
     skipped: dict[str, str]  # id -> why
     tokens: int
     answer_tokens: int
 
+    def total(self, count: Callable[[Sample], int]) -> int:
+        """The sum of `count` over the samples of the global batch. Every rank must call it."""
+        mine = sum(count(sample) for micro in self.micro_batches for sample in micro.samples)
+        return sum(ranks.gather(mine))
+
 
 def _start_worker(leaving: ctypes.c_bool, _: int) -> None:
     """A scheduler sends SIGTERM to every process of a job. Workers outlast it, so that the trainer can save."""
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0) if leaving.value else None)
+
+    def on_sigterm(*_: object) -> None:
+        if leaving.value:
+            os._exit(0)
+
+    signal.signal(signal.SIGTERM, on_sigterm)
     end_with_parent()
 
 
@@ -73,15 +96,15 @@ def ahead(load: Callable[[Any], Loaded], things: Sequence[Any], workers: int) ->
     return iter(DataLoader(cast(Dataset, things), None, collate_fn=load, num_workers=workers, worker_init_fn=start))
 
 
-def check_flags(args: argparse.Namespace, backbone: Backbone) -> None:
-    if args.batch_size % ranks.WORLD:
-        below = args.batch_size // ranks.WORLD * ranks.WORLD
+def check_batching(batching: Batching, backbone: Backbone) -> None:
+    if batching.batch_size % ranks.WORLD:
+        below = batching.batch_size // ranks.WORLD * ranks.WORLD
         nearest = " or ".join(str(size) for size in (below, below + ranks.WORLD) if size)
         raise UserError(
-            f"--batch-size {args.batch_size} is global, and {ranks.WORLD} ranks do not divide it; use {nearest}"
+            f"--batch-size {batching.batch_size} is global, and {ranks.WORLD} ranks do not divide it; use {nearest}"
         )
-    if args.pack and backbone.recurrent:
-        raise UserError(f"--pack: no mask keeps questions apart in the linear attention of {args.model}; leave it out")
+    if batching.pack and backbone.recurrent:
+        raise UserError(f"--pack: no mask keeps questions apart in the linear attention of {backbone.name}; leave it out")
 
 
 def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
@@ -92,77 +115,116 @@ def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
     return list(groups.values())
 
 
-class Plan(Generic[Row]):
-    """Steps take their rows from an endless stream of shuffled epochs. Under --pack a clip's rows stay together."""
+class Plan(Generic[AnyRow]):
+    """Steps take their rows from an endless stream of shuffled epochs. With packing, a clip's rows stay together."""
 
-    def __init__(self, rows: Sequence[Row], load: Callable[[Row], Sample], args: argparse.Namespace) -> None:
-        self.rows, self.load, self.args = rows, load, args
-        self.packs = _grouped(row.clip for row in rows) if args.pack else None
-        self.epochs: dict[int, np.ndarray] = {}
+    def __init__(self, rows: Sequence[AnyRow], load: Callable[[AnyRow], Sample], batching: Batching) -> None:
+        self.rows = rows
+        self.load = load
+        self.batching = batching
+        self.packs = _grouped(row.clip for row in rows) if batching.pack else None
+        self.epoch = -1
+        self.order = np.empty(0, int)  # of the rows in that epoch
 
-    def row(self, draw: int) -> Row:
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        rng = np.random.default_rng([self.batching.seed, epoch])
+        if self.packs:
+            return np.concatenate([self.packs[index] for index in rng.permutation(len(self.packs))])
+        return rng.permutation(len(self.rows))
+
+    def row(self, draw: int) -> AnyRow:
+        """The row at this position of the stream."""
         epoch, offset = divmod(draw, len(self.rows))
-        if epoch not in self.epochs:
-            order = np.random.default_rng([self.args.seed, epoch]).permutation(len(self.packs or self.rows))
-            self.epochs = {epoch: np.concatenate([self.packs[i] for i in order]) if self.packs else order}
-        return self.rows[self.epochs[epoch][offset]]
+        if epoch != self.epoch:
+            self.order = self._shuffled(epoch)
+            self.epoch = epoch
+        return self.rows[self.order[offset]]
 
-    def drawn(self, step: int) -> list[Row]:
-        return [self.row(draw) for draw in range((step - 1) * self.args.batch_size, step * self.args.batch_size)]
+    def drawn(self, step: int) -> list[AnyRow]:
+        """The global batch of a step."""
+        size = self.batching.batch_size
+        return [self.row(draw) for draw in range((step - 1) * size, step * size)]
 
-    def deal(self, rows: Sequence[Row], rank: int, world: int) -> list[list[list[int]]]:
-        """A rank's micro-batches, each a list of sequences, each a list of places in `rows`.
+    def deal(self, rows: Sequence[AnyRow], rank: int, world: int) -> list[list[list[int]]]:
+        """A rank's micro-batches, each a list of sequences, each a list of positions in `rows`.
 
         Longest first. So a micro-batch needs little padding, and ranks, which wait for each other after every backward
         pass, have about as much to do in each.
         """
-        sequences = _grouped(row.clip if self.args.pack else place for place, row in enumerate(rows))
-        sequences.sort(key=lambda places: (-rows[places[0]].length, -len(places)))
-        passes = -(-len(sequences) // (world * self.args.micro_batch))
+        if self.batching.pack:
+            sequences = _grouped(row.clip for row in rows)
+        else:
+            sequences = [[position] for position in range(len(rows))]
+        sequences.sort(key=lambda positions: (-rows[positions[0]].length, -len(positions)))
+        passes = math.ceil(len(sequences) / (world * self.batching.micro_batch))
         chunks = np.array_split(np.arange(len(sequences)), passes * world)
-        turns = [turn * world + (world - 1 - rank if turn % 2 else rank) for turn in range(passes)]
-        return [[sequences[i] for i in chunks[turn]] for turn in turns]
 
-    def _sample(self, row: Row) -> Sample:
-        sample = self.load(row)
-        if len(sample.ids) > self.args.max_tokens:  # cutting would lose the answer, or break the images
-            raise UserError(f"{len(sample.ids)} tokens, over --max-tokens {self.args.max_tokens}")
-        return sample
+        mine = []
+        for number in range(passes):
+            seat = world - 1 - rank if number % 2 else rank  # back and forth, so that no rank always gets the longest
+            mine.append([sequences[index] for index in chunks[number * world + seat]])
+        return mine
+
+    def _load_sequence(self, rows: Sequence[AnyRow], skipped: dict[str, str]) -> list[Sample]:
+        """One row's sample, or the rows of one clip as packs. Adds what cannot be loaded to `skipped`."""
+        most = self.batching.max_tokens
+        loaded = []
+        for row in rows:
+            try:
+                sample = self.load(row)
+            except (UserError, OSError) as error:
+                skipped[row.id] = explain(error)
+                continue
+            if len(sample.ids) > most:  # cutting would lose the answer, or break the images
+                skipped[row.id] = f"{len(sample.ids)} tokens, over --max-tokens {most}"
+            else:
+                loaded.append(sample)
+        return pack(loaded, most)
 
     def __call__(self, step: int) -> tuple[list[MicroBatch], dict[str, str]]:
         """This rank's part of a step, and the rows that it had to skip. Runs in a loader worker."""
-        rows, micro_batches, skipped = self.drawn(step), list[MicroBatch](), {}
+        rows = self.drawn(step)
         dealt = self.deal(rows, ranks.RANK, ranks.WORLD)
-        for sequences in dealt:
-            kept: list[Sample] = []
-            for places in sequences:
-                loaded = []
-                for row in (rows[place] for place in places):
-                    try:
-                        loaded.append(self._sample(row))
-                    except (UserError, OSError) as error:
-                        skipped[row.id] = str(error)
-                kept += pack(loaded, self.args.max_tokens)
-            for sample in kept:
+        micro_batches = []
+        skipped: dict[str, str] = {}
+        for number, sequences in enumerate(dealt, 1):
+            samples = []
+            for positions in sequences:
+                samples += self._load_sequence([rows[position] for position in positions], skipped)
+            for sample in samples:
                 _ = sample.pixels  # hashed here, off the training loop
-            first = (step - 1) * len(rows) + (sequences[0][0] if sequences else 0)
-            seed = int(np.random.SeedSequence([self.args.seed, first]).generate_state(1)[0])
-            micro_batches.append(MicroBatch(kept or [blank()], seed, len(micro_batches) + 1 == len(dealt)))
+
+            # Dropout follows from a micro-batch's first row, whichever rank gets it.
+            first_draw = (step - 1) * len(rows) + (sequences[0][0] if sequences else 0)
+            seed = int(np.random.SeedSequence([self.batching.seed, first_draw]).generate_state(1)[0])
+            micro_batches.append(MicroBatch(samples or [blank()], seed, last=number == len(dealt)))
         return micro_batches, skipped
 
 
-def steps(rows: Sequence[Row], load: Callable[[Row], Sample], args: argparse.Namespace, done: int) -> Iterator[Step]:
-    """Steps done + 1 to args.steps. A row that `load` refuses with a UserError is skipped and reported."""
-    plan, numbers = Plan(rows, load, args), range(done + 1, args.steps + 1)
-    clips = len({plan.row(draw).clip for draw in range(min(len(rows), args.steps * args.batch_size))})
-    sizes = {len(pack) for pack in plan.packs or []}
-    if len(sizes) == 1 and args.batch_size % (whole := sizes.pop() * ranks.WORLD) and ranks.RANK == 0:
+def _warn_of_split_packs(plan: Plan) -> None:
+    sizes = {len(members) for members in plan.packs or []}
+    if len(sizes) != 1 or ranks.RANK > 0:
+        return
+    whole = sizes.pop() * ranks.WORLD
+    if plan.batching.batch_size % whole:
         warn(f"--pack saves most with a --batch-size that is a multiple of {whole}: whole clips on every rank")
-    for number, (micro_batches, skipped) in zip(numbers, ahead(plan, numbers, args.workers), strict=True):
-        mine = [sample for micro in micro_batches for sample in micro.samples if sample.answer.any()]
-        counts = skipped, sum(len(sample.ids) for sample in mine), sum(int(sample.answer.sum()) for sample in mine)
-        reasons, tokens, answer_tokens = zip(*ranks.gather(counts), strict=True)
+
+
+def steps(rows: Sequence[AnyRow], load: Callable[[AnyRow], Sample], batching: Batching, done: int) -> Iterator[Step]:
+    """The steps after the first `done`. A row that `load` refuses with a UserError is skipped and reported."""
+    plan = Plan(rows, load, batching)
+    _warn_of_split_packs(plan)
+    draws = min(len(rows), batching.steps * batching.batch_size)
+    all_clips = len({plan.row(draw).clip for draw in range(draws)})
+
+    numbers = range(done + 1, batching.steps + 1)
+    for number, (micro_batches, my_skipped) in zip(numbers, ahead(plan, numbers, batching.workers), strict=True):
+        mine = [sample for micro in micro_batches for sample in micro.samples if sample.frames or sample.answer.any()]
+        my_tokens = sum(len(sample.ids) for sample in mine)
+        my_answer_tokens = sum(int(sample.answer.sum()) for sample in mine)
+        reasons, tokens, answer_tokens = zip(*ranks.gather((my_skipped, my_tokens, my_answer_tokens)), strict=True)
+
         ids = [row.id for row in plan.drawn(number)]
         skipped = {name: part[name] for name in ids for part in reasons if name in part}
-        share = len({tuple(sample.pixels) for sample in mine}) / clips
-        yield Step(number, micro_batches, share, ids, skipped, sum(tokens), sum(answer_tokens))
+        my_clips = len({tuple(sample.pixels) for sample in mine})
+        yield Step(number, micro_batches, my_clips / all_clips, ids, skipped, sum(tokens), sum(answer_tokens))

@@ -1,12 +1,11 @@
 """AdamW on float32 master weights: in this process under plain python, sharded by DeepSpeed ZeRO-2 under torchrun."""
 
-import argparse
 import math
 import os
 import pickle
-import re
 import zipfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +18,22 @@ from topofuse.common.errors import UserError
 MAX_GRAD_NORM = 1.0
 
 
-def learning_rate(step: int, args: argparse.Namespace) -> float:
-    """For step 1..args.steps: a linear warm-up (steps, or below 1 a share of them), then constant or cosine to zero."""
-    warmup = math.ceil(args.warmup * args.steps if args.warmup < 1 else args.warmup)
+@dataclass(frozen=True)
+class Schedule:
+    lr: float  # the peak
+    steps: int
+    warmup: float  # steps of linear warm-up; below 1, a fraction of `steps`
+    schedule: str  # after the warm-up: constant, or cosine to zero
+
+
+def learning_rate(step: int, plan: Schedule) -> float:
+    """For a step from 1 to `plan.steps`."""
+    warmup = math.ceil(plan.warmup * plan.steps if plan.warmup < 1 else plan.warmup)
     if step <= warmup:
-        return args.lr * step / warmup
-    if args.schedule == "constant":
-        return args.lr
-    return args.lr * (1 + math.cos(math.pi * (step - 1 - warmup) / (args.steps - warmup))) / 2
+        return plan.lr * step / warmup
+    if plan.schedule == "constant":
+        return plan.lr
+    return plan.lr * (1 + math.cos(math.pi * (step - 1 - warmup) / (plan.steps - warmup))) / 2
 
 
 class Optimizer:
@@ -38,16 +45,24 @@ class Optimizer:
 
     def __init__(self, parameters: Sequence[nn.Parameter], weight_decay: float) -> None:
         self.parameters = list(parameters)
-        # ZeRO-2 makes its own masters. In float32 a parameter is its own master.
-        self.masters = [
-            p if ranks.UNDER_TORCHRUN or p.dtype == torch.float32 else p.detach().float() for p in parameters
-        ]
+        self.masters: list[Tensor] = []
+        for parameter in self.parameters:
+            # ZeRO-2 makes its own masters. In float32 a parameter is its own master.
+            needs_copy = not ranks.UNDER_TORCHRUN and parameter.dtype != torch.float32
+            self.masters.append(parameter.detach().float() if needs_copy else parameter)
         groups = [
             {"params": [p for p in self.masters if p.ndim > 1], "weight_decay": weight_decay},
             {"params": [p for p in self.masters if p.ndim <= 1], "weight_decay": 0.0},  # biases and norms
         ]
         self.adam = torch.optim.AdamW([group for group in groups if group["params"]], betas=(0.9, 0.999), fused=True)
         self.engine: Any = self._zero2() if ranks.UNDER_TORCHRUN else None
+
+    def describe(self) -> str:
+        count = sum(parameter.numel() for parameter in self.parameters)
+        dtype = str(self.parameters[0].dtype).removeprefix("torch.")
+        kernels = "Triton kernels" if self.parameters[0].is_cuda else "PyTorch reference kernels"
+        sharding = f", ZeRO-2 on {ranks.WORLD} ranks" if self.engine else ""
+        return f"training {count:,} parameters in {dtype} with {kernels}{sharding}"
 
     def _zero2(self) -> Any:
         os.environ.setdefault("DS_ACCELERATOR", self.parameters[0].device.type)
@@ -98,7 +113,7 @@ class Optimizer:
 
     @torch.no_grad()
     def _publish(self) -> None:
-        """Masters -> the weights that the model runs on."""
+        """Copy the masters into the weights that the model runs on."""
         if self.engine:
             self.engine.optimizer.update_lp_params()
         for parameter, master in zip(self.parameters, self.masters, strict=True):
@@ -121,15 +136,22 @@ class Optimizer:
                 raise error.__context__ or error from None
         files.sync(self._file(folder))
 
+    def _check_launch(self, folder: Path) -> None:
+        """The state is split by rank, so only the same kind of launch can read it."""
+        shards = sorted(folder.glob("zero2-*-of-*.pt"))
+        world = int(shards[0].stem.rpartition("-")[2]) if shards else None
+        written = shards or (folder / "plain.pt").exists()
+        if written and world != (ranks.WORLD if self.engine else None):
+            how = f"under torchrun with {world} ranks" if world else "under plain python"
+            raise UserError(f"{folder} was written {how}, and is split accordingly; resume the run the same way")
+
     def damage(self, folder: Path) -> str | None:
         """What is wrong with this rank's file, if anything. torch.load does not look at its checksums."""
-        path, shards = self._file(folder), re.findall(r"-of-(\d+)", " ".join(p.name for p in folder.glob("zero2-*")))
-        how = f"under torchrun with {shards[0]} ranks" if shards else "under plain python"
-        if not path.exists() and any(folder.glob("*.pt")) and not (self.engine and shards[:1] == [str(ranks.WORLD)]):
-            raise UserError(f"{folder} was written {how}, and is split accordingly; resume the run the same way")
+        self._check_launch(folder)
+        path = self._file(folder)
         try:
             with zipfile.ZipFile(path) as archive:
-                return archive.testzip() and f"{path} fails its checksum"
+                return f"{path} fails its checksum" if archive.testzip() else None
         except (FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError, NotImplementedError) as error:
             return f"{path}: {error}"
 
@@ -138,6 +160,8 @@ class Optimizer:
             state = torch.load(self._file(folder), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             raise UserError(f"{self._file(folder)} holds more than tensors, so no trainer here wrote it") from error
+        if [tensor.shape for tensor in self._shard()] != [saved.shape for saved in state["masters"]]:
+            raise UserError(f"{folder} is of a run that trained other parameters; give the changed one a new --out")
         for tensor, saved in zip(self._shard(), state["masters"], strict=True):
             tensor.copy_(saved)
         self.adam.load_state_dict(state["adam"])

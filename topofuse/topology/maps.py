@@ -1,49 +1,106 @@
+"""The shape of each scene's map: do objects that are close in the scene have close vectors? Nothing here is fitted.
+
+Axes: C clips, n objects, D the decoder's width.
+"""
+
+import numpy as np
 import torch
+import torch.nn.functional as F
+from scipy.linalg import orthogonal_procrustes
 from scipy.stats import rankdata
 from torch import Tensor
 
 from topofuse.kernels.dirichlet import MIN_OBJECTS, pooled_dirichlet_ratio, scene_graph
 from topofuse.topology.basis import remove_basis
 
-# --- The map of each scene ---
+MAP_METRICS = ("ratio", "rsa", "eigenmap", "effective_rank")
+
+
+def valid_pairs(valid: Tensor) -> Tensor:
+    """Each pair of valid objects once: bool (C, n) -> bool (C, n, n)."""
+    return (valid[:, :, None] & valid[:, None]).triu(1)
+
+
+def centred_ranks(values: Tensor, pairs: Tensor) -> Tensor:
+    """Within each clip, the ranks of the pairs' values less their mean, and 0 elsewhere: (C, n, n) -> (C, n*n)."""
+    ranks = rankdata(values.masked_fill(~pairs, torch.inf).flatten(1).cpu(), axis=1)
+    mean_rank = (pairs.sum((1, 2))[:, None] + 1) / 2
+    return (torch.from_numpy(ranks).to(values.device) - mean_rank) * pairs.flatten(1)
+
+
+def cosines(z: Tensor) -> Tensor:
+    """Eq. 18, which does not centre the vectors: (C, n, D) -> (C, n, n)."""
+    unit = F.normalize(z.double(), dim=2)
+    return unit @ unit.mT
+
+
+def per_clip_tally(values: Tensor, valid: Tensor) -> Tensor:
+    """A value for each clip as a tally (C, 2): (value, 1), or (0, 0) where it is undefined."""
+    defined = values.isfinite() & (valid.sum(1) >= MIN_OBJECTS)
+    return torch.stack([values.double().where(defined, 0), defined.double()], 1)
+
+
+def _ratio(pooled: Tensor, coords: Tensor, valid: Tensor, basis: Tensor | None, graph: Tensor) -> Tensor:
+    """The paper divides the energy by its mean over shuffled rows. That mean has a closed form, and the quotient is
+    the loss R over the mean edge weight. Below 1, near objects are nearer in the model than chance would put them."""
+    clips, n, _ = pooled.shape
+    themselves = torch.eye(n, device=pooled.device).expand(clips, n, n)
+    loss = pooled_dirichlet_ratio(pooled, themselves, coords, valid, basis=basis)
+    pairs = valid_pairs(valid)
+    mean_edge = (graph * pairs).sum((1, 2)) / pairs.sum((1, 2))
+    return loss / mean_edge
+
+
+def _rsa(z: Tensor, graph: Tensor, valid: Tensor) -> Tensor:
+    """Eq. 19: Spearman's correlation between cosines and edge weights."""
+    pairs = valid_pairs(valid)
+    in_model = centred_ranks(cosines(z), pairs)
+    in_scene = centred_ranks(graph, pairs)
+    return (in_model * in_scene).sum(1) / (in_model.norm(dim=1) * in_scene.norm(dim=1))
+
+
+def _effective_rank(variances: Tensor) -> Tensor:
+    """exp(entropy) of the components' fractions of the variance: 1 for a line, 2 for an even sheet."""
+    variances = variances.clamp(min=0)
+    return torch.special.entr(variances / variances.sum(1, keepdim=True)).sum(1).exp()
+
+
+def _eigenmap(components: Tensor, graph: Tensor, valid: Tensor) -> Tensor:
+    """Theorem 1: do the two leading components span the Laplacian's second and third eigenvectors? Two, as scenes are
+    flat. 0 is chance, and 1 is full agreement."""
+    n = valid.shape[1]
+    count = valid.sum(1)
+    # The constant vector and the invalid objects are lifted to the top of the spectrum, out of the way.
+    both_valid = valid[:, :, None] & valid[:, None]
+    lifted = torch.diag_embed(graph.sum(2) + 2 * n * ~valid) - graph + 2 * n * both_valid
+    eigenmap = torch.linalg.eigh(lifted).eigenvectors[..., :2]  # (C, n, 2)
+    shared = (components[..., -2:].mT @ eigenmap).square().sum((1, 2)) / 2
+    chance = 2 / (count - 1)  # of two random planes
+    return ((shared - chance) / (1 - chance)).masked_fill(count <= MIN_OBJECTS, torch.nan)
 
 
 def map_metrics(pooled: Tensor, coords: Tensor, valid: Tensor, basis: Tensor | None = None) -> dict[str, Tensor]:
-    """From object vectors (C, n, D), each clip's metrics as (C, 2) tallies: (value, 1), or (0, 0) where undefined."""
-    clips, n, _ = pooled.shape
-    graph, count = scene_graph(coords, valid).double(), valid.sum(1)  # (C, n, n), (C,)
-    pairs = (valid[:, :, None] & valid[:, None]).triu(1)
-
-    # The paper divides the energy by its mean over shuffled rows. That mean has a closed form, and the quotient is
-    # the loss R over the mean edge weight. Below 1, near objects are nearer in the model than chance would put them.
-    themselves = torch.eye(n, device=pooled.device).expand(clips, n, n)
-    loss = pooled_dirichlet_ratio(pooled, themselves, coords, valid, basis=basis)
-    ratio = loss / ((graph * pairs).sum((1, 2)) / pairs.sum((1, 2)))
-
-    # Eq. 18-19: Spearman's correlation between uncentred cosines and edge weights.
+    """From object vectors (C, n, D) and their places (C, n, 2 or 3), the tally (C, 2) of each of MAP_METRICS."""
+    if basis is not None and not basis.shape[1]:
+        basis = None
+    graph = scene_graph(coords, valid).double()  # (C, n, n)
     z = remove_basis(pooled, basis).double() * valid[..., None]
-    unit = torch.nn.functional.normalize(z, dim=2)
-    order = []
-    for similarity in (unit @ unit.mT, graph):
-        rank = z.new_tensor(rankdata(similarity.masked_fill(~pairs, torch.inf).flatten(1).cpu(), axis=1))
-        order.append((rank - (pairs.sum((1, 2))[:, None] + 1) / 2) * pairs.flatten(1))
-    rsa = (order[0] * order[1]).sum(1) / (order[0].norm(dim=1) * order[1].norm(dim=1))
+    mean = z.sum(1, keepdim=True) / valid.sum(1).clamp(min=1)[:, None, None]
+    centred = (z - mean) * valid[..., None]
+    variances, components = torch.linalg.eigh(centred @ centred.mT)  # in rising order
+    values = {
+        "ratio": _ratio(pooled, coords, valid, basis, graph),
+        "rsa": _rsa(z, graph, valid),
+        "eigenmap": _eigenmap(components, graph, valid),
+        "effective_rank": _effective_rank(variances),
+    }
+    return {name: per_clip_tally(value, valid) for name, value in values.items()}
 
-    # exp(entropy) of the components' shares of variance: 1 for a line, 2 for an even sheet.
-    centred = (z - z.sum(1, keepdim=True) / count.clamp(min=1)[:, None, None]) * valid[..., None]
-    power, components = torch.linalg.eigh(centred @ centred.mT)
-    spectrum = power.clamp(min=0)
-    effective_rank = torch.special.entr(spectrum / spectrum.sum(1, keepdim=True)).sum(1).exp()
 
-    # Theorem 1: do the two leading components span the Laplacian's second and third eigenvectors? Two, as scenes are
-    # flat. The constant vector and invalid objects are lifted to the top of the spectrum, out of the way.
-    lifted = torch.diag_embed(graph.sum(2) + 2 * n * ~valid) - graph + 2 * n * (valid[:, :, None] & valid[:, None])
-    shared = (components[..., -2:].mT @ torch.linalg.eigh(lifted).eigenvectors[..., :2]).square().sum((1, 2)) / 2
-    chance = 2 / (count - 1)  # of two random planes
-    eigenmap = ((shared - chance) / (1 - chance)).masked_fill(count <= MIN_OBJECTS, torch.nan)
-
-    tallies = {}
-    for name, value in {"ratio": ratio, "rsa": rsa, "effective_rank": effective_rank, "eigenmap": eigenmap}.items():
-        defined = value.isfinite() & (count >= MIN_OBJECTS)
-        tallies[name] = torch.stack([value.where(defined, 0), defined.double()], 1)
-    return tallies
+def recovered_map(z: Tensor, true: np.ndarray) -> np.ndarray:
+    """Eq. 7 for one scene: the first two components of (n, D), laid over the true places (n, 2) without bending."""
+    u, sizes, _ = torch.linalg.svd((z - z.mean(0)).double(), full_matrices=False)
+    points = (u * sizes)[:, :2].numpy()
+    rotation, agreement = orthogonal_procrustes(points, true - true.mean(0))
+    scale = agreement / max((points**2).sum(), 1e-30)
+    return points @ rotation * scale + true.mean(0)

@@ -1,58 +1,20 @@
-"""What object vectors say about a scene: the identity basis, probes across scenes, and the shape of each scene's map.
+"""Appendix B's probes: what can be read from object vectors, fitted on some scenes and scored on others.
+
+A metric comes back as a tally (C, 2), a numerator and a denominator for each clip, so that intervals can resample it.
 
 Axes: C clips, n objects, N objects of many clips, D the decoder's width.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from topofuse.data.cameras import floor_axes
-from topofuse.data.scenes import Clip
 from topofuse.kernels.dirichlet import MIN_OBJECTS
-from topofuse.topology.basis import _span, class_directions, remove_basis
+from topofuse.topology.basis import class_directions, remove_basis, span
+from topofuse.topology.truth import GroundTruth
 
 NEIGHBOURS = 5
 PENALTIES = np.logspace(-1, 6, 15).tolist()
-
-
-@dataclass
-class Truth:
-    """What is known about the objects of some clips without the model, apart from `valid`."""
-
-    valid: Tensor  # bool (C, n)
-    color: Tensor  # (C, n), one number for each colour
-    shape: Tensor
-    coords: Tensor  # (C, n, 3), in the world; z is also the size
-    floor: Tensor  # (C, n, 2), right of the first camera and ahead of it, less the trajectory index's mean
-    trajectory: Tensor  # (C,)
-
-    @classmethod
-    def of(cls, clips: Sequence[Clip], valid: Tensor) -> "Truth":
-        def padded(rows: list) -> Tensor:
-            return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(valid.device)
-
-        def numbered(part: int) -> Tensor:
-            words = [[name.partition(" ")[part] for name in clip.names] for clip in clips]
-            known = sorted({word for row in words for word in row})
-            return padded([[known.index(word) for word in row] for row in words])
-
-        floor = [floor_axes(np.array(clip.coords), clip.first_camera()[1]) for clip in clips]
-        # Each index has its own radius. Left in, it would let vectors that only tell the index apart score as a map.
-        means = {
-            k: np.concatenate([xy for clip, xy in zip(clips, floor, strict=True) if clip.trajectory == k]).mean(0)
-            for k in {clip.trajectory for clip in clips}
-        }
-        centred = padded([(xy - means[clip.trajectory]).tolist() for clip, xy in zip(clips, floor, strict=True)])
-        trajectory = torch.tensor([clip.trajectory for clip in clips], device=valid.device)
-        return cls(valid, numbered(0), numbered(2), padded([clip.coords for clip in clips]), centred, trajectory)
-
-
-# --- Probes: fitted on some scenes, scored on others ---
 
 
 def ridge(vectors: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,58 +23,104 @@ def ridge(vectors: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     This is scikit-learn's RidgeCV on standardised features, here so that it can run on a GPU. Each target gets the
     penalty with the least leave-one-out error: a fixed one interpolates noise when N is near D.
     """
-    x, y = vectors.double(), targets.double()
-    mean, spread = x.mean(0), x.std(0, correction=0).clamp(min=1e-12)
-    x, centred = (x - mean) / spread, y - y.mean(0)
-    power, axes = torch.linalg.eigh(x @ x.T if len(x) <= x.shape[1] else x.T @ x)
-    power, axes = power[power > 1e-9 * power[-1]], axes[:, power > 1e-9 * power[-1]]
-    u = axes if len(x) <= x.shape[1] else x @ axes / power.sqrt()  # (N, r), the left singular vectors
-    along, penalties = u.T @ centred, x.new_tensor(PENALTIES)
-    kept = power[:, None] / (power[:, None] + penalties)  # (r, penalties)
-    residual = centred[:, None] - torch.einsum("nr,rpm->npm", u, kept[..., None] * along[:, None])
-    leverage = u.square() @ kept + 1 / len(x)
-    best = penalties[(residual / (1 - leverage)[..., None]).square().sum(0).argmin(0)]  # (m,)
+    x = vectors.double()
+    mean = x.mean(0)
+    spread = x.std(0, correction=0).clamp(min=1e-12)
+    x = (x - mean) / spread
+    target_mean = targets.double().mean(0)
+    y = targets.double() - target_mean
+
+    # The left singular vectors u (N, r) and the squared singular values, from the smaller Gram matrix.
+    few_rows = len(x) <= x.shape[1]
+    power, axes = torch.linalg.eigh(x @ x.T if few_rows else x.T @ x)
+    kept = power > 1e-9 * power[-1]
+    power = power[kept]
+    u = axes[:, kept] if few_rows else x @ axes[:, kept] / power.sqrt()
+
+    # Each penalty's leave-one-out error follows from its residuals and leverages.
+    penalties = x.new_tensor(PENALTIES)
+    along = u.T @ y  # (r, m)
+    shrinkage = power[:, None] / (power[:, None] + penalties)  # (r, penalties)
+    residual = y[:, None] - torch.einsum("nr,rpm->npm", u, shrinkage[..., None] * along[:, None])
+    leverage = u.square() @ shrinkage + 1 / len(x)  # (N, penalties)
+    errors = (residual / (1 - leverage)[..., None]).square().sum(0)  # (penalties, m)
+    best = penalties[errors.argmin(0)]
+
     weights = x.T @ (u @ (along / (power[:, None] + best))) / spread[:, None]
-    return weights, y.mean(0) - mean @ weights
+    return weights, target_mean - mean @ weights
 
 
-def probe_metrics(z: Tensor, truth: Truth, fit: Tensor, test: Tensor) -> dict[str, Tensor]:
-    """Appendix B's probes, fitted on the objects in `fit` and scored on those in `test`, both bool (C, n).
+def tally(objects: Tensor, numerator: Tensor, denominator: Tensor) -> Tensor:
+    """Sum two values (N,) of the objects in `objects`, bool (C, n), by clip: (C, 2)."""
+    parts = torch.stack([numerator.double(), denominator.double()], 1)
+    clip_of = objects.nonzero()[:, 0]
+    return parts.new_zeros(len(objects), 2).index_put_((clip_of,), parts, accumulate=True)
 
-    Each metric comes back as a (C, 2) tally: a numerator and a denominator per clip.
-    """
 
-    def tally(where: Tensor, numerator: Tensor, denominator: Tensor) -> Tensor:
-        parts = torch.stack([numerator.double(), denominator.double()], 1)
-        return parts.new_zeros(len(z), 2).index_put_((where.nonzero()[:, 0],), parts, accumulate=True)
+def r_squared(predicted: Tensor, targets: Tensor, fit: Tensor, test: Tensor) -> Tensor:
+    """The tally of R^2 for predictions (N, m) of the `test` objects' targets (C, n, m), against the `fit` ones' mean."""
+    total = (targets[test] - targets[fit].mean(0)).square().sum(1)
+    error = (targets[test] - predicted).square().sum(1)
+    return tally(test, total - error, total)
 
-    def explained(where: Tensor, predicted: Tensor, targets: Tensor, known: Tensor) -> Tensor:
-        total = (targets[where] - targets[known].mean(0)).square().sum(1)  # R^2 against the fitted scenes' mean
-        return tally(where, total - (targets[where] - predicted).square().sum(1), total)
 
-    z = z - z[fit].mean(0)
-    targets = torch.cat([truth.floor, truth.coords[..., 2:]], 2)
-    weights, bias = ridge(z[fit], targets[fit])
-    predicted = z[test].double() @ weights + bias
-    scores = {
-        "position_r2": explained(test, predicted[:, :2], truth.floor, fit),
-        "size_r2": explained(test, predicted[:, 2:], truth.coords[..., 2:], fit),
-    }
-    # World axes show in the frames only through the trajectory's start angle, so each index has its own probe.
-    for k in truth.trajectory.unique().tolist():
-        known, unknown = (objects & (truth.trajectory == k)[:, None] for objects in (fit, test))
-        if known.sum() >= MIN_OBJECTS:
-            w, b = ridge(z[known], truth.coords[known][:, :2])
-            scores[f"world_r2_t{k}"] = explained(unknown, z[unknown].double() @ w + b, truth.coords[..., :2], known)
-            scores["world_r2"] = scores.get("world_r2", 0) + scores[f"world_r2_t{k}"]
-
-    nearest = torch.cdist(z[test], z[fit]).topk(min(NEIGHBOURS, int(fit.sum())), largest=False).indices
-    spaces = {}
-    for name, labels in (("color", truth.color), ("shape", truth.shape)):
-        right = labels[fit][nearest].mode(1).values == labels[test]
-        scores[f"{name}_knn"] = tally(test, right, torch.ones_like(right))
-        spaces[name] = class_directions(z[fit], labels[fit])
-    spaces["position"] = _span(remove_basis(weights.T.float(), spaces["color"]))
-    for name, space in spaces.items():
-        scores[f"{name}_variance"] = tally(test, (z[test] @ space).square().sum(1), z[test].square().sum(1))
+def _world_probes(z: Tensor, truth: GroundTruth, fit: Tensor, test: Tensor) -> dict[str, Tensor]:
+    """World axes show in the frames only through the trajectory's start angle, so each index has its own probe."""
+    scores = {}
+    targets = truth.coords[..., :2]
+    for index in truth.trajectory.unique().tolist():
+        members = (truth.trajectory == index)[:, None]
+        if (fit & members).sum() >= MIN_OBJECTS:
+            weights, bias = ridge(z[fit & members], targets[fit & members])
+            predicted = z[test & members].double() @ weights + bias
+            scores[f"world_r2_t{index}"] = r_squared(predicted, targets, fit & members, test & members)
+    if scores:
+        scores["world_r2"] = torch.stack(list(scores.values())).sum(0)
     return scores
+
+
+def probe_metrics(z: Tensor, truth: GroundTruth, fit: Tensor, test: Tensor) -> dict[str, Tensor]:
+    """Probes of vectors (C, n, D), fitted on the objects in `fit` and scored on those in `test`, both bool (C, n)."""
+    z = z - z[fit].mean(0)
+
+    # Where an object is, in the first camera's axes.
+    weights, bias = ridge(z[fit], truth.position[fit])
+    predicted = z[test].double() @ weights + bias  # (N, 3)
+    scores = {"position_r2": r_squared(predicted[:, :2], truth.floor, fit, test)}
+    scores[height_metric(truth)] = r_squared(predicted[:, 2:], truth.height, fit, test)
+    if truth.rendered:
+        scores |= _world_probes(z, truth, fit, test)
+
+    # What it is, by a vote of its nearest neighbours.
+    subspaces = {}
+    if truth.labels:
+        nearest = torch.cdist(z[test], z[fit]).topk(min(NEIGHBOURS, int(fit.sum())), largest=False).indices
+        for label, values in truth.labels.items():
+            right = values[fit][nearest].mode(1).values == values[test]
+            scores[f"{label}_knn"] = tally(test, right, torch.ones_like(right))
+            subspaces[label] = class_directions(z[fit], values[fit])
+
+    # How loud each is. As in the paper, position is taken apart from the first label, which is colour there.
+    first_label = next(iter(subspaces.values()), None)
+    subspaces["position"] = span(remove_basis(weights.T.float(), first_label))
+    for name, subspace in subspaces.items():
+        scores[f"{name}_variance"] = tally(test, (z[test] @ subspace).square().sum(1), z[test].square().sum(1))
+    return scores
+
+
+def height_metric(truth: GroundTruth) -> str:
+    """A rendered object rests on the floor, so its height is its size."""
+    return "size_r2" if truth.rendered and truth.labels else "height_r2"
+
+
+def probe_metric_names(truth: GroundTruth) -> list[str]:
+    """The keys that `probe_metrics` can give for these scenes."""
+    names = [f"{label}_knn" for label in truth.labels]
+    names.append("position_r2")
+    if truth.rendered:
+        names.append("world_r2")
+    names.append(height_metric(truth))
+    names += [f"{name}_variance" for name in (*truth.labels, "position")]
+    if truth.rendered:
+        names += [f"world_r2_t{index}" for index in truth.trajectory.unique().tolist()]
+    return names
