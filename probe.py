@@ -1,55 +1,61 @@
 """Find where a VLM keeps the 3D layout of a scene, and whether it uses it: Sections 3 and 4 of the topology paper.
 
 layers          pool each object's tokens at every decoder layer, fit the directions that say which object it is, and
-                measure what the vectors encode before and after those are removed. Its folder feeds train_dirichlet.py.
+                measure what the vectors encode before and after those are removed, beside the controls that tell a 3D
+                map from a flat picture. Its folder feeds train_dirichlet.py.
 steer           push an object's tokens along a position probe's axis, and watch later layers and the answer
 counterfactual  swap the objects' colours, or their places, and count the answers that flip
 compare         put several `layers` folders on one plot, with paired differences
 roi             for a box on an image, map what the geometry encoder and the vision tower find similar to it
 
-    python probe.py layers --model Qwen/Qwen2.5-VL-7B-Instruct --data data/synspat --out out/probe
+    python probe.py layers --model Qwen/Qwen2.5-VL-7B-Instruct --data data/rooms --out out/probe
     python probe.py layers --model HuggingFaceTB/SmolVLM-256M-Instruct --data data/small --out out/probe \\
         --basis-rank 9 --threshold 0.15
 
-Axes: C clips, n objects, L layers, T tokens, D the decoder's width.
+Axes: C clips, n objects, L layers, D the decoder's width. A tally is a numerator and a denominator, (..., 2).
 """
 
 import argparse
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from topofuse import cli
-from topofuse.common.weights import VGGT
 
 # --- Settings ---
 
 FOLDS = 5
-LORA_BAND, LOSS_BAND = 9, 5  # layers, as in Appendix H
+LORA_BAND = 9  # layers, as in Appendix H
+LOSS_BAND = 5
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, purpose: str, model: bool = True, scenes: bool = True) -> Callable[..., object]:
+    def command(name: str, purpose: str, model: bool = True, scenes: bool = True) -> cli.AddFlag:
         sub = commands.add_parser(name, description=purpose, help=purpose)
         sub.add_argument("--out", type=Path, required=name != "compare", help="folder to write")
         if model:
             cli.add_model_flags(sub, clips=scenes)
         if scenes:
-            sub.add_argument("--data", type=Path, required=True, help="folder from render_scenes.py")
-            sub.add_argument("--seed", type=cli.number(int, 0), default=0, help="sets the folds and random directions")
+            sub.add_argument("--data", type=Path, required=True, help="folder from import_scans.py or render_scenes.py")
+            sub.add_argument("--seed", type=cli.COUNT, default=0, help="sets the folds and whatever is drawn at random")
         return sub.add_argument
 
     add = command("layers", "metrics and the identity basis at every layer")
     add("--split", choices=["train", "val", "all"], default="all", help="scenes to show; report.json has all three")
     cli.add_pooling_flags(add)
-    add("--basis", choices=["prototypes", "logistic"], default="prototypes", help="Eq. 5 or Appendix I.2")
-    add("--basis-rank", type=cli.number(int, 1), help="identity directions to remove (default: all, 23 or 9)")
-    add("--rank-sweep", type=cli.number(int, 1), nargs="*", default=[2, 4, 8, 9, 11, 16, 23], help="ranks to try too")
+    add(
+        "--basis",
+        choices=["prototypes", "logistic", "adjusted"],
+        help="class means (Eq. 5), classifier weights (Appendix I.2), or what the labels add once position is "
+        "accounted for (default: prototypes for rendered scenes, else adjusted)",
+    )
+    add("--basis-rank", type=cli.POSITIVE, help="identity directions to remove (default: all)")
+    add("--rank-sweep", type=cli.POSITIVE, nargs="*", default=[2, 4, 8, 9, 11, 16, 23], help="ranks to try too")
     add("--probe", type=Path, help="also score with this probe's basis, such as the base model's")
     add("--activations", type=Path, metavar="PROBE", help="analyse that folder's vectors again; needs no model")
     add("--show", nargs="*", metavar="SCENE", help="ids of scenes to draw (default: two validation scenes)")
@@ -57,18 +63,16 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     add = command("steer", "does the model read the probe's direction?")
     add("--probe", type=Path, required=True, help="folder from `layers` on this model and data")
-    add("--layer", type=cli.number(int, 0), help="push at its input (default: the best position probe, not the last)")
-    add("--axis", choices=["x", "y", "right", "ahead"], default="x", help="of the world, or of the first camera")
+    add("--layer", type=cli.COUNT, help="push at its input (default: the best position probe, not the last)")
     add(
-        "--alphas",
-        type=cli.number(float, -100, 100),
-        nargs="+",
-        default=[-0.3, -0.15, 0.15, 0.3],
-        help="in scene widths",
+        "--axis",
+        choices=["x", "y", "right", "ahead"],
+        help="of the world, or of the first camera (default: x for rendered scenes, else right)",
     )
-    add("--scenes", type=cli.number(int, 1), default=5, help="held-out scenes")
-    add("--objects", type=cli.number(int, 1), default=3, help="per scene")
-    add("--trajectory", type=cli.number(int, 0), default=0, help="world axes hold within one trajectory index")
+    add("--alphas", type=cli.number(float, -100, 100), nargs="+", default=[-0.3, -0.15, 0.15, 0.3], help="in scene widths")
+    add("--scenes", type=cli.POSITIVE, default=5, help="held-out scenes")
+    add("--objects", type=cli.POSITIVE, default=3, help="per scene")
+    add("--trajectory", type=cli.COUNT, default=0, help="world axes hold within one trajectory index")
 
     add = command("counterfactual", "do answers follow colours or places? Needs render_scenes.py --counterfactuals")
     cli.add_max_skipped(add)
@@ -76,20 +80,13 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = command("compare", "paired differences from the first probe", model=False, scenes=False)
     add("arms", nargs="+", metavar="PROBE", help="a folder, or NAME=FOLDER,FOLDER,... for the seeds of one arm")
     add("--split", choices=["train", "val", "all"], default="val", help="tuned models have seen the training scenes")
-    add(
-        "--view",
-        choices=["raw", "spatial", "other"],
-        default="spatial",
-        help="which basis is removed: none, own, --probe's",
-    )
+    add("--view", choices=["raw", "spatial", "other"], default="spatial", help="the basis removed: none, own, --probe's")
     add("--layers", type=cli.layers, help="to average in the table (default: the first probe's loss layers)")
 
     add = command("roi", "Figure C of SpatialStack's supplement", scenes=False)
-    add("--geometry", help=f"VGGT or DINOv2 by hub id or folder (default: a fused model's own, else {VGGT})")
+    add("--geometry", help="a geometry encoder by hub id or folder (default: a fused model's own, else VGGT-1B)")
     add("--image", type=Path, required=True, help="an image file")
-    add(
-        "--box", type=cli.number(int, 0), nargs=4, required=True, metavar=("X1", "Y1", "X2", "Y2"), help="in its pixels"
-    )
+    add("--box", type=cli.COUNT, nargs=4, required=True, metavar=("X1", "Y1", "X2", "Y2"), help="in its pixels")
     return parser.parse_args(argv)
 
 
@@ -99,568 +96,678 @@ if __name__ == "__main__":
 import numpy as np
 import torch
 from PIL import Image
-from safetensors.numpy import load_file as load_arrays
 from safetensors.numpy import save_file as save_arrays
 from safetensors.torch import save_file
-from scipy.linalg import orthogonal_procrustes
 from torch import Tensor
 from tqdm import tqdm
 
-from topofuse.backbones.base import overlap
+from topofuse.benchmarks import synspat
 from topofuse.common import files, ranks
-from topofuse.common.errors import UserError
+from topofuse.common.devices import pick_dtype
+from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
-from topofuse.common.weights import Weights
+from topofuse.common.weights import VGGT, Weights
 from topofuse.data import answers
-from topofuse.data.cameras import floor_axes
-from topofuse.data.scenes import Clip, Question, by_clip, fingerprint_questions, read_file, read_questions
-from topofuse.geometry import GeometryEncoder, three_depths
+from topofuse.data.scenes import Clip, Question, by_clip, data_digests, is_rendered, read_file, read_questions
+from topofuse.geometry import open_encoder
+from topofuse.kernels.dirichlet import MIN_OBJECTS
 from topofuse.media.images import open_images, to_rgb
-from topofuse.model import decoding
-from topofuse.model.cache import Store
-from topofuse.model.checkpoint import open_source
-from topofuse.model.inputs import Sample, about_clip, answer_frame, ask_again
-from topofuse.model.vlm import Vlm, settle_dtype
-from topofuse.reports import probe_pages, stats
+from topofuse.model import checkpoint, decoding, patch_maps
+from topofuse.model.cache import TensorCache
+from topofuse.model.inputs import about_clip, ask_again
+from topofuse.model.preprocessing import Preprocessing
+from topofuse.model.spec import ModelSpec
+from topofuse.model.vlm import Vlm
+from topofuse.reports import probe_pages, probe_plots, probe_stats, stats
 from topofuse.runs import activations, outputs
 from topofuse.runs.ledger import Ledger, check_skipped
-from topofuse.topology import pooling
-from topofuse.topology.basis import identity_basis, remove_basis
-from topofuse.topology.maps import map_metrics
-from topofuse.topology.probes import Truth, probe_metrics, ridge
+from topofuse.topology import controls, pooling, steering
+from topofuse.topology.basis import fit_basis, remove_basis
+from topofuse.topology.controls import Controls
+from topofuse.topology.maps import MAP_METRICS, map_metrics, recovered_map
+from topofuse.topology.pooling import PooledObjects, Pooling
+from topofuse.topology.probes import probe_metric_names, probe_metrics
+from topofuse.topology.truth import GroundTruth, ground_truth
 
-# --- layers ---
-
-
-def extract(
-    args: argparse.Namespace, clips: list[Clip], inputs: dict[str, str], device: torch.device
-) -> tuple[Json, Json]:
-    """Store every clip's object vectors, one forward pass each. Returns the manifest, and how they were made."""
-    settings = {name: getattr(args, name) for name in ("pool", "threshold", "frames", "resize", "clips_as")}
-    if args.activations:
-        older = activations.read_report(args.activations)
-        if older["inputs"]["data"] != inputs["data"]:
-            raise UserError(f"--activations {args.activations} was made from other --data")
-        for name, value in settings.items():
-            if value not in (None, older["extraction"][name]):
-                raise UserError(
-                    f"--activations holds vectors made with {name} {older['extraction'][name]}, not {value}"
-                )
-        args.activations, made = activations.stored_in(args.activations, older), older["extraction"]
-        inputs |= {"model": older["inputs"]["model"], "activations": files.digest(made)}
-    else:
-        source = open_source(args.model, args.resize, args.clips_as)
-        inputs["model"], backbone = source.digest(), source.backbone
-        args.pool, args.threshold = args.pool or "mask", 0.3 if args.threshold is None else args.threshold
-        made = settings | {"pool": args.pool, "threshold": args.threshold}
-        made |= {"resize": backbone.resize.rule, "clips_as": backbone.clips_as, "depth": backbone.depth}
-        made |= {"model": source.weights.hub_id if source.weights.hub_id == args.model else Path(args.model).name}
-        made |= {"origin": source.origin, "tuned": source.tuned_from is not None}
-    if args.probe and any(activations.read_report(args.probe)["extraction"][k] != made[k] for k in ("origin", "pool")):
-        raise UserError(f"--probe {args.probe} was made for another model or pooling")
-    manifest = outputs.claim_together("probe.json", args, inputs)
-
-    todo = [clip for clip in clips[ranks.RANK :: ranks.WORLD] if activations.lacking(args.out, clip)]
-    if todo and not args.activations:
-        model = Vlm(source, device, args.dtype, Store.of(args))
-        for clip in tqdm(todo, "pooling", unit="clip", disable=ranks.RANK > 0):
-            try:  # no question: it would come after the tokens that are pooled, and attention is causal
-                sample = pooling.scene_sample(backbone, clip, args.frames, args.pool, args.threshold)
-            except UserError as error:
-                activations.skip(args.out, clip, backbone.depth, backbone.width, str(error))
-            else:
-                activations.write(args.out, clip, *model.pool_objects(sample, range(backbone.depth)))
-    ranks.barrier()
-    return manifest, made
+Scores = dict[str, Tensor]  # for each metric, a tally for each clip: (C, 2)
+Bases = dict[str, Tensor | None]  # for each view of the vectors, the basis (D, k) that is removed
 
 
-def score_layer(
-    pooled: Tensor, truth: Truth, fold: Tensor, bases: Callable[[Tensor], dict[str, Tensor | None]]
-) -> dict[str, dict[str, Tensor]]:
-    """Each metric's (C, 2) tally from vectors (C, n, D), under each basis that `bases` fits on the objects it is given.
+def load_model(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> Vlm:
+    return checkpoint.load(spec, device, args.dtype, TensorCache(args.cache_dir, args.cache_size))
 
-    No clip is scored with a basis or probe that has seen its scene: those come from the training scenes of the other
-    folds. Validation scenes are fold -1. On its own scenes a basis also removes position, mistaking it for identity.
-    """
-    scores: dict[str, dict[str, Tensor]] = defaultdict(
-        lambda: defaultdict(lambda: pooled.new_zeros(len(pooled), 2).double())
-    )
-    for index in fold.unique():
-        held = fold == index
-        fit, test = truth.valid & (~held & (fold >= 0))[:, None], truth.valid & held[:, None]  # (C, n)
-        if fit.sum() < 3 or not test.any():
+
+# --- layers, step 1: each object's vector at every layer ---
+
+
+def plan_extraction(args: argparse.Namespace) -> tuple[ModelSpec, Json]:
+    """The model, and the record of how its vectors are made."""
+    spec = checkpoint.find(args.model, Preprocessing(args.resize, args.clips_as))
+    args.pool = args.pool or "mask"
+    if args.threshold is None:
+        args.threshold = 0.3
+    extraction = {
+        "pool": args.pool,
+        "threshold": args.threshold,
+        "frames": args.frames,
+        "resize": spec.backbone.resize.rule,
+        "clips_as": spec.backbone.clips_as,
+        "depth": spec.backbone.depth,
+        "model": args.model if spec.weights.hub_id == args.model else Path(args.model).name,
+        "origin": spec.origin,
+        "tuned": spec.tuned_from is not None,
+    }
+    return spec, extraction
+
+
+def check_reusable(args: argparse.Namespace, older: Json, data: dict[str, str]) -> None:
+    """With --activations, the stored vectors must be those that these flags would make."""
+    if outputs.changed_inputs(older["inputs"], data):
+        raise UserError(f"--activations {args.activations} was made from other --data")
+    for name in probe_stats.POOLING_SETTINGS:
+        asked = getattr(args, name)
+        stored = older["extraction"][name]
+        if asked not in (None, stored):
+            raise UserError(f"--activations holds vectors made with {name} {stored}, not {asked}")
+
+
+def extract(args: argparse.Namespace, spec: ModelSpec, clips: list[Clip], device: torch.device) -> None:
+    """Store every clip's object vectors, in one forward pass each."""
+    todo = [clip for clip in ranks.my_share(clips) if activations.lacking(args.out, clip)]
+    if not todo:
+        return
+    model = load_model(args, spec, device)
+    backbone = spec.backbone
+    settings = cli.fill(Pooling, args)
+    for clip in tqdm(todo, "pooling", unit="clip", disable=ranks.RANK > 0):
+        try:
+            # It has no question: that would come after the tokens that are pooled, and attention is causal.
+            sample = pooling.scene_sample(backbone, clip, settings)
+        except UserError as error:
+            activations.skip(args.out, clip, backbone.depth, backbone.width, explain(error))
             continue
-        for view, basis in bases(fit).items():
-            for name, tally in map_metrics(pooled[held], truth.coords[held], truth.valid[held], basis).items():
-                scores[view][name][held] = tally
-            for name, tally in probe_metrics(remove_basis(pooled, basis), truth, fit, test).items():
-                scores[view][name] += tally
+        vectors = pooling.object_vectors(model, sample, range(backbone.depth))  # (L, n, D)
+        activations.write(args.out, clip, vectors, pooling.pooled_objects(backbone, clip, settings))
+
+
+# --- layers, step 2: what the vectors encode ---
+
+
+@dataclass
+class Probed:
+    """The clips whose vectors are stored, with all that is known about their objects."""
+
+    folder: Path
+    clips: list[Clip]
+    objects: list[PooledObjects]
+    truth: GroundTruth
+    controls: Controls
+    fold: Tensor  # (C,); validation clips are in fold -1
+    scene_splits: dict[str, str]  # by scene id
+
+    @property
+    def training(self) -> Tensor:
+        """The valid objects of the training clips: bool (C, n)."""
+        return self.truth.valid & (self.fold >= 0)[:, None]
+
+    @property
+    def has_basis(self) -> bool:
+        """Within one place, what an object is cannot be told from where it is. So a basis needs two places."""
+        places = {clip.place for clip, used in zip(self.clips, self.training.any(1).tolist(), strict=True) if used}
+        return len(places) > 1 and bool(self.truth.labels)
+
+    def vectors(self, layer: int) -> Tensor:
+        """(C, n, D). One layer is read at a time, to keep memory flat."""
+        return activations.read_layer(self.folder, self.clips, layer).to(self.fold.device)
+
+    def basis(self, vectors: Tensor, fit: Tensor, method: str, rank: int | None) -> Tensor:
+        """The identity basis (D, k) of the objects in `fit`. Where there can be none, k is 0."""
+        labels = self.truth.identity(fit) if self.has_basis else []
+        return fit_basis(vectors[fit], labels, self.truth.position[fit], method, rank)
+
+    def by_scene(self, tally: Tensor) -> np.ndarray:
+        """(C, 2) -> (scenes, 2)"""
+        number = {scene: index for index, scene in enumerate(self.scene_splits)}
+        summed = np.zeros((len(number), 2))
+        np.add.at(summed, [number[clip.scene_id] for clip in self.clips], tally.cpu().numpy())
+        return summed
+
+
+def deal_folds(clips: list[Clip], seed: int) -> Tensor:
+    """A fold for each clip. The clips of one place share theirs."""
+    places = list(dict.fromkeys(clip.place for clip in clips if clip.split == "train"))
+    folds = np.random.default_rng(seed).permutation(len(places)) % FOLDS
+    fold_of = dict(zip(places, folds.tolist(), strict=True))
+    return torch.tensor([fold_of.get(clip.place, -1) for clip in clips])
+
+
+def read_probed(args: argparse.Namespace, clips: list[Clip], frames: int | None, device: torch.device) -> Probed:
+    folder = args.activations or args.out
+    objects = [activations.read_objects(folder, clip) for clip in clips]
+    return Probed(
+        folder=folder,
+        clips=clips,
+        objects=objects,
+        truth=ground_truth(clips, objects, device),
+        controls=controls.gather(clips, objects, frames, device),
+        fold=deal_folds(clips, args.seed).to(device),
+        scene_splits={clip.scene_id: clip.split for clip in clips},
+    )
+
+
+def score_fold(
+    vectors: Tensor, basis: Tensor | None, truth: GroundTruth, cues: Controls | None, fit: Tensor, held: Tensor
+) -> Scores:
+    """The metrics of the `held` clips, bool (C,), with probes that are fitted on the objects in `fit`, bool (C, n)."""
+    # The shape of each scene's map needs no fitting.
+    in_scene = (vectors[held], truth.coords[held], truth.valid[held])
+    unfitted = map_metrics(*in_scene, basis)
+    if cues:
+        unfitted |= controls.map_controls(*in_scene, controls.of_clips(cues, held), basis)
+    scores = {}
+    for name, tally in unfitted.items():
+        scores[name] = tally.new_zeros(len(vectors), 2).index_put((held,), tally)
+
+    # The probes do.
+    if fit.sum() >= MIN_OBJECTS:
+        z = remove_basis(vectors, basis)
+        test = truth.valid & held[:, None]
+        scores |= probe_metrics(z, truth, fit, test)
+        if cues:
+            scores |= controls.depth_probe(z, truth, cues, fit, test)
     return scores
 
 
-def propose_band(ratios: np.ndarray) -> tuple[list[int], list[int]]:
-    """The LoRA band and the loss layers, both centred where the loss layers' mean ratio is lowest (Section 5.3)."""
-    values, depth = np.nan_to_num(ratios, nan=1.0), len(ratios)
-    lora, loss = min(LORA_BAND, depth), min(LOSS_BAND, depth)
+def score_layer(
+    vectors: Tensor, truth: GroundTruth, fold: Tensor, bases: Callable[[Tensor], Bases], cues: Controls | None = None
+) -> dict[str, Scores]:
+    """The metrics of vectors (C, n, D), under each basis that `bases` fits on the objects it is given.
+
+    No clip is scored with a basis or probe that has seen its place: those come from the training clips of the other
+    folds. On its own scenes a basis also removes position, mistaking it for identity.
+    """
+    totals: dict[str, Scores] = defaultdict(dict)
+    for index in fold.unique():
+        held = fold == index
+        if not truth.valid[held].any():
+            continue
+        fit = truth.valid & (~held & (fold >= 0))[:, None]  # (C, n)
+        unchanged: Scores = {}  # the same for every view that removes nothing
+        for view, basis in bases(fit).items():
+            if basis is not None and basis.numel():
+                scores = score_fold(vectors, basis, truth, cues, fit, held)
+            else:
+                scores = unchanged = unchanged or score_fold(vectors, None, truth, cues, fit, held)
+            for name, tally in scores.items():
+                totals[view][name] = totals[view].get(name, 0) + tally
+    return totals
+
+
+def other_basis(args: argparse.Namespace, probed: Probed, other: Json, same_data: bool, layer: int) -> Callable:
+    """For --probe: a function from the objects to fit on to that probe's basis at this layer."""
+    device = probed.fold.device
+    if not same_data:
+        stored = activations.read_bases(args.probe)[layer].to(device)
+        return lambda fit: stored
+
+    # Its stored basis has seen these very scenes, so it is fitted again from its vectors, fold by fold.
+    folder = activations.stored_in(args.probe, other)
+    objects = [activations.read_objects(folder, clip) for clip in probed.clips]
+    theirs = replace(probed, folder=folder, objects=objects, truth=ground_truth(probed.clips, objects, device))
+    vectors = theirs.vectors(layer)
+
+    def refit(fit: Tensor) -> Tensor:
+        their_fit = theirs.truth.valid & fit.any(1, keepdim=True)
+        return theirs.basis(vectors, their_fit, other["flags"]["basis"], other["flags"]["basis_rank"])
+
+    return refit
+
+
+def score_all_layers(
+    args: argparse.Namespace, probed: Probed, depth: int, other: Json, same_data: bool
+) -> tuple[dict[str, dict[str, np.ndarray]], list[Tensor]]:
+    """For each view and metric, a tally (L, scenes, 2). And each layer's basis, fitted on all training scenes."""
+    views = ["raw", "spatial", "other"] if other else ["raw", "spatial"]
+    names = [*MAP_METRICS, *probed.controls.metrics, *probe_metric_names(probed.truth)]
+    tallies = {}
+    for view in views:
+        tallies[view] = {name: np.zeros((depth, len(probed.scene_splits), 2)) for name in names}
+
+    def each_view(vectors: Tensor, fit_other: Callable | None, fit: Tensor) -> Bases:
+        bases: Bases = {"raw": None, "spatial": probed.basis(vectors, fit, args.basis, args.basis_rank)}
+        if fit_other:
+            bases["other"] = fit_other(fit)
+        return bases
+
+    final_bases = []
+    for layer in tqdm(range(depth), "scoring", unit="layer"):
+        vectors = probed.vectors(layer)
+        final_bases.append(probed.basis(vectors, probed.training, args.basis, args.basis_rank).cpu())
+        fit_other = other_basis(args, probed, other, same_data, layer) if other else None
+        scored = score_layer(vectors, probed.truth, probed.fold, partial(each_view, vectors, fit_other), probed.controls)
+        for view, scores in scored.items():
+            for name, tally in scores.items():
+                tallies[view][name][layer] = probed.by_scene(tally)
+    return tallies, final_bases
+
+
+def propose_band(ratios: np.ndarray) -> tuple[list[int], list[int]] | tuple[None, None]:
+    """The LoRA band and the loss layers, both centred where the loss layers' mean ratio is lowest (Section 5.3).
+
+    Where no layer has a ratio there is nothing to propose.
+    """
+    if np.isnan(ratios).all():
+        return None, None
+    ratios = np.nan_to_num(ratios, nan=1.0)
+    lora = min(LORA_BAND, len(ratios))
+    loss = min(LOSS_BAND, len(ratios))
     margin = (lora - loss) // 2
-    start = min(range(depth - lora + 1), key=lambda first: values[first + margin : first + margin + loss].mean())
+    means = [ratios[first + margin : first + margin + loss].mean() for first in range(len(ratios) - lora + 1)]
+    start = int(np.argmin(means))
     return list(range(start, start + lora)), list(range(start + margin, start + margin + loss))
 
 
-def recovered_map(z: Tensor, true: np.ndarray) -> np.ndarray:
-    """Eq. 7 for one scene: the first two components of (n, D), laid over the true places (n, 2) without bending."""
-    u, s, _ = torch.linalg.svd((z - z.mean(0)).double(), full_matrices=False)
-    points = (u * s)[:, :2].numpy()
-    turn, fit = orthogonal_procrustes(points, true - true.mean(0))
-    return points @ turn * fit / max((points**2).sum(), 1e-30) + true.mean(0)
+def sweep_ranks(args: argparse.Namespace, probed: Probed, layer: int, chosen: np.ndarray) -> Json | None:
+    """Appendix E.1: the scores of the `chosen` scenes at one layer, with fewer and more directions removed."""
+    vectors = probed.vectors(layer)
+    most = probed.basis(vectors, probed.training, args.basis, None).shape[1]
+    tried = sorted({min(rank, most) for rank in args.rank_sweep} - {0})
+    if not tried:
+        return None
+
+    def each_rank(fit: Tensor) -> Bases:
+        whole = probed.basis(vectors, fit, args.basis, None)
+        return {str(rank): whole[:, :rank] for rank in tried}
+
+    scored = score_layer(vectors, probed.truth, probed.fold, each_rank)
+    nothing = torch.zeros(len(probed.clips), 2)
+    metrics = {}
+    for name in [*MAP_METRICS, *probe_metric_names(probed.truth)]:
+        by_rank = [probed.by_scene(scored[str(rank)].get(name, nothing)) for rank in tried]
+        metrics[name] = [stats.estimate(tally[chosen]) for tally in by_rank]
+    return {"layer": layer, "ranks": tried, "metrics": metrics}
 
 
-def find_warnings(report: Json) -> list[str]:
-    warnings = [f"left out {name}: {reason}" for name, reason in report["skipped"].items()]
-    if report["valid_share"] < 0.7:
-        warnings.append(f"only {report['valid_share']:.0%} of the objects could be pooled; lower --threshold")
-    before, after = (report["summary"]["all"][view]["position_r2"]["value"] for view in ("raw", "spatial"))
-    if before is not None and after is not None and after < before - 0.01:
-        warnings.append(
-            f"removing the basis lowers position R² from {before:.2f} to {after:.2f}, so it erases position too; "
-            "use more scenes, and keep --basis-rank at most 9, the directions that colour and shape span"
-        )
-    for split, views in report["summary"].items():
-        if lacking := [name for name, result in views["spatial"].items() if result["value"] is None]:
-            warnings.append(f"too few valid objects in the split {split!r} for {', '.join(lacking)}; reported as null")
-    return warnings
+# --- layers, step 3: the report ---
+
+
+def build_report(args: argparse.Namespace, probed: Probed, tallies: Json, bases: list[Tensor]) -> Json:
+    is_val = np.array([split == "val" for split in probed.scene_splits.values()])
+    splits = {"train": ~is_val, "val": is_val, "all": np.ones_like(is_val)}
+
+    # The band is chosen on training scenes, unless only the validation scenes have a ratio.
+    ratio = tallies["spatial"]["ratio"]  # (L, scenes, 2)
+    deciding = splits["train"] if ratio[:, splits["train"], 1].any() else splits["all"]
+    lora_layers, loss_layers = propose_band(stats.quotients(ratio, deciding.astype(float)))
+    summarised = loss_layers or list(range(len(bases)))
+    centre = summarised[len(summarised) // 2]
+
+    return {
+        "split": args.split,
+        "scenes": {split: int(members.sum()) for split, members in splits.items()},
+        "rendered": probed.truth.rendered,
+        "valid_share": probe_stats.valid_fraction(probed.objects, probed.controls, probed.truth),
+        "chance": {f"{label}_knn": probed.truth.majority_fraction(label) for label in probed.truth.labels},
+        "basis_rank": bases[centre].shape[1],
+        "lora_layers": lora_layers,
+        "loss_layers": loss_layers,
+        "summary": probe_stats.for_each(tallies, splits, lambda tally: stats.estimate(tally[summarised])),
+        "metrics": probe_stats.for_each(tallies, splits, lambda tally: [stats.estimate(layer) for layer in tally]),
+        "rank_sweep": sweep_ranks(args, probed, centre, splits[args.split]) if loss_layers else None,
+        "scene_splits": probed.scene_splits,
+    }
+
+
+def save_tensors(out: Path, tallies: Json, bases: list[Tensor]) -> None:
+    with files.atomic(out / "basis.safetensors") as scratch:
+        save_file({f"layer_{layer}": basis for layer, basis in enumerate(bases)}, scratch)
+    with files.atomic(out / "scores.safetensors") as scratch:
+        save_arrays({f"{view}/{name}": tally for view in tallies for name, tally in tallies[view].items()}, scratch)
+
+
+def draw_scenes(args: argparse.Namespace, probed: Probed, bases: list[Tensor], report: Json) -> dict[str, Path]:
+    """The recovered maps of the scenes in --show, or else of the two validation scenes with the most objects."""
+    counts = probed.truth.valid.sum(1).tolist()
+    order = sorted(range(len(counts)), key=lambda index: (probed.clips[index].split != "val", -counts[index]))
+    figures: dict[str, Path] = {}
+    for index in order:
+        clip = probed.clips[index]
+        wanted = len(figures) < 2 if args.show is None else clip.scene_id in args.show
+        if not wanted or clip.scene_id in figures or counts[index] < MIN_OBJECTS:
+            continue
+        objects = probed.objects[index]
+        true = objects.coords(clip)[objects.valid.numpy(), :2]  # (n, 2), seen from above
+        maps = []
+        for layer, basis in enumerate(bases):
+            vectors = activations.read_layer(probed.folder, [clip], layer)[0, objects.valid]
+            maps.append(recovered_map(remove_basis(vectors, basis), true))
+
+        names = None if objects.token_grid is not None else [clip.names[i] for i in objects.index[objects.valid]]
+        frames = clip.frames(report["extraction"]["frames"])
+        featured = report["loss_layers"][len(report["loss_layers"]) // 2] if report["loss_layers"] else 0
+        path = args.out / f"scene-{list(probed.scene_splits).index(clip.scene_id)}.png"
+        figures[clip.scene_id] = probe_plots.scene_maps(frames, names, true, maps, featured, path)
+    return figures
 
 
 def layers(args: argparse.Namespace, device: torch.device) -> None:
+    # Read the data, and fill in what depends on it.
     questions = read_questions(args.data, "all")
     clips = list(by_clip(questions))
-    scenes = {clip.scene_id: clip.split for clip in clips}
-    if unknown := set(args.show or []) - scenes.keys():
+    data = data_digests(questions)
+    if unknown := set(args.show or []) - {clip.scene_id for clip in clips}:
         raise UserError(f"--show: {args.data} has no scene {min(unknown)}")
+    if args.pool == "tokens" and (args.basis or args.basis_rank):
+        warn("--basis and --basis-rank have no effect with --pool tokens, since tokens have no identity")
+    args.basis = args.basis or ("prototypes" if is_rendered(clips) else "adjusted")
+
+    # The vectors come from the model, or from an earlier probe.
     other = activations.read_report(args.probe) if args.probe else {}
-    their_bases = activations.read_bases(args.probe) if other else []
-    inputs = {"data": fingerprint_questions(questions)}
-    inputs["probe"] = files.digest(*(basis.numpy().tobytes() for basis in their_bases))
-    manifest, made = extract(args, clips, inputs, device)
+    their_bases = activations.read_bases(args.probe) if args.probe else []
+    inputs = data | {"probe": files.digest(*(basis.numpy().tobytes() for basis in their_bases))}
+    spec = None
+    if args.activations:
+        older = activations.read_report(args.activations)
+        check_reusable(args, older, data)
+        args.activations = activations.stored_in(args.activations, older)
+        extraction = older["extraction"]
+        inputs |= {"model": older["inputs"]["model"], "activations": files.digest(extraction)}
+    else:
+        spec, extraction = plan_extraction(args)
+        pooling.check_depth(clips, cli.fill(Pooling, args))
+        inputs["model"] = spec.digest()
+    if other and any(other["extraction"][key] != extraction[key] for key in ("origin", "pool")):
+        raise UserError(f"--probe {args.probe} was made for another model or pooling")
+    manifest = outputs.claim_together(args.out, "probe.json", cli.record(args, free=["show"]), inputs)
+    if spec:
+        extract(args, spec, clips, device)
+    ranks.barrier()
     if ranks.RANK > 0:
         return
 
-    store, number = args.activations or args.out, {scene: index for index, scene in enumerate(scenes)}
-    skipped = {clip.id: reason for clip in clips if (reason := activations.lacking(store, clip))}
+    # Score every layer.
+    skipped = {clip.id: reason for clip in clips if (reason := activations.lacking(args.activations or args.out, clip))}
     check_skipped(skipped, len(clips), "clips", args.max_skipped)
-    truth = Truth.of(clips, activations.read(store, clips, None).to(device))
-    is_val = np.array([split == "val" for split in scenes.values()])
-    splits = {"train": ~is_val, "val": is_val, "all": is_val | ~is_val}
-    dealt = np.full(len(scenes), -1)
-    dealt[~is_val] = np.random.default_rng(args.seed).permutation(len(scenes) - is_val.sum()) % FOLDS
-    scene_of = torch.tensor([number[clip.scene_id] for clip in clips], device=device)
-    fold = torch.from_numpy(dealt).to(device)[scene_of]
-    training = truth.valid & (fold >= 0)[:, None]
-    if training.sum() < 3:
-        raise UserError(f"almost no training object covers --threshold {made['threshold']} of a token; lower it")
+    probed = read_probed(args, clips, extraction["frames"], device)
+    same_data = bool(other) and other["inputs"]["data"] == data["data"]
+    tallies, bases = score_all_layers(args, probed, extraction["depth"], other, same_data)
 
-    def by_scene(scores: dict[str, Tensor], name: str) -> np.ndarray:  # (C, 2) -> (scenes, 2)
-        return scores[name].new_zeros(len(scenes), 2).index_add(0, scene_of, scores[name]).cpu().numpy()
-
-    def fitted(pooled: Tensor, fit: Tensor, rank: int | None) -> Tensor:
-        return identity_basis(pooled[fit], truth.color[fit], truth.shape[fit], args.basis, rank)
-
-    def fitted_by_other(layer: int, fit: Tensor) -> Tensor:
-        if other["inputs"]["data"] != inputs["data"]:
-            return their_bases[layer].to(device)
-        # Its stored basis has seen these very scenes, so it is fitted again from its vectors, fold by fold.
-        theirs, flags = activations.stored_in(args.probe, other), other["flags"]
-        vectors, valid = (activations.read(theirs, clips, part).to(device) for part in (layer, None))
-        fit = fit & valid
-        return identity_basis(vectors[fit], truth.color[fit], truth.shape[fit], flags["basis"], flags["basis_rank"])
-
-    views = ["raw", "spatial", "other"][: 3 if other else 2]
-    names = [*probe_pages.METRICS, *(f"world_r2_t{k}" for k in truth.trajectory.unique().tolist())]
-    tallies = {view: {name: np.zeros((made["depth"], len(scenes), 2)) for name in names} for view in views}
-    bases = []
-    for layer in tqdm(range(made["depth"]), "scoring", unit="layer"):
-        pooled = activations.read(store, clips, layer).to(device)  # (C, n, D); one layer at a time
-        bases.append(fitted(pooled, training, args.basis_rank).cpu())
-
-        def each_view(fit: Tensor, pooled: Tensor = pooled, layer: int = layer) -> dict[str, Tensor | None]:
-            theirs = {"other": fitted_by_other(layer, fit)} if other else {}
-            return {"raw": None, "spatial": fitted(pooled, fit, args.basis_rank), **theirs}
-
-        for view, scores in score_layer(pooled, truth, fold, each_view).items():
-            for name in names:
-                tallies[view][name][layer] = by_scene(scores, name)
-    lora_layers, loss_layers = propose_band(stats.quotients(tallies["spatial"]["ratio"], 1.0 * ~is_val))
-
-    # Appendix E.1: the same scores at the band's centre, with fewer and more directions removed.
-    centre = loss_layers[len(loss_layers) // 2]
-    pooled = activations.read(store, clips, centre).to(device)
-    tried = sorted({min(rank, fitted(pooled, training, None).shape[1]) for rank in args.rank_sweep})
-
-    def each_rank(fit: Tensor) -> dict[str, Tensor | None]:
-        whole = fitted(pooled, fit, None)
-        return {str(rank): whole[:, :rank] for rank in tried}
-
-    swept, chosen = score_layer(pooled, truth, fold, each_rank), splits[args.split]
-    sweep = {name: [stats.estimate(by_scene(swept[str(rank)], name)[chosen]) for rank in tried] for name in names}
-
-    def for_all(describe: Callable[[np.ndarray], object]) -> Json:  # of an (L, scenes, 2) tally
-        return {
-            split: {view: {name: describe(tally[:, keep]) for name, tally in tallies[view].items()} for view in views}
-            for split, keep in splits.items()
-        }
-
-    report = manifest | {
-        "extraction": made, "split": args.split, "scenes": {split: int(keep.sum()) for split, keep in splits.items()},
-        "valid_share": int(truth.valid.sum()) / sum(len(clip.names) for clip in clips),
-        "basis_rank": bases[centre].shape[1], "lora_layers": lora_layers, "loss_layers": loss_layers,
-        "summary": for_all(lambda tally: stats.estimate(tally[loss_layers])),
-        "metrics": for_all(lambda tally: [stats.estimate(layer) for layer in tally]),
-        "rank_sweep": {"layer": centre, "ranks": tried, "metrics": sweep} if tried else None, "scene_splits": scenes,
-        "skipped": skipped,
-    }  # fmt: skip
-    report["warnings"] = find_warnings(report)
-    with files.atomic(args.out / "basis.safetensors") as scratch:
-        save_file({f"layer_{layer}": basis for layer, basis in enumerate(bases)}, scratch)
-    with files.atomic(args.out / "scores.safetensors") as scratch:
-        save_arrays({f"{view}/{name}": tallies[view][name] for view in views for name in names}, scratch)
+    # Write down what was found.
+    report = manifest | {"extraction": extraction} | build_report(args, probed, tallies, bases) | {"skipped": skipped}
+    report["warnings"] = probe_pages.layers_warnings(report)
+    save_tensors(args.out, tallies, bases)
     files.write_json(args.out / "report.json", report)
-
-    figures: dict[str, Path] = {}
-    for index in sorted(range(len(clips)), key=lambda i: (clips[i].split != "val", -int(truth.valid[i].sum()))):
-        clip, valid = clips[index], truth.valid[index].nonzero()[:, 0].tolist()
-        wanted = len(figures) < 2 if args.show is None else clip.scene_id in args.show
-        if wanted and clip.scene_id not in figures and len(valid) >= 3:
-            vectors = (
-                remove_basis(activations.read(store, [clip], i)[0, valid], basis) for i, basis in enumerate(bases)
-            )
-            maps = [recovered_map(z, np.array(clip.coords)[valid, :2]) for z in vectors]
-            path = args.out / f"scene-{number[clip.scene_id]}.png"
-            figures[clip.scene_id] = probe_pages.scene_maps(clip, clip.frames(made["frames"]), valid, maps, path)
-    probe_pages.layers_page(args.out, report, figures)
+    probe_pages.layers_page(args.out, report, draw_scenes(args, probed, bases, report))
 
 
 # --- steer: Appendix C ---
 
 
-def steering_question(clip: Clip, axis: str, pushed: int, other: int) -> str:
-    """A question that a push along +axis makes more true: the first camera's relation that is nearest to that axis."""
-    step = np.array([[0.0, 0, 0], [axis == "x", axis == "y", 0]])
-    moved = np.diff(floor_axes(step, clip.first_camera()[1]), axis=0)[0] + [axis == "right", axis == "ahead"]
-    relation = max(answers.RELATIONS, key=lambda name: moved[answers.RELATIONS[name][0]] * answers.RELATIONS[name][1])
-    return f"Is the {clip.names[pushed]} {relation} the {clip.names[other]}?"
-
-
-@torch.no_grad()
-def pushed_pass(model: Vlm, sample: Sample, index: int, pushes: Tensor, later: list[int]) -> tuple[Tensor, Tensor]:
-    """Add each of `pushes` (P, D) to one object's tokens at the input of layer later[0].
-
-    Returns the object's vector at the output of each later layer (layers, P, D), and logit(yes) - logit(no) (P,).
-    """
-    batch = model.collate([sample] * len(pushes))
-    weights = batch.objects.weights[:, index, None]  # (P, 1, T)
-    added = ((weights.mT > 0) * pushes.to(model.device)[:, None]).to(model.dtype)  # (P, T, D)
-    with model.decoder.layers[later[0]].register_forward_pre_hook(lambda _, inputs: (inputs[0] + added, *inputs[1:])):
-        hidden, states = model.states(batch, later)
-    lead, margin = answer_frame(model.backbone)[0], []
-    for words in (("yes", "Yes"), ("no", "No")):  # in float32: bf16 logits move in steps larger than the effect
-        tokens = list({model.backbone.tokenizer.encode(lead + word, add_special_tokens=False)[0] for word in words})
-        margin.append((hidden[:, -1].float() @ model.stock.lm_head.weight[tokens].float().T).logsumexp(1))
-    yes, no = margin
-    return torch.stack([(weights @ states[layer].float())[:, 0] for layer in later]).cpu(), (yes - no).cpu()
+def settle_steering(args: argparse.Namespace, report: Json, clips: list[Clip]) -> None:
+    """Fill in the axis and the layer, and refuse what cannot be steered."""
+    if report["extraction"]["pool"] == "tokens":
+        raise UserError(f"--probe {args.probe} was made with --pool tokens, and steering asks about objects by name")
+    if len(clips) < args.scenes + 3:
+        problem = f"trajectory {args.trajectory} has {len(clips)} clips"
+        raise UserError(f"{problem}; --scenes {args.scenes} leaves too few to fit on")
+    rendered = is_rendered(clips)
+    args.axis = args.axis or ("x" if rendered else "right")
+    if args.axis in steering.WORLD_AXES and not rendered:
+        raise UserError(f"--axis {args.axis}: scans share no world axes; use right or ahead")
+    args.alphas = sorted(set(args.alphas))
+    if args.layer is None:
+        metric = f"world_r2_t{args.trajectory}" if args.axis in steering.WORLD_AXES else "position_r2"
+        scores = [result["value"] or -np.inf for result in report["metrics"]["train"]["raw"][metric]]
+        args.layer = int(np.argmax(scores[:-1] or scores))  # a push at the last layer leaves no later one to watch
 
 
 def steer(args: argparse.Namespace, device: torch.device) -> None:
-    questions, probed = read_questions(args.data, "all"), activations.read_report(args.probe)
-    made, store = probed["extraction"], activations.stored_in(args.probe, probed)
-    source = open_source(args.model, args.resize, args.clips_as, defaults=(made["resize"], made["clips_as"]))
-    inputs = {"model": source.digest(), "data": fingerprint_questions(questions)}
-    if any(probed["inputs"][name] != inputs[name] for name in inputs) or args.frames not in (None, made["frames"]):
+    # The probe must be of this model and data.
+    questions = read_questions(args.data, "all")
+    report = activations.read_report(args.probe)
+    extraction = report["extraction"]
+    probed_with = Preprocessing(extraction["resize"], extraction["clips_as"])
+    spec = checkpoint.find(args.model, Preprocessing(args.resize, args.clips_as), default=probed_with)
+    inputs = {"model": spec.digest(), **data_digests(questions)}
+    if outputs.changed_inputs(report["inputs"], inputs) or args.frames not in (None, extraction["frames"]):
         raise UserError(f"--probe {args.probe} was made for another model, preprocessing or --data")
     clips = [clip for clip in by_clip(questions) if clip.trajectory == args.trajectory]
-    if len(clips) < args.scenes + 3:
-        raise UserError(
-            f"trajectory {args.trajectory} has {len(clips)} clips; --scenes {args.scenes} leaves too few to fit on"
-        )
-    in_world, args.alphas = args.axis in ("x", "y"), sorted(set(args.alphas))
-    if args.layer is None:
-        scores = probed["metrics"]["train"]["raw"][f"world_r2_t{args.trajectory}" if in_world else "position_r2"]
-        args.layer = max(range(max(len(scores) - 1, 1)), key=lambda layer: scores[layer]["value"] or -np.inf)
-    source.backbone.check_layers("--layer", [args.layer])
-    manifest = outputs.claim_together("steer.json", args, inputs | {"probe": files.digest(made)})
+    settle_steering(args, report, clips)
+    spec.backbone.check_layers("--layer", [args.layer])
+    inputs["probe"] = files.digest(extraction)
+    manifest = outputs.claim_together(args.out, "steer.json", cli.record(args), inputs)
 
-    # Probes for coordinates that are centred in each scene and divided by its width. The last scenes are held out.
-    truth, axis = Truth.of(clips, activations.read(store, clips, None)), int(args.axis in ("y", "ahead"))
-    targets = torch.zeros(*truth.valid.shape, 3)
-    for c, clip in enumerate(clips):
-        xyz = (truth.coords if in_world else torch.cat([truth.floor, truth.coords[..., 2:]], 2))[c, : len(clip.names)]
-        targets[c, : len(xyz)] = (xyz - xyz.mean(0)) / (xyz.amax(0) - xyz.amin(0)).max()
-    held = torch.arange(len(clips)) >= len(clips) - args.scenes
-    fit = truth.valid & (~held & torch.tensor([clip.split == "train" for clip in clips]))[:, None]
-    later = list(range(args.layer, made["depth"]))
-    probes = [ridge(activations.read(store, clips, i)[fit].to(device), targets[fit].to(device)) for i in later]
-    readers = torch.stack([weights.cpu() for weights, _ in probes])  # (layers, D, 3)
-    inverse = torch.linalg.pinv(readers[0])  # (3, D): row a moves readout a by one, and the others not at all
-
-    trials = {
-        f"{clips[c].scene_id}/{clips[c].names[i]}": (c, i, valid[(k + 1) % len(valid)])
-        for c in held.nonzero()[:, 0].tolist()
-        for valid in [truth.valid[c].nonzero()[:, 0].tolist()]
-        for k, i in enumerate(valid[: args.objects] if len(valid) > 1 else [])
-    }
+    # Fit a position probe at the pushed layer and at each later one. The last scenes are held out.
+    folder = activations.stored_in(args.probe, report)
+    objects = [activations.read_objects(folder, clip) for clip in clips]
+    held_out = range(len(clips) - args.scenes, len(clips))
+    watched = list(range(args.layer, extraction["depth"]))
+    vectors = (activations.read_layer(folder, clips, layer).to(device) for layer in watched)
+    readout = steering.fit_readout(clips, objects, vectors, held_out, args.axis)
+    trials = steering.choose_trials(clips, objects, held_out, args.objects)
     if not trials:
-        raise UserError(f"no held-out scene has two valid objects in {args.probe}; lower its --threshold")
-    ledger, alphas = Ledger(args.out / "trials.jsonl", list(trials)), torch.tensor(args.alphas)
-    todo = [name for name in list(trials)[ranks.RANK :: ranks.WORLD] if name not in ledger.done]
-    model = Vlm(source, device, args.dtype, Store.of(args))
-    for name in tqdm(todo, "steering", unit="object", disable=ranks.RANK > 0):
-        c, index, other = trials[name]
-        noise = torch.from_numpy(np.random.default_rng([args.seed, c, index]).standard_normal(len(inverse[0])))
-        null = noise - noise @ readers[0] @ inverse  # the control: as long, and unreadable to this layer's probe
-        directions = torch.stack([inverse[axis], null * inverse[axis].norm() / null.norm()])
-        pushes = torch.cat([0 * null[None], (directions[:, None] * alphas[:, None]).flatten(0, 1)])  # (1 + 2A, D)
-        question = steering_question(clips[c], args.axis, index, other)
-        sample = pooling.scene_sample(
-            model.backbone, clips[c], made["frames"], made["pool"], made["threshold"], question
+        raise UserError(f"no held-out scene has two valid objects with names of their own in {args.probe}")
+
+    # Push each chosen object along the axis, and along a control that the probe cannot read.
+    ledger = Ledger(args.out / "trials.jsonl", [trial.id for trial in trials])
+    todo = [trial for trial in ranks.my_share(trials) if trial.id not in ledger.done]
+    model = load_model(args, spec, device)
+    settings = Pooling(extraction["pool"], extraction["threshold"], extraction["frames"])
+    for trial in tqdm(todo, "steering", unit="object", disable=ranks.RANK > 0):
+        rng = np.random.default_rng([args.seed, trial.clip_number, trial.row])
+        pushes = readout.pushes(args.alphas, rng)  # (1 + 2A, D): none, then each alpha along the axis and the control
+        question = steering.steering_question(trial.clip, args.axis, trial.pushed, trial.other)
+        sample = pooling.scene_sample(model.backbone, trial.clip, settings, question)
+        moved, margin = steering.pushed_pass(model, sample, trial.row, pushes.float(), watched)
+
+        shift = (moved[:, 1:] - moved[:, :1]).double() @ readout.weights  # (layers, 2A, 3)
+        row = {"id": trial.id, "scene_id": trial.clip.scene_id, "question": question}
+        ledger.append(
+            row
+            | {
+                "size": float(pushes.norm(dim=1).max() / moved[0, 0].norm()),
+                "readout": shift.unflatten(1, (2, -1)).permute(1, 2, 0, 3).tolist(),  # (2, A, layers, 3)
+                "margin": (margin[1:] - margin[0]).view(2, -1).tolist(),  # (2, A)
+            }
         )
-        vectors, margin = pushed_pass(model, sample, index, pushes.float(), later)
-        shift = ((vectors[:, 1:] - vectors[:, :1]).double() @ readers).unflatten(1, (2, -1))  # (layers, 2, A, 3)
-        change = {
-            "readout": shift.permute(1, 2, 0, 3).tolist(),
-            "margin": (margin[1:] - margin[0]).view(2, -1).tolist(),
-        }
-        size = float(pushes.norm(dim=1).max() / vectors[0, 0].norm())
-        ledger.append({"id": name, "scene_id": clips[c].scene_id, "question": question, "size": size} | change)
     rows = list(ledger.collect().values())
     if ranks.RANK > 0:
         return
 
-    readout, margins = (
-        np.array([r["readout"] for r in rows]),
-        np.array([r["margin"] for r in rows]),
-    )  # (trials, 2, A, ...)
-    scenes, a = [row["scene_id"] for row in rows], np.array(args.alphas)
-
-    def mean(values: np.ndarray) -> Json:
-        return stats.estimate(stats.tally(scenes, values))
-
-    def slope(values: np.ndarray) -> Json:  # of (trials, A) against the push, through zero
-        return mean(values @ a / max(a @ a, 1e-30))
-
-    effects = {
-        direction: {
-            "readout_by_alpha": [mean(values) for values in readout[:, d, :, 0, axis].T],
-            "margin_by_alpha": [mean(values) for values in margins[:, d].T],
-            "slope_by_layer": [slope(readout[:, d, :, i, axis]) for i in range(len(later))],
-            "off_axis_slope": slope(readout[:, d, :, 0, 1 - axis]),
-            "sign_share": mean((readout[:, d, :, 0, axis] * a > 0).mean(1)),
-            "margin_slope": slope(margins[:, d]),
-        }
-        for d, direction in enumerate(("axis", "null"))
-    }
-    test = truth.valid & held[:, None]
-    predicted = activations.read(store, clips, args.layer)[test].double() @ readers[0] + probes[0][1].cpu()
-    r2 = 1 - (predicted - targets[test])[:, axis].square().sum() / targets[test][:, axis].square().sum()
-    report = manifest | {
-        "layer": args.layer, "layers": later, "axis": args.axis, "alphas": args.alphas, "trials": len(rows),
-        "scenes": len(set(scenes)), "probe_r2": stats.finite(r2), "effects": effects,
-        "largest_push": float(np.median([row["size"] for row in rows])),
-        "margin_slope_over_control": slope(margins[:, 0] - margins[:, 1]),
-    }  # fmt: skip
-    files.write_json(args.out / "results.json", report)
-    probe_pages.steer_page(args.out, report)
+    results = manifest | {"layer": args.layer, "layers": watched, "axis": args.axis, "alphas": args.alphas}
+    results["probe_r2"] = stats.finite(readout.held_out_r2)
+    results |= probe_stats.steering_effects(rows, args.alphas, readout.axis)
+    files.write_json(args.out / "results.json", results)
+    probe_pages.steer_page(args.out, results)
 
 
 # --- counterfactual: Appendix B ---
 
 
+def flips(variants: dict[str, Json]) -> dict[str, bool]:
+    """What happened to one question in its four variants.
+
+    A flip is a change of option (yes or no; first or second), so that it can be counted across changed names.
+    """
+    original = variants["original"]
+    return {
+        "color_flip": variants["color_swap"]["choice"] != original["choice"],
+        "missing_object": variants["color_swap"]["answer"] == "none",
+        "color_flip_remapped": variants["color_swap_remapped"]["choice"] != original["choice"],
+        "position_flip": variants["position_swap"]["choice"] != original["choice"],
+        "position_true_flip": variants["position_swap"]["truth"] != original["truth"],
+        "accuracy": original["choice"] == original["truth"],
+        "first_option": original["choice"] == 0,
+        "unparsed": original["choice"] is None,
+    }
+
+
+def read_counterfactuals(data: Path) -> list[tuple[Question, Json]]:
+    """Each question with its row, which says what it is a variant of."""
+    path = data / "counterfactuals.jsonl"
+    if not path.is_file():
+        raise UserError(f"--data {data} has no swapped scenes; they come from render_scenes.py --counterfactuals 50")
+    questions: dict[str, Question] = {}
+    rows = read_file(path, "val", questions)
+    for original, count in Counter(row.get("original_id") for row in rows).items():
+        if count != 4:
+            raise UserError(f"{path} must have four variants of the question {original}")
+    return list(zip(questions.values(), rows, strict=True))
+
+
+def answer_variants(args: argparse.Namespace, model: Vlm, questions: list[Question], ledger: Ledger) -> dict[str, str]:
+    """Returns the scenes that could not be read. Each goes with all its variants, since a flip needs them all."""
+    room = synspat.reply_tokens([], model.backbone.tokenizer, writes_map=model.spec.flags.get("baseline") == "cogmap")
+    skipped = {}
+    for clip, asked in tqdm(ranks.my_share(list(by_clip(questions).items())), "answering", disable=ranks.RANK > 0):
+        if all(question.id in ledger.done for question in asked):
+            continue
+        try:
+            shown = about_clip(model.backbone, clip.frames(args.frames), "")
+            prompts = [ask_again(model.backbone, shown, question.text) for question in asked]
+        except UserError as error:
+            skipped[clip.scene_id] = explain(error)
+            continue
+        for question, reply in zip(asked, decoding.generate_shared(model, prompts, room), strict=True):
+            ledger.append({"id": question.id, "reply": reply, "choice": answers.choice(question, reply)})
+    return ranks.merged(skipped)
+
+
 def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
-    if not (args.data / "counterfactuals.jsonl").is_file():
-        raise UserError(f"--data {args.data} has no swapped scenes; render it with --counterfactuals 50")
-    asked: dict[str, Question] = {}
-    facts = read_file(args.data / "counterfactuals.jsonl", "val", asked)
-    variants = Counter(fact.get("original_id") for fact in facts)
-    if partial_groups := [name for name, count in variants.items() if count != 4]:
-        raise UserError(
-            f"{args.data}/counterfactuals.jsonl must have four variants of the question {partial_groups[0]}"
-        )
-    source = open_source(args.model, args.resize, args.clips_as)
-    inputs = {"model": source.digest(), "data": fingerprint_questions(list(asked.values()))}
-    manifest = outputs.claim_together("counterfactual.json", args, inputs)
-    ledger = Ledger(args.out / "replies.jsonl", list(asked))
-    clips = list(by_clip(asked.values()).items())[ranks.RANK :: ranks.WORLD]
-    model, skipped = Vlm(source, device, args.dtype, Store.of(args)), {}
-    for clip, questions in tqdm(clips, "answering", unit="clip", disable=ranks.RANK > 0):
-        if any(question.id not in ledger.done for question in questions):
-            try:
-                seen = about_clip(model.backbone, clip.frames(args.frames), "")
-                prompts = [ask_again(model.backbone, seen, question.text) for question in questions]
-            except UserError as error:
-                skipped[clip.scene_id] = str(error)  # with all its variants, since a flip needs them all
-                continue
-            replies = decoding.generate_shared(model, prompts, answers.reply_tokens(source.baseline))
-            for question, reply in zip(questions, replies, strict=True):
-                ledger.append({"id": question.id, "reply": reply, "choice": answers.choice(question, reply)})
-    done, skipped = ledger.collect(), ranks.merged(skipped)
-    check_skipped(skipped, len({q.clip.scene_id for q in asked.values()}), "scenes", args.max_skipped)
+    variants = read_counterfactuals(args.data)
+    questions = [question for question, _ in variants]
+    spec = checkpoint.find(args.model, Preprocessing(args.resize, args.clips_as))
+    inputs = {"model": spec.digest(), **data_digests(questions)}
+    manifest = outputs.claim_together(args.out, "counterfactual.json", cli.record(args), inputs)
+
+    ledger = Ledger(args.out / "replies.jsonl", [question.id for question in questions])
+    skipped = answer_variants(args, load_model(args, spec, device), questions, ledger)
+    replies = ledger.collect()
+    check_skipped(skipped, len({question.clip.scene_id for question in questions}), "scenes", args.max_skipped)
     if ranks.RANK > 0:
         return
 
-    # A flip is a change of option (yes or no; first or second), so that it can be counted across changed names.
-    groups: dict[str, dict[str, Json]] = defaultdict(dict)
-    for fact, question in zip(facts, asked.values(), strict=True):
+    # Bring each question's variants together, and count the flips by kind of question.
+    by_question: dict[str, dict[str, Json]] = defaultdict(dict)
+    for question, row in variants:
         if question.clip.scene_id not in skipped:
             truth = answers.choice(question, question.answer)
-            groups[fact["original_id"]][fact["variant"]] = fact | done[question.id] | {"truth": truth}
-    events = [
-        {
-            "color_flip": g["color_swap"]["choice"] != g["original"]["choice"],
-            "missing_object": g["color_swap"]["answer"] == "none",
-            "color_flip_remapped": g["color_swap_remapped"]["choice"] != g["original"]["choice"],
-            "position_flip": g["position_swap"]["choice"] != g["original"]["choice"],
-            "position_true_flip": g["position_swap"]["truth"] != g["original"]["truth"],
-            "accuracy": g["original"]["choice"] == g["original"]["truth"],
-            "first_option": g["original"]["choice"] == 0,
-            "unparsed": g["original"]["choice"] is None,
-        }
-        for g in groups.values()
-    ]
-    scenes, kinds = (np.array([g["original"][key] for g in groups.values()]) for key in ("scene_id", "kind"))
-    rates = {
-        kind: {
-            key: stats.estimate(stats.tally(scenes[keep], np.array([e[key] for e in events])[keep]))
-            for key in events[0]
-        }
-        for kind in [*sorted(set(kinds.tolist())), "all"]
-        for keep in [(kinds == kind) | (kind == "all")]
+            by_question[row["original_id"]][row["variant"]] = row | replies[question.id] | {"truth": truth}
+    scenes = [group["original"]["scene_id"] for group in by_question.values()]
+    kinds = [group["original"]["kind"] for group in by_question.values()]
+    training_scenes = {question.clip.scene_id for question in read_questions(args.data, "train")}
+
+    results = manifest | {
+        "questions": len(by_question),
+        "scenes": len(set(scenes)),
+        "rates": probe_stats.rates_by_kind([flips(group) for group in by_question.values()], scenes, kinds),
+        "training_scenes": len(training_scenes & set(scenes)),
+        "tuned": spec.tuned_from is not None,
+        "skipped": skipped,
     }
-    trained_on = set(scenes) & {question.clip.scene_id for question in read_questions(args.data, "train")}
-    report = manifest | {"questions": len(groups), "scenes": len(set(scenes)), "rates": rates}
-    report |= {"training_scenes": len(trained_on), "tuned": source.tuned_from is not None, "skipped": skipped}
-    files.write_json(args.out / "results.json", report)
-    probe_pages.counterfactual_page(args.out, report)
+    files.write_json(args.out / "results.json", results)
+    probe_pages.counterfactual_page(args.out, results)
 
 
 # --- compare ---
 
 
 def compare(args: argparse.Namespace) -> None:
+    # The probes must be of the same data.
     arms = cli.arms(args.arms)
     reports = {folder: activations.read_report(folder) for seeds in arms.values() for folder in seeds}
-    first = next(iter(reports.values()))
+    first_folder, first = next(iter(reports.items()))
+    depth = first["extraction"]["depth"]
+    data = {key: digest for key, digest in first["inputs"].items() if key.partition(".")[0] == "data"}
     for folder, report in reports.items():
-        if (report["inputs"]["data"], report["extraction"]["depth"]) != (
-            first["inputs"]["data"],
-            first["extraction"]["depth"],
-        ):
+        if outputs.changed_inputs(report["inputs"], data) or report["extraction"]["depth"] != depth:
             raise UserError(f"{folder} differs from the first probe in its --data or its number of layers")
         if args.view not in report["summary"]["all"]:
             raise UserError(f"--view other: {folder} was made without --probe")
+    warnings = probe_stats.setting_differences(arms, reports)
 
-    def settings(folder: Path) -> Json:
-        made, flags = reports[folder]["extraction"], reports[folder]["flags"]
-        pooled = {key: made[key] for key in ("pool", "threshold", "frames", "resize", "clips_as")}
-        return pooled | {key: flags[key] for key in ("basis", "basis_rank")}
-
-    warnings = []
-    for name, seeds in arms.items():
-        if any(settings(folder) != settings(seeds[0]) for folder in seeds):
-            raise UserError(f"the probes of {name} were made with different settings, so they are not seeds of one arm")
-        changed = settings(seeds[0]).items() - settings(next(iter(reports))).items()
-        warnings += [f"{name} differs from the first probe in having {key} {value}" for key, value in sorted(changed)]
     chosen = args.layers or first["loss_layers"]
-    if max(chosen) >= first["extraction"]["depth"]:
-        raise UserError(f"--layers names layer {max(chosen)}, and the probes have {first['extraction']['depth']}")
+    if not chosen:
+        raise UserError(f"{first_folder} measured no ratio, and so proposes no layers; give --layers")
+    if max(chosen) >= depth:
+        raise UserError(f"--layers names layer {max(chosen)}, and the probes have {depth}")
     content = files.digest(list(arms), *(folder / "scores.safetensors" for folder in reports))
-    args.out = (
-        args.out
-        or next(iter(reports)).resolve().parent / f"compare-{files.digest(content, args.split, args.view, chosen)[:8]}"
-    )
-    manifest = outputs.claim("compare.json", args, {"arms": content})
+    if args.out is None:
+        name = files.digest(content, args.split, args.view, chosen)[:8]
+        args.out = first_folder.resolve().parent / f"compare-{name}"
+    manifest = outputs.claim(args.out, "compare.json", cli.record(args), {"arms": content})
 
-    keep = np.array([args.split in ("all", split) for split in first["scene_splits"].values()])
-    draws = stats.resamples(int(keep.sum()))
-    results: Json = {}
-    baseline: dict[str, np.ndarray] = {}
-    for name, seeds in arms.items():
-        stored = [load_arrays(folder / "scores.safetensors") for folder in seeds]
-        arm = results.setdefault(name, {"seeds": len(seeds), "curves": {}, "summary": {}, "difference": {}})
-        for metric in probe_pages.METRICS:
-            tally = np.stack([arrays[f"{args.view}/{metric}"][:, keep] for arrays in stored])  # (seeds, L, scenes, 2)
-            values = stats.quotients(tally[:, chosen], draws).mean(1)  # (seeds, draws)
-            arm["curves"][metric] = [stats.estimate(layer) for layer in tally.swapaxes(0, 1)]
-            arm["summary"][metric] = stats.estimate(tally[:, chosen])
-            arm["difference"][metric] = stats.paired(values, baseline.setdefault(metric, values), keep.sum())
-    report = manifest | {
+    # Every arm is resampled on the same scenes, so the differences are paired.
+    in_split = np.array([args.split in ("all", split) for split in first["scene_splits"].values()])
+    if not in_split.any():
+        raise UserError(f"--split {args.split}: the probes have no such scene; use --split all")
+    metrics = probe_stats.shared_metrics(list(reports.values()))
+    results = manifest | {
         "split": args.split,
         "view": args.view,
         "layers": chosen,
-        "scenes": int(keep.sum()),
+        "scenes": int(in_split.sum()),
+        "chance": first.get("chance", {}),
         "warnings": warnings,
-        "arms": results,
+        "arms": probe_stats.compare_arms(arms, args.view, metrics, chosen, in_split),
     }
-    files.write_json(args.out / "results.json", report)
-    probe_pages.compare_page(args.out, report)
+    files.write_json(args.out / "results.json", results)
+    probe_pages.compare_page(args.out, results)
 
 
 # --- roi ---
 
 
-def similarity(patches: Tensor, region: Image.Image, seen: float) -> Tensor:
-    """The cosine of every patch (h, w, C) with the mean patch of a 0/1 mask: (h, w)."""
-    patches, mask = patches.float().cpu(), torch.tensor(np.asarray(region)).float()
-    weights = overlap(patches.shape[0], region.height, seen) @ mask @ overlap(patches.shape[1], region.width, seen).T
-    return torch.cosine_similarity(patches, (weights[..., None] * patches).sum((0, 1)), dim=2)
-
-
-@torch.no_grad()
 def roi(args: argparse.Namespace, device: torch.device) -> None:
-    (image,), (x1, y1, x2, y2) = open_images([args.image], to_rgb), args.box
+    # The box goes through the same resize as the image, as a mask.
+    (image,) = open_images([args.image], to_rgb)
+    x1, y1, x2, y2 = args.box
     if not (x1 < x2 <= image.width and y1 < y2 <= image.height):
         raise UserError(f"--box needs X1 < X2 <= {image.width} and Y1 < Y2 <= {image.height}, the size of {args.image}")
-    source = open_source(args.model, args.resize)
-    backbone, mask = source.backbone, Image.new("L", image.size)
+    mask = Image.new("L", image.size)
     mask.paste(1, (x1, y1, x2, y2))
-    (view,), (region,) = backbone.view([image], False), backbone.view([mask], False, masks=True)
+    spec = checkpoint.find(args.model, Preprocessing(args.resize))
+    backbone = spec.backbone
+    (view,) = backbone.view([image], video=False)
+    (region,) = backbone.view([mask], video=False, masks=True)
     if not region.getbbox():
         raise UserError(f"--resize {backbone.resize.rule} leaves nothing of --box; move it, or use --resize native")
-    own = source.geometry if not args.geometry else None
-    geometry = GeometryEncoder(own.weights if own else Weights.find(args.geometry or VGGT))
-    inputs = {"model": source.digest(), "geometry": geometry.weights.digest, "image": files.digest(args.image)}
-    outputs.claim("roi.json", args, inputs)
 
-    model, layout = Vlm(replace(source, geometry=None), device, args.dtype), backbone.layout(view.size, 1, False)
-    blocks, states = model.stock.get_submodule(backbone.blocks_path), []
-    depths = sorted(set(three_depths(len(blocks))))
-    with ExitStack() as hooks:
-        for layer in depths:
-            hooks.enter_context(blocks[layer].register_forward_hook(lambda _, inputs, output: states.append(output)))
-        backbone.encode(model.stock, [view], layout)
-    features = {
-        "geometry": {},
-        "vision": {i: backbone.patch_map(x, layout) for i, x in zip(depths, states, strict=True)},
-    }
+    encoder = spec.geometry
+    if args.geometry or not encoder:
+        encoder = open_encoder(Weights.find(args.geometry or VGGT))
+    inputs = {"model": spec.digest(), "geometry": encoder.weights.digest, "image": files.digest(args.image)}
+    outputs.claim(args.out, "roi.json", cli.record(args), inputs)
 
-    depths, patches = three_depths(geometry.depth), (2 * layout.grid[0], 2 * layout.grid[1])  # as in fusion
-    geometry.load(device, model.dtype, depths[-1])
-    for layer, tokens in zip(depths, geometry([view], patches, depths, backbone.seen), strict=True):
-        features["geometry"][layer] = tokens[0, geometry.skip :].unflatten(0, patches)
-    maps = {
-        name: {i: similarity(x, region, backbone.seen) for i, x in found.items()} for name, found in features.items()
-    }
+    # Each encoder's patches at three depths, and their cosines with the mean patch in the box.
+    model = checkpoint.load(replace(spec, geometry=None), device, args.dtype)
+    patches = {"geometry": patch_maps.of_encoder(model, encoder, view), "vision": patch_maps.of_tower(model, view)}
+    maps: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for name, by_layer in patches.items():
+        for layer, features in by_layer.items():
+            maps[name][layer] = patch_maps.similarity(features, region, backbone.seen)
+
     with files.atomic(args.out / "similarity.safetensors") as scratch:
         save_file({f"{name}_{layer}": values for name in maps for layer, values in maps[name].items()}, scratch)
-    probe_pages.similarity_maps(view, np.asarray(region), maps, args.out / "roi.png")
+    probe_plots.similarity_maps(view, np.asarray(region), maps, args.out / "roi.png")
     print(f"Similarity maps: {args.out / 'roi.png'}")
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     if args.command == "compare":
-        return compare(args)
+        compare(args)
+        return
     with ranks.joined(args.device) as device:
-        settle_dtype(args, device)
-        if args.command != "roi" or ranks.RANK == 0:
-            {"layers": layers, "steer": steer, "counterfactual": counterfactual, "roi": roi}[args.command](args, device)
+        args.dtype = pick_dtype(args.dtype, device)
+        if args.command == "layers":
+            layers(args, device)
+        elif args.command == "steer":
+            steer(args, device)
+        elif args.command == "counterfactual":
+            counterfactual(args, device)
+        elif ranks.RANK == 0:
+            roi(args, device)
 
 
 if __name__ == "__main__":

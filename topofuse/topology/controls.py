@@ -26,7 +26,7 @@ from topofuse.data.scenes import VISIBLE, Clip
 from topofuse.topology import token_points
 from topofuse.topology.basis import remove_basis
 from topofuse.topology.maps import centred_ranks, cosines, map_metrics, per_clip_tally, valid_pairs
-from topofuse.topology.pooling import PooledObjects
+from topofuse.topology.pooling import NO_OBJECT, PooledObjects
 from topofuse.topology.probes import r_squared, ridge
 from topofuse.topology.truth import GroundTruth, padded
 
@@ -106,7 +106,7 @@ def _other_rooms(clips: Sequence[Clip], objects: Sequence[PooledObjects]) -> lis
 def gather(clips: Sequence[Clip], objects: Sequence[PooledObjects], frames: int | None, device: torch.device) -> Controls:
     rows: list[np.ndarray | Tensor] = []
     for clip, found in tqdm(zip(clips, objects, strict=True), "locating objects", len(clips), unit="clip", delay=2):
-        if not found.valid.any():
+        if (found.index == NO_OBJECT).all():
             rows.append(torch.zeros(len(found.valid), 5))
         elif found.token_grid is None:
             rows.append(_object_cues(clip, found, frames))

@@ -1,0 +1,148 @@
+"""The probes' raw scores as values with intervals over scenes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file as load_arrays
+
+from topofuse.common.errors import UserError
+from topofuse.common.json_files import Json
+from topofuse.data.scenes import VISIBLE
+from topofuse.reports import stats
+from topofuse.topology import token_points
+from topofuse.topology.controls import Controls
+from topofuse.topology.pooling import NO_OBJECT, PooledObjects
+from topofuse.topology.truth import GroundTruth
+
+POOLING_SETTINGS = ("pool", "threshold", "frames", "resize", "clips_as")
+
+
+# --- Layers ---
+
+
+def for_each(tallies: Json, splits: Mapping[str, np.ndarray], describe: Callable[[np.ndarray], object]) -> Json:
+    """`describe` of each tally (L, scenes, 2), by split, then view, then metric."""
+    described: Json = {}
+    for split, members in splits.items():
+        described[split] = {}
+        for view, metrics in tallies.items():
+            described[split][view] = {name: describe(tally[:, members]) for name, tally in metrics.items()}
+    return described
+
+
+def valid_fraction(objects: Sequence[PooledObjects], controls: Controls, truth: GroundTruth) -> float:
+    """Of the tokens, those that have depth; or of the objects, those that could be pooled.
+
+    A scan lists the objects of its whole room, so there only those count that a clip shows.
+    """
+    grids = [found.token_grid[..., token_points.DEPTH] for found in objects if found.token_grid is not None]
+    if grids:
+        return sum(int(grid.isfinite().sum()) for grid in grids) / sum(grid.numel() for grid in grids)
+    if truth.rendered:
+        candidates = sum(int((found.index != NO_OBJECT).sum()) for found in objects)
+    else:
+        candidates = int((truth.valid | (controls.area[..., 0] > VISIBLE)).sum())
+    return int(truth.valid.sum()) / max(candidates, 1)
+
+
+# --- Steering ---
+
+
+def steering_effects(rows: Sequence[Json], alphas: Sequence[float], axis: int) -> Json:
+    """From the rows of trials.jsonl, what pushes along the axis and along the control did."""
+    scenes = [row["scene_id"] for row in rows]
+    readouts = np.array([row["readout"] for row in rows])  # (trials, 2, A, layers, 3)
+    margins = np.array([row["margin"] for row in rows])  # (trials, 2, A)
+    sizes = np.array(alphas)
+
+    def mean(values: np.ndarray) -> Json:
+        return stats.estimate(stats.tally(scenes, values))
+
+    def slope(values: np.ndarray) -> Json:
+        """Of changes (trials, A) against the size of the push, through zero."""
+        return mean(values @ sizes / max(sizes @ sizes, 1e-30))
+
+    effects = {}
+    for number, direction in enumerate(("axis", "null")):
+        on_axis = readouts[:, number, :, :, axis]  # (trials, A, layers)
+        effects[direction] = {
+            "readout_by_alpha": [mean(values) for values in on_axis[..., 0].T],
+            "margin_by_alpha": [mean(values) for values in margins[:, number].T],
+            "slope_by_layer": [slope(on_axis[..., layer]) for layer in range(on_axis.shape[2])],
+            "off_axis_slope": slope(readouts[:, number, :, 0, 1 - axis]),
+            "sign_share": mean((on_axis[..., 0] * sizes > 0).mean(1)),
+            "margin_slope": slope(margins[:, number]),
+        }
+    return {
+        "trials": len(rows),
+        "scenes": len(set(scenes)),
+        "effects": effects,
+        "largest_push": float(np.median([row["size"] for row in rows])),
+        "margin_slope_over_control": slope(margins[:, 0] - margins[:, 1]),
+    }
+
+
+# --- Counterfactuals ---
+
+
+def rates_by_kind(events: Sequence[Mapping[str, bool]], scenes: Sequence[str], kinds: Sequence[str]) -> Json:
+    """How often each event happens, for each kind of question and for all. The three lists run over the questions."""
+    rates: Json = {}
+    for kind in [*sorted(set(kinds)), "all"]:
+        chosen = [index for index, own in enumerate(kinds) if kind in (own, "all")]
+        rates[kind] = {}
+        for name in events[0]:
+            happened = np.array([events[index][name] for index in chosen])
+            rates[kind][name] = stats.estimate(stats.tally([scenes[index] for index in chosen], happened))
+    return rates
+
+
+# --- Comparing probes ---
+
+
+def _settings(report: Json) -> Json:
+    pooling = {name: report["extraction"][name] for name in POOLING_SETTINGS}
+    return pooling | {name: report["flags"][name] for name in ("basis", "basis_rank")}
+
+
+def setting_differences(arms: Mapping[str, Sequence[Path]], reports: Mapping[Path, Json]) -> list[str]:
+    """How each arm's settings differ from the first probe's. Within an arm they must be the same."""
+    first = _settings(next(iter(reports.values())))
+    differences = []
+    for arm, seeds in arms.items():
+        own = _settings(reports[seeds[0]])
+        if any(_settings(reports[folder]) != own for folder in seeds):
+            raise UserError(f"the probes of {arm} were made with different settings, so they are not seeds of one arm")
+        for name in sorted(own):
+            if own[name] != first[name]:
+                differences.append(f"{arm} differs from the first probe in having {name} {own[name]}")
+    return differences
+
+
+def shared_metrics(reports: Sequence[Json]) -> list[str]:
+    """Those that every probe has, apart from the ones for single trajectories."""
+    lists = [report["summary"]["all"]["raw"] for report in reports]
+    return [name for name in lists[0] if all(name in names for names in lists) and not name.startswith("world_r2_t")]
+
+
+def compare_arms(
+    arms: Mapping[str, Sequence[Path]], view: str, metrics: Sequence[str], layers: Sequence[int], scenes: np.ndarray
+) -> Json:
+    """Each arm's curves, its mean over `layers`, and the difference of that from the first arm's."""
+    count = int(scenes.sum())
+    draws = stats.resamples(count)
+    results = {}
+    first: dict[str, np.ndarray] = {}
+    for name, seeds in arms.items():
+        stored = [load_arrays(folder / "scores.safetensors") for folder in seeds]
+        arm: Json = {"seeds": len(seeds), "curves": {}, "summary": {}, "difference": {}}
+        for metric in metrics:
+            tally = np.stack([arrays[f"{view}/{metric}"][:, scenes] for arrays in stored])  # (seeds, L, scenes, 2)
+            values = stats.quotients(tally[:, layers], draws).mean(1)  # (seeds, draws)
+            first.setdefault(metric, values)
+            arm["curves"][metric] = [stats.estimate(layer) for layer in tally.swapaxes(0, 1)]
+            arm["summary"][metric] = stats.estimate(tally[:, layers])
+            arm["difference"][metric] = stats.paired(values, first[metric], count)
+        results[name] = arm
+    return results
