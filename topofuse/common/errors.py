@@ -10,6 +10,8 @@ TRACEBACK_VARIABLE = "TOPOFUSE_TRACEBACK"
 class UserError(ValueError):
     """A mistake in a setting or an input file. The message names the setting, file or row, and what to do."""
 
+    with_flags: str | None = None  # the message as a script would put it, where it has been reworded for Python
+
 
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
@@ -21,4 +23,4 @@ def explain(error: Exception) -> str:
         traceback.print_exception(error)
     elif not isinstance(error, UserError):  # it may come from the user's own code
         return f"{error} (set {TRACEBACK_VARIABLE}=1 to see where)"
-    return str(error)
+    return getattr(error, "with_flags", None) or str(error)

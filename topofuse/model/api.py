@@ -35,6 +35,7 @@ def _naming_arguments() -> Iterator[None]:
     try:
         yield
     except UserError as error:
+        error.with_flags = str(error)
         error.args = (FLAG.sub(lambda match: match[1].replace("-", "_"), str(error)),)
         raise
 

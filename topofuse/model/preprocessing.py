@@ -20,6 +20,7 @@ class Preprocessing:
     resize: str | None = None  # a rule of topofuse/media/resize.py; as a default, also TRAINING or EVALUATION
     clips_as: str | None = None  # "video" or "images"
     max_pixels: int | None = None  # with EVALUATION, a benchmark's own bound on the pixels of a frame
+    is_protocol: bool = False  # whether this default is a benchmark's
 
 
 NO_CHOICE = Preprocessing()
@@ -41,7 +42,7 @@ def _choose_resize(backbone: Backbone, asked: Preprocessing, saved: Preprocessin
     if asked.resize:
         return asked.resize
     # A model that was trained with no resize of its own is scored by a benchmark's, as its base model is.
-    if saved.resize and not (saved.resize == "native" and default.resize == EVALUATION):
+    if saved.resize and not (saved.resize == "native" and default.is_protocol):
         return saved.resize
     return _default_rule(backbone, default)
 
@@ -61,4 +62,8 @@ def decide(backbone: Backbone, asked: Preprocessing, saved: Preprocessing, defau
     if fused and asked.clips_as == "video":
         raise UserError("--clips-as video: a fused model takes its frames as a list of images")
     backbone.set_resize(_choose_resize(backbone, asked, saved, default))
-    backbone.clips_as = _choose_clips_as(backbone, asked.clips_as or saved.clips_as or default.clips_as, fused)
+    if default.is_protocol:  # a benchmark says how its frames enter, however the model was trained
+        choice = asked.clips_as or default.clips_as or saved.clips_as
+    else:
+        choice = asked.clips_as or saved.clips_as or default.clips_as
+    backbone.clips_as = _choose_clips_as(backbone, choice, fused)

@@ -79,7 +79,7 @@ class Validation:
         self.bases = bases
         self.writes_map = writes_map  # whether the model lists the objects' places ahead of its answer
         self.fitted_on = list(first_clips(train, scenes))
-        guesser = synspat.BlindGuesser(train)
+        guesser = synspat.BlindGuesser([*train, *val])
         self.held_out: dict[Clip, list[Item]] = {}
         for clip, questions in first_clips(val, scenes).items():
             self.held_out[clip] = [synspat.as_item(question, guesser) for question in questions if question.text]

@@ -1,0 +1,108 @@
+"""From a benchmark's items and the replies to them to its figures: the rows of predictions.jsonl, and results.json."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from topofuse.benchmarks.base import EVERYTHING, Benchmark, Item
+from topofuse.benchmarks.scoring import chance
+from topofuse.common import files
+from topofuse.common.errors import UserError
+from topofuse.common.json_files import Json
+from topofuse.reports import stats, tables
+
+COLUMNS = ("score", "lenient", "chance", "blind_floor")
+
+
+def prediction_row(benchmark: Benchmark, item: Item, reply: str) -> Json:
+    """It has all that a comparison needs, so that the benchmark's files are not."""
+    score, parsed = benchmark.score(item, reply)
+    return {
+        "id": item.id,
+        "prediction": reply,
+        "score": score,
+        "parsed": parsed,
+        "task": item.task,
+        "scene": item.scene,
+        "labels": item.labels,
+    }
+
+
+def figures(
+    benchmark: Benchmark, rows: Sequence[Json], values: Sequence[float], draws: np.ndarray | None = None
+) -> dict[str, np.ndarray]:
+    """The benchmark's averages and then each task's, from 0 to 100: on each draw of scenes, or as they are."""
+    scenes = [row["scene"] for row in rows]
+    percentages = 100 * np.array(values, float)
+    weights = np.ones((1, len(set(scenes)))) if draws is None else draws
+
+    def mean(label: str) -> np.ndarray:
+        has_label = np.array([label in (EVERYTHING, row["task"], *row["labels"]) for row in rows])
+        return stats.quotients(stats.tally(scenes, percentages, has_label), weights)
+
+    averages = benchmark.average(mean)
+    tasks = {task: mean(task) for task in sorted({row["task"] for row in rows})}
+    if clash := averages.keys() & tasks.keys():
+        raise UserError(f"a task cannot be called {clash.pop()!r}, which is the name of an average")
+    return {name: value for name, value in (averages | tasks).items() if name == "overall" or np.isfinite(value[0])}
+
+
+def _item_scores(benchmark: Benchmark, items: Sequence[Item], replies: Sequence[str]) -> dict[str, list[float]]:
+    """For each column of the table, each item's score."""
+    columns = {
+        "score": [benchmark.score(item, reply)[0] for item, reply in zip(items, replies, strict=True)],
+        "lenient": [benchmark.lenient(item, reply)[0] for item, reply in zip(items, replies, strict=True)],
+        "chance": chance(items),
+    }
+    if any(item.blind_guess is not None for item in items):
+        columns["blind_floor"] = [benchmark.score(item, item.blind_guess or "")[0] for item in items]
+    return columns
+
+
+def results(name: str, benchmark: Benchmark, everything: Sequence[Item], predictions: dict[str, str]) -> Json:
+    """The figures of results.json, for those of the benchmark's items that have a prediction."""
+    items = [item for item in everything if item.id in predictions]
+    replies = [predictions[item.id] for item in items]
+    rows = [prediction_row(benchmark, item, reply) for item, reply in zip(items, replies, strict=True)]
+
+    # A line for each average and each task.
+    table: dict[str, Json] = {}
+    for column, values in _item_scores(benchmark, items, replies).items():
+        for line, value in figures(benchmark, rows, values).items():
+            table.setdefault(line, {})[column] = stats.finite(value[0])
+    tasks = {item.task for item in items}
+    for line in ("overall", *tasks):
+        parsed = [row["parsed"] for row in rows if line in ("overall", row["task"])]
+        table[line] |= {"count": len(parsed), "unparsed_share": 1 - sum(parsed) / len(parsed)}
+
+    overall = table.pop("overall")
+    return {
+        "partial": len(items) < len(everything),
+        "overall": overall.pop("score"),
+        **overall,
+        "of": len(everything),
+        "averaging": benchmark.averaging,
+        "scorer": f"{name}/{benchmark.version}",
+        "items": files.digest(sorted((item.id, item.answer, item.scene, item.labels) for item in items)),
+        "prompts": files.digest(sorted((item.id, item.prompt) for item in items)),
+        "averages": {line: values for line, values in table.items() if line not in tasks},
+        "tasks": {line: values for line, values in table.items() if line in tasks},
+    }
+
+
+def as_text(results: Json) -> str:
+    """The table of a results.json."""
+    lines = {"overall": results | {"score": results["overall"]}} | results["averages"] | results["tasks"]
+    columns = [column for column in COLUMNS if column in lines["overall"]]
+    table: list[list[object]] = [[results["benchmark"], *(name.replace("_", " ") for name in columns), "unparsed", "items"]]
+    for name, values in lines.items():
+        row: list[object] = [name]
+        for column in columns:
+            row.append(None if values[column] is None else f"{values[column]:.1f}")
+        row += [f"{values['unparsed_share']:.0%}", values["count"]] if "count" in values else ["", ""]
+        table.append(row)
+
+    text = f"{tables.text_table(table)}\noverall is the {results['averaging']}."
+    if results["partial"]:
+        text += f"\nPARTIAL: {results['count']} of the benchmark's {results['of']} items."
+    return text
