@@ -22,21 +22,8 @@ from fractions import Fraction
 from pathlib import Path
 
 from topofuse import cli
-from topofuse.data import conversations
-from topofuse.data.conversations import Example, FrameSampling, Part, Row
 
 # --- Settings: the defaults are Table B's ---
-
-
-def data_source(text: str) -> Part:
-    """A flag type: PATH[,root=FOLDER][,share=0.6]"""
-    path, *rest = re.split(r",(root|share)=", text)
-    options = dict(zip(rest[::2], rest[1::2], strict=True))
-    share = options.get("share", "1")
-    if not re.fullmatch(r"(\d*\.)?\d+", share) or not 0 < Fraction(share) <= 1:
-        raise argparse.ArgumentTypeError(f"share must be above 0 and at most 1, as in share=0.6; got {text!r}")
-    root = Path(options.get("root", Path(path).parent))
-    return Part(Path(path).expanduser(), root.expanduser(), Fraction(share))
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -49,7 +36,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("data").add_argument
     add(
         "--data",
-        type=data_source,
+        type=cli.data_source,
         nargs="+",
         required=True,
         metavar="SOURCE",
@@ -102,6 +89,8 @@ from topofuse.common import ranks
 from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError
 from topofuse.common.weights import VGGT, Weights
+from topofuse.data import conversations
+from topofuse.data.conversations import FrameSampling, Row
 from topofuse.data.scenes import Question, data_digests
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import Encoder, open_encoder, three_depths
@@ -143,26 +132,6 @@ def plan_fusion(args: argparse.Namespace, spec: ModelSpec) -> tuple[Encoder, Fus
     if deepest >= encoder.depth:
         raise UserError(f"--pairs names layer {deepest} of {encoder.weights}, which has 0-{encoder.depth - 1}")
     return encoder, FusionConfig(pairs, width=args.merger_width or FusionConfig.width)
-
-
-# --- Data ---
-
-
-class SampleLoader:
-    """A row as a sample. The rows of a pack come one after another, so the last frames decoded are kept."""
-
-    def __init__(self, backbone: Backbone, sampling: FrameSampling) -> None:
-        self.backbone = backbone
-        self.sampling = sampling
-        self.clip: Hashable = None
-        self.views: list[Image] = []
-
-    def __call__(self, row: Row) -> Sample:
-        example = Example(row, self.sampling)
-        if row.clip != self.clip:
-            self.views = self.backbone.view(example.images(), video=False)
-            self.clip = row.clip
-        return about_views(self.backbone, example.turns, self.views)
 
 
 def input_digests(spec: ModelSpec, rows: list[Row], encoder: Encoder | None) -> dict[str, str]:
@@ -222,7 +191,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     log = TrainingLog(args.out, args.steps, args.max_skipped, cache)
     checkpoints = Checkpoints(cli.fill(Saving, args), manifest["flags"], optimizer, log)
     done = checkpoints.resume(model)
-    for step in loader.steps(rows, SampleLoader(model.backbone, sampling), batching, done):
+    for step in loader.steps(rows, loader.ConversationLoader(model.backbone, sampling), batching, done):
         for micro in step.micro_batches:
             torch.manual_seed(micro.seed)
             batch = collate(micro.samples)

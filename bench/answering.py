@@ -13,11 +13,10 @@ from topofuse import benchmarks
 from topofuse.common.json_files import Json
 from topofuse.common.weights import Weights
 from topofuse.fusion import FusionConfig
-from topofuse.geometry import GeometryEncoder, three_depths
-from topofuse.model import decoding
-from topofuse.model.cache import Store
-from topofuse.model.checkpoint import open_source
-from topofuse.model.vlm import Vlm
+from topofuse.geometry import open_encoder, three_depths
+from topofuse.model import checkpoint, decoding
+from topofuse.model.cache import TensorCache
+from topofuse.model.preprocessing import Preprocessing
 
 QUESTIONS, TOKENS = 18, 3
 
@@ -25,10 +24,11 @@ QUESTIONS, TOKENS = 18, 3
 def evaluation(setting: Setting) -> dict[str, Json]:
     data = setting.scenes(1, setting.pick(4, 32, 2), QUESTIONS)
     items = benchmarks.read(benchmarks.BENCHMARKS["synspat"], data, "train")
-    source = open_source(setting.model("qwen35"), clips_as="images")
-    model, backbone = Vlm(source, setting.device, setting.dtype, Store(memory_bytes=0)), source.backbone
+    spec = checkpoint.find(setting.model("qwen35"), Preprocessing(clips_as="images"))
+    model = checkpoint.load(spec, setting.device, setting.dtype, TensorCache(memory_bytes=0))
+    backbone = spec.backbone
     if setting.name != "cpu":
-        encoder = GeometryEncoder(Weights.find(setting.geometry()))
+        encoder = open_encoder(Weights.find(setting.geometry()))
         pairs = [(layer, index) for index, layer in enumerate(three_depths(encoder.depth))]
         for parameter in model.add_fusion(encoder, FusionConfig(pairs, width=setting.pick(0, 4096, 16))).parameters():
             torch.nn.init.normal_(parameter, std=0.02)
@@ -40,7 +40,8 @@ def evaluation(setting: Setting) -> dict[str, Json]:
 
     # Reading and resizing the frames is left out on both sides, since both can do it in loader workers.
     ready = evaluate.prepare(backbone, bool(model.fusion), argparse.Namespace(blind=False, frames=None), {}, items)
-    prompts, frames = [sample for _, sample in ready.asked], ready.asked[0][1].frames
+    prompts = ready.prompts
+    frames = prompts[0].frames
     with watching(setting.device) as ours:
         for _ in range(setting.pick(4, 6, 2)):
             replies = ours.time(lambda: decoding.generate_shared(model, prompts, TOKENS, batch_size=8), QUESTIONS)

@@ -17,14 +17,17 @@ import train_fusion
 from bench import baselines
 from bench.setting import Setting, script, words
 from bench.timing import Watch, difference, row, watching
+from topofuse import cli
 from topofuse.backbones.base import Backbone
 from topofuse.common import files
 from topofuse.common.json_files import Json
 from topofuse.data.scenes import Question, read_questions
-from topofuse.model.checkpoint import Source, open_source
+from topofuse.model import checkpoint
+from topofuse.model.preprocessing import Preprocessing
+from topofuse.model.spec import ModelSpec
 from topofuse.model.inputs import Sample, about_clip
 from topofuse.model.vlm import Vlm
-from topofuse.runs.optimizer import Optimizer, learning_rate
+from topofuse.runs.optimizer import Optimizer, Schedule, learning_rate
 from topofuse.topology import pooling
 
 PACK = 5
@@ -47,14 +50,14 @@ def plain_run(
     questions, layers = {q.id: q for q in read_questions(data, "train")}, getattr(args, "loss_layers", [])
 
     def step(batch: list[tuple[Sample, object]], number: int) -> list[float]:
-        tokens, scenes = sum(int(s.answer.sum()) for s, _ in batch), sum(pooling.counts(s) for s, _ in batch)
+        tokens, scenes = sum(int(s.answer.sum()) for s, _ in batch), sum(pooling.ratio_count(s) for s, _ in batch)
         total = torch.zeros((), device=model.device)
         for sample, inputs in batch:
             cross_entropy, ratio = baselines.losses(model, sample, inputs, layers)
             loss = cross_entropy / tokens + (0 if ratio is None else args.lambda_dir * ratio / scenes)
             optimizer.backward(loss, True)
             total += loss.detach()
-        return [optimizer.step(learning_rate(number, args)), float(total)]
+        return [optimizer.step(learning_rate(number, cli.fill(Schedule, args))), float(total)]
 
     with watching(setting.device) as watch:
         model, found = build(), []
@@ -85,8 +88,8 @@ def dirichlet_flags(setting: Setting, data: Path) -> Json:
     return flags | {"lora_layers": setting.pick("13-21", "13-21", "2-4"), "threshold": setting.pick(0.15, 0.3, 0.05)}
 
 
-def with_adapters(setting: Setting, source: Source, args: argparse.Namespace) -> Vlm:
-    model = Vlm(source, setting.device, setting.dtype)
+def with_adapters(setting: Setting, spec: ModelSpec, args: argparse.Namespace) -> Vlm:
+    model = checkpoint.load(spec, setting.device, setting.dtype)
     torch.manual_seed(args.seed)
     model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, 0)
     return model
@@ -136,8 +139,9 @@ def fusion(setting: Setting) -> dict[str, Json]:
     args = train_fusion.parse_args(words(out="unused", **flags))
 
     def build() -> Vlm:
-        source = open_source(args.model, args.resize, "images")
-        model, plan = Vlm(source, setting.device, setting.dtype), train_fusion.plan_fusion(args, source)
+        spec = checkpoint.find(args.model, Preprocessing(args.resize, "images"))
+        model = checkpoint.load(spec, setting.device, setting.dtype)
+        plan = train_fusion.plan_fusion(args, spec)
         assert plan is not None
         torch.manual_seed(args.seed)
         model.unfreeze_decoder()

@@ -9,11 +9,13 @@ import math
 import re
 import sys
 from collections.abc import Callable, Collection, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from topofuse.common import limits
 from topofuse.common.errors import UserError, explain
+from topofuse.data.conversations import Part
 from topofuse.media.resize import check_rule
 from topofuse.runs.outputs import Flags
 
@@ -164,6 +166,17 @@ def resize(text: str) -> str:
         return check_rule(text)
     except UserError as error:
         raise argparse.ArgumentTypeError(str(error).removeprefix("--resize ")) from error
+
+
+def data_source(text: str) -> Part:
+    """PATH[,root=FOLDER][,share=0.6]"""
+    path, *rest = re.split(r",(root|share)=", text)
+    options = dict(zip(rest[::2], rest[1::2], strict=True))
+    share = options.get("share", "1")
+    if not re.fullmatch(r"(\d*\.)?\d+", share) or not 0 < Fraction(share) <= 1:
+        raise argparse.ArgumentTypeError(f"share must be above 0 and at most 1, as in share=0.6; got {text!r}")
+    root = Path(options.get("root", Path(path).parent))
+    return Part(Path(path).expanduser(), root.expanduser(), Fraction(share))
 
 
 def arms(texts: list[str]) -> dict[str, list[Path]]:

@@ -202,7 +202,7 @@ def _clip(root: Path, split: str, row: Json, where: str) -> Clip:
         raise UserError(f"{where}: needs {needs}") from error
     if not np.isfinite(coords).all():
         raise UserError(f"{where}: 'object_coords' holds a value that is not a finite number")
-    limits.check(where, len(names), limits.SCENE_OBJECTS, "objects")
+    limits.check(where, len(names), limits.SCAN_OBJECTS, "objects")
     return Clip(scene_id, trajectory, split, folder, names, tuple(map(tuple, coords.tolist())), group)
 
 

@@ -16,7 +16,7 @@ from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.common.tensors import open_tensors, read_tensors
 from topofuse.data.scenes import Clip
-from topofuse.topology.pooling import PooledObjects, no_objects
+from topofuse.topology.pooling import NO_OBJECT, PooledObjects, no_objects
 
 # Of a file's tensors, the last two are there only where its rows are not simply the scene's objects in order.
 TENSORS = ("pooled", "valid", "index", "token_grid")
@@ -62,7 +62,10 @@ def lacking(probe: Path, clip: Clip) -> str:
 def read_objects(probe: Path, clip: Clip) -> PooledObjects:
     with open_tensors(path(probe, clip)) as file:
         stored = {name: file.get_tensor(name).clone() for name in set(file.keys()) - {"pooled"}}
+        skipped = file.metadata()["skipped"]
     valid = stored["valid"]
+    if skipped:
+        return PooledObjects(valid, torch.full((len(valid),), NO_OBJECT))
     return PooledObjects(valid, stored.get("index", torch.arange(len(valid))), stored.get("token_grid"))
 
 

@@ -13,13 +13,15 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
+from PIL.Image import Image
 from torch.utils.data import DataLoader, Dataset
 
 from topofuse.backbones.base import Backbone
 from topofuse.common import ranks
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.workers import end_with_parent
-from topofuse.model.inputs import Sample, blank
+from topofuse.data.conversations import Example, FrameSampling, Row
+from topofuse.model.inputs import Sample, about_views, blank
 from topofuse.model.packing import pack
 
 
@@ -75,6 +77,23 @@ class Step:
         """The sum of `count` over the samples of the global batch. Every rank must call it."""
         mine = sum(count(sample) for micro in self.micro_batches for sample in micro.samples)
         return sum(ranks.gather(mine))
+
+
+class ConversationLoader:
+    """A row of a training mix as a sample. The rows of a pack come one after another, so the last frames decoded are kept."""
+
+    def __init__(self, backbone: Backbone, sampling: FrameSampling) -> None:
+        self.backbone = backbone
+        self.sampling = sampling
+        self.clip: Hashable = None
+        self.views: list[Image] = []
+
+    def __call__(self, row: Row) -> Sample:
+        example = Example(row, self.sampling)
+        if row.clip != self.clip:
+            self.views = self.backbone.view(example.images(), video=False)
+            self.clip = row.clip
+        return about_views(self.backbone, example.turns, self.views)
 
 
 def _start_worker(leaving: ctypes.c_bool, _: int) -> None:
