@@ -13,6 +13,8 @@ import pytest
 import evaluate
 from helpers import fuse, load, noise, rows, script, write_rows, write_video
 from topofuse import benchmarks, geometry
+from topofuse.benchmarks.blink import BLINK_TASKS
+from topofuse.common import weights
 from topofuse.common.errors import UserError
 from topofuse.media import video
 
@@ -66,7 +68,7 @@ def hub_files(tmp_path_factory):
         for name in ("MindCube_tinybench", "MindCube"):
             archive.writestr(f"data/raw/{name}.jsonl", "\n".join(map(json.dumps, records)))
 
-    for i, task in enumerate(benchmarks.BLINK_TASKS):
+    for i, task in enumerate(BLINK_TASKS):
         pictures = {"image_1": png(i), "image_2": None if i else png(9, (50, 70)), "image_3": None, "image_4": None}
         record = {
             "idx": f"val_{task}_1",
@@ -253,7 +255,7 @@ def test_missing_and_damaged_media_is_never_scored_and_is_picked_up_once_mended(
 def test_without_data_a_benchmark_is_downloaded_and_its_revision_recorded(hub_files, tmp_path, monkeypatch, capsys):
     snapshot, asked = shutil.copytree(hub_files["mindcube"], tmp_path / "0123abc"), []
     monkeypatch.setattr(
-        hub.huggingface_hub, "snapshot_download", lambda name, **options: asked.append((name, options)) or snapshot
+        weights.huggingface_hub, "snapshot_download", lambda name, **options: asked.append((name, options)) or snapshot
     )
     predictions = [
         {"id": name, "prediction": text}

@@ -5,66 +5,101 @@ import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-# As the public code computes them in floats: an error of exactly 20% or 45% fails its own tolerance.
-TOLERANCES = (0.5, 0.44999999999999996, 0.4, 0.35, 0.30000000000000004, 0.25, 0.19999999999999996,
-              0.15000000000000002, 0.10000000000000009, 0.050000000000000044)  # fmt: skip
+# 50% down to 5%, as the public code computes them in floats: an error of exactly 20% or 45% fails its own tolerance.
+TOLERANCES = (
+    0.5,
+    0.44999999999999996,
+    0.4,
+    0.35,
+    0.30000000000000004,
+    0.25,
+    0.19999999999999996,
+    0.15000000000000002,
+    0.10000000000000009,
+    0.050000000000000044,
+)
 WORDS = (
     "zero one two three four five six seven eight nine ten "
     "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty"
 )
-MOTION_AXES = (("move_right", "move_left"), ("move_up", "move_down"), ("move_forward", "move_backward"),
-               ("rotate_right", "rotate_left"), ("rotate_up", "rotate_down"))  # fmt: skip
+# The positive and the negative direction of each axis of a camera motion.
+MOTION_AXES = (
+    ("move_right", "move_left"),
+    ("move_up", "move_down"),
+    ("move_forward", "move_backward"),
+    ("rotate_right", "rotate_left"),
+    ("rotate_up", "rotate_down"),
+)
 
 
 def relative_accuracy(prediction: float, truth: float) -> float:
-    """The share of the ten tolerances that the relative error meets. Against a truth of 0 the error is absolute."""
+    """The fraction of the ten tolerances that the relative error meets. Against a truth of 0 the error is absolute."""
     error = abs(prediction - truth) / (abs(truth) or 1)
     return sum(error <= tolerance for tolerance in TOLERANCES) / len(TOLERANCES)
 
 
 def number(text: str) -> float | None:
+    """The whole text as a finite number, or None."""
     try:
-        return value if math.isfinite(value := float(text)) else None
+        value = float(text)
     except ValueError:
         return None
+    return value if math.isfinite(value) else None
 
 
 def first_token(reply: str) -> str:
+    """VSI-Bench's rule: what stands before the first space, without a full stop."""
     return reply.split(" ")[0].rstrip(".").strip()
 
 
 def first_capital(reply: str) -> str | None:
-    """Even inside a word, so "Answer: C" gives A."""
+    """CV-Bench's rule: the first capital from A to F. It counts even inside a word, so "Answer: C" gives A."""
     for phrase in ("The best answer is", "The correct answer is", "The answer is", "The answer"):
         reply = reply.replace(phrase, "")
-    return match[0] if (match := re.search("[A-F]", reply)) else None
+    match = re.search("[A-F]", reply)
+    return match[0] if match else None
 
 
 def leading_letter(reply: str) -> str | None:
-    return match[1].upper() if (match := re.match(r"[(\s]*([A-Za-z])", reply)) else None
+    """BLINK's rule: the letter that the reply starts with, after any spaces and opening brackets."""
+    match = re.match(r"[(\s]*([A-Za-z])", reply)
+    return match[1].upper() if match else None
 
 
 def mindcube_letter(reply: str) -> str | None:
-    """The first rule that matches anything decides, by its last match."""
-    tagged = match[0] if (match := re.search(r"<Answer>[^<]*", reply)) else ""
+    """MindCube's rule: the first of these patterns that matches anything decides, by its last match."""
+    tag = re.search(r"<Answer>[^<]*", reply)
+    tagged = tag[0] if tag else ""
     rules = [
         (r"([A-E])\.", reply),
-        *((rule, tagged) for rule in (r"[Mm]y answer is ([A-E])", r"[Tt]he answer is ([A-E])", r"\b([A-E])\b")),
+        (r"[Mm]y answer is ([A-E])", tagged),
+        (r"[Tt]he answer is ([A-E])", tagged),
+        (r"\b([A-E])\b", tagged),
         (r"(?:^|\n)(?:Answer: )?([A-E])(?=\s|$)", reply),
         (r"[*\"]([A-E])[*\"]", reply),
         (r"\bAnswer:?\s*([A-E])\b", reply),
         (r"[Mm]y answer is ([A-E])", reply),
         (r"answer is ([A-E])", reply),
     ]
-    for rule, text in rules:
-        if found := re.findall(rule, text):
+    for pattern, text in rules:
+        found = re.findall(pattern, text)
+        if found:
             return found[-1]
-    return next((match[0] for line in reply.split("\n")[::-1] if (match := re.search(r"\b[A-E]\b", line))), None)
+
+    # Failing those, take the first lone letter of the last line that has one.
+    for line in reversed(reply.split("\n")):
+        match = re.search(r"\b[A-E]\b", line)
+        if match:
+            return match[0]
+    return None
 
 
 def spar_number(reply: str, last: bool) -> float | None:
+    """SPAR-Bench's rule: the first or the last number. An exponent, as in "m^2", is not one."""
     found = re.findall(r"(?<!\^)(?:\d+\.\d+|\d+)", reply)
-    return float(found[-1 if last else 0]) if found else None
+    if not found:
+        return None
+    return float(found[-1] if last else found[0])
 
 
 def motion(text: str) -> list[float] | None:
@@ -72,32 +107,52 @@ def motion(text: str) -> list[float] | None:
     amounts = {}
     for piece in text.split(","):
         key, _, amount = piece.partition(":")
-        if (value := number(amount)) is None:
+        value = number(amount)
+        if value is None:
             return None
         amounts[key] = value
     return [amounts.get(plus, 0) - amounts.get(minus, 0) for plus, minus in MOTION_AXES]
 
 
 def lenient_letter(reply: str, options: Sequence[str]) -> str | None:
-    """A stated answer; else a lone letter; else a letter standing as a word; else the one option that is quoted."""
+    """The option that a person would take the reply to choose. The rules are tried from the surest down."""
     letters = ascii_uppercase[: len(options)]
-    if stated := re.findall(rf"(?i:answer)(?: is)?[\s:>*(\[]*([{letters}])\b", reply):
+
+    # The reply states its answer: "The answer is (B)".
+    stated = re.findall(rf"(?i:answer)(?: is)?[\s:>*(\[]*([{letters}])\b", reply)
+    if stated:
         return stated[-1]
-    if lone := re.fullmatch(rf"\W*([{letters}])\W*", reply.upper()):
+
+    # The reply is a letter and nothing else: "(b)".
+    lone = re.fullmatch(rf"\W*([{letters}])\W*", reply.upper())
+    if lone:
         return lone[1]
+
+    # A letter stands as a word, and is not the English word "A" or "I".
     article = r"(?:^|(?<=[.!?] ))A (?!(?:is|was|because|seems|looks|appears|since|as)\b)[a-z]"
-    if standing := re.search(rf"\b(?!{article}|I [a-z])([{letters}])\b", reply):  # not the words "A" and "I"
+    standing = re.search(rf"\b(?!{article}|I [a-z])([{letters}])\b", reply)
+    if standing:
         return standing[1]
-    quoted = [
-        i for i, text in enumerate(options) if text and re.search(rf"(?<!\w){re.escape(text)}(?!\w)", reply, re.I)
-    ]
+
+    # The reply quotes the text of exactly one option.
+    quoted = [index for index, text in enumerate(options) if _quotes(reply, text)]
     return letters[quoted[0]] if len(quoted) == 1 else None
+
+
+def _quotes(reply: str, text: str) -> bool:
+    if not text:
+        return False
+    return re.search(rf"(?<!\w){re.escape(text)}(?!\w)", reply, re.IGNORECASE) is not None
 
 
 def lenient_number(reply: str) -> float | None:
     """The first number anywhere, in digits or as an English word up to twenty."""
     words = WORDS.split()
-    match = re.search(rf"-?(?:\d{{1,3}}(?:,\d{{3}})+|\d*\.\d+|\d+)|\b(?:{'|'.join(words)})\b", reply.lower())
-    return (
-        None if not match else float(words.index(match[0])) if match[0] in words else number(match[0].replace(",", ""))
-    )
+    in_digits = r"-?(?:\d{1,3}(?:,\d{3})+|\d*\.\d+|\d+)"
+    in_words = rf"\b(?:{'|'.join(words)})\b"
+    match = re.search(f"{in_digits}|{in_words}", reply.lower())
+    if not match:
+        return None
+    if match[0] in words:
+        return float(words.index(match[0]))
+    return number(match[0].replace(",", ""))

@@ -1,0 +1,94 @@
+"""The scoring that benchmarks share: of one reply, of a guess, and the average of several figures."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from string import ascii_uppercase as LETTERS
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from topofuse.benchmarks import replies
+
+if TYPE_CHECKING:  # base.py imports this file, for the default of `Benchmark.lenient`
+    from topofuse.benchmarks.base import Item, Scored
+
+MOTION_TASK = "view_change_infer"  # the task of SPAR-Bench whose answer is a camera motion
+NO_MOTION = "move_left:0"
+
+
+def by_letter(item: Item, letter: str | None) -> Scored:
+    """Right or wrong. A reply counts as read if its letter names one of the options."""
+    offered = tuple(LETTERS[: len(item.options)])
+    return float(letter == item.answer.upper()), letter in offered
+
+
+def by_number(item: Item, value: float | None) -> Scored:
+    if value is None:
+        return 0.0, False
+    return replies.relative_accuracy(value, float(item.answer)), True
+
+
+def by_motion(item: Item, reply: str) -> Scored:
+    """The mean relative accuracy over the five axes of a camera motion."""
+    predicted = replies.motion(reply)
+    true = replies.motion(item.answer)
+    if predicted is None or true is None:
+        return 0.0, False
+    # The roles are swapped, as in SPAR-Bench's public code: the error is relative to the prediction.
+    accuracies = map(replies.relative_accuracy, true, predicted)
+    return statistics.mean(accuracies), True
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.lower())
+
+
+def score_leniently(item: Item, reply: str) -> Scored:
+    """Score what a person would take the reply to mean. The gap to the official score is the cost of its format."""
+    if item.options:
+        return by_letter(item, replies.lenient_letter(reply, item.options))
+    if replies.number(item.answer) is not None:
+        return by_number(item, replies.lenient_number(reply))
+    if item.task == MOTION_TASK:
+        without_spaces = re.sub(r"\s", "", reply)
+        return by_motion(item, without_spaces.rstrip("."))
+    return float(_words(reply) == _words(item.answer)), bool(reply.strip())
+
+
+def _asks_for_number(item: Item) -> bool:
+    return not item.options and replies.number(item.answer) is not None
+
+
+def chance(items: Sequence[Item]) -> list[float]:
+    """The score that guessing earns on each item.
+
+    Among options the guess is uniform. For a number it is always its task's median, and for a camera motion it is no
+    motion at all.
+    """
+    numbers = defaultdict(list)
+    for item in items:
+        if _asks_for_number(item):
+            numbers[item.task].append(float(item.answer))
+    medians = {task: statistics.median(values) for task, values in numbers.items()}
+
+    scores = []
+    for item in items:
+        if item.options:
+            score = 1 / len(item.options)
+        elif _asks_for_number(item):
+            score, _ = score_leniently(item, f"{medians[item.task]:f}")
+        else:
+            score, _ = score_leniently(item, NO_MOTION)
+        scores.append(score)
+    return scores
+
+
+def average(values: Iterable[np.ndarray]) -> np.ndarray:
+    """The plain mean of those figures that are not NaN, so that a subset which lacks a task still has a score."""
+    stacked = np.stack(list(values))
+    with np.errstate(invalid="ignore"):
+        return np.nansum(stacked, 0) / np.isfinite(stacked).sum(0)
