@@ -1,8 +1,11 @@
-"""Plain greedy decoding, whatever a model's generation config says: in batches, and behind a shared prefix."""
+"""Plain greedy decoding, whatever a model's generation config says: in batches, and behind a shared prefix.
+
+Axes: B samples, T tokens, D channels. Positions are (B, T), with a further axis in front for a model with M-RoPE.
+"""
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,72 +17,141 @@ from topofuse.model.inputs import Sample, answer_frame
 from topofuse.model.vlm import Vlm
 
 
+def _stop_tokens(model: Vlm) -> set[int]:
+    """The tokens that end a reply: the chat template's end of turn, and every end-of-sequence token."""
+    tokenizer = model.backbone.tokenizer
+    after_answer = answer_frame(model.backbone)[1]
+    end_of_turn = tokenizer.encode(after_answer, add_special_tokens=False)[0]
+    configured = model.stock.generation_config.eos_token_id
+    if not isinstance(configured, list):
+        configured = [configured]
+    return {end_of_turn, tokenizer.eos_token_id, *configured}
+
+
 def _continue(model: Vlm, hidden: Tensor, cache: Any, mask: Tensor, last: Tensor, max_new_tokens: int) -> list[str]:
-    """Decode from the prompts' final states (B, T, D). `last` (..., B, 1) is each prompt's last position: a prompt
-    ends in text, so that is its largest position on every axis. Geometry has entered the cache already."""
-    tokenizer, configured = model.backbone.tokenizer, model.stock.generation_config.eos_token_id
-    end_of_turn = tokenizer.encode(answer_frame(model.backbone)[1], add_special_tokens=False)[0]
-    stops = {end_of_turn, tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
+    """Decode the replies, starting from the prompts' final states `hidden` (B, T, D).
+
+    `last` (..., B, 1) is each prompt's last position. A prompt ends in text, so that is its largest position on every
+    axis, and new tokens count on from it. Geometry is not added here, because it has entered the cache already.
+    """
+    stops = _stop_tokens(model)
     replies: list[list[int]] = [[] for _ in hidden]
     running = set(range(len(hidden)))
     for step in range(1, max_new_tokens + 1):
-        best, tokens = model.stock.lm_head(hidden[:, -1:]).max(-1)  # (B, 1)
+        logits = model.stock.lm_head(hidden[:, -1:])
+        best, tokens = logits.max(-1)  # each (B, 1)
+
+        # A row whose best logit is not finite is marked with -1, so that one read from the device tells us both.
         chosen = tokens.where(best.isfinite(), -1)[:, 0].tolist()
         if -1 in chosen:
             raise UserError("the model's logits are not finite, so it has no answer; its weights may be damaged")
+
         running = {row for row in running if chosen[row] not in stops}
         for row in running:
             replies[row].append(chosen[row])
         if not running or step == max_new_tokens:
             break
+
         mask = torch.nn.functional.pad(mask, (0, 1), value=True)
-        hidden = model.decode(model.decoder.embed_tokens(tokens), last + step, cache, mask)
-    return [tokenizer.decode(reply, skip_special_tokens=True).strip() for reply in replies]
+        embeddings = model.decoder.embed_tokens(tokens)
+        hidden = model.decode(embeddings, last + step, cache, mask)
+    return [model.backbone.tokenizer.decode(reply, skip_special_tokens=True).strip() for reply in replies]
 
 
 @torch.no_grad()
 def generate(model: Vlm, samples: Sequence[Sample], max_new_tokens: int) -> list[str]:
-    """One batch of unrelated samples, each computed from its pixels."""
-    batch, cache = model.collate(samples, pad_left=True), model.new_cache()
+    """The replies to one batch of unrelated samples, each computed from its pixels."""
+    batch = model.collate(samples, pad_left=True)
     assert batch.mask is not None
+    cache = model.new_cache()
     hidden, _ = model.states(batch, cache=cache)
     return _continue(model, hidden, cache, batch.mask, batch.positions[..., -1:], max_new_tokens)
 
 
 @torch.no_grad()
-def generate_shared(model: Vlm, samples: Sequence[Sample], max_new_tokens: int, batch_size: int = 16) -> list[str]:
-    """Questions about the same frames. The encoders and the decoder's pass over the frames run once for all."""
+def generate_shared(
+    model: Vlm,
+    samples: Sequence[Sample],
+    max_new_tokens: int,
+    batch_size: int = 16,
+    *,
+    on_reply: Callable[[int], object] | None = None,
+) -> list[str]:
+    """The replies to questions about the same frames, for which the encoders and the decoder see the frames only once.
+
+    After each batch, `on_reply` is called with the number of replies in that batch. A progress bar's `update` fits.
+    """
+    if not samples[0].frames:
+        return _generate_in_batches(model, samples, max_new_tokens, batch_size, on_reply)
+
+    # The prefix, which is everything up to the last visual token, goes through the model once.
     first = samples[0]
-    if not first.frames:
-        return [
-            r
-            for i in range(0, len(samples), batch_size)
-            for r in generate(model, samples[i : i + batch_size], max_new_tokens)
-        ]
     cut = first.cut
     if not all(torch.equal(sample.ids[:cut], first.ids[:cut]) for sample in samples):
         raise ValueError("these samples do not share their tokens up to the last visual one")
-    whole, prefix = model.collate([first]), model.new_cache()
-    start = whole.positions[..., cut : cut + 1]  # M-RoPE's counter does not equal the number of tokens
+    whole = model.collate([first])
+    prefix = model.new_cache()
     model.states(whole.head(cut), cache=prefix)
+    start = whole.positions[..., cut : cut + 1]  # with M-RoPE the next position is not the number of tokens
 
-    # Padding goes between the prefix and a question. It would still pass through a recurrent layer, so a backbone
-    # that has those batches only questions of one length.
+    replies: dict[int, str] = {}
+    for indices in _question_batches(samples, batch_size, same_length=model.backbone.recurrent):
+        questions = [samples[index].ids[cut:] for index in indices]
+        texts = _answer_behind_prefix(model, prefix, cut, start, questions, max_new_tokens)
+        replies.update(zip(indices, texts, strict=True))
+        if on_reply is not None:
+            on_reply(len(texts))
+    return [replies[index] for index in range(len(samples))]
+
+
+def _generate_in_batches(
+    model: Vlm,
+    samples: Sequence[Sample],
+    max_new_tokens: int,
+    batch_size: int,
+    on_reply: Callable[[int], object] | None,
+) -> list[str]:
+    """The replies to samples without frames, which have no prefix to share."""
+    replies = []
+    for begin in range(0, len(samples), batch_size):
+        texts = generate(model, samples[begin : begin + batch_size], max_new_tokens)
+        replies.extend(texts)
+        if on_reply is not None:
+            on_reply(len(texts))
+    return replies
+
+
+def _question_batches(samples: Sequence[Sample], batch_size: int, same_length: bool) -> list[list[int]]:
+    """The indices of the samples in each batch.
+
+    Padding goes between the prefix and a question. It would still pass through a recurrent layer, so a backbone that
+    has those asks for batches whose questions all have the same length.
+    """
     groups = defaultdict(list)
     for index, sample in enumerate(samples):
-        groups[len(sample.ids) * model.backbone.recurrent].append(index)
-    replies: dict[int, str] = {}
-    for chunk in (group[i : i + batch_size] for group in groups.values() for i in range(0, len(group), batch_size)):
-        questions = [samples[index].ids[cut:] for index in chunk]
-        ids, real = (
-            pad_sequence(rows, batch_first=True, padding_side="left").to(model.device)
-            for rows in (questions, [torch.ones_like(question, dtype=torch.bool) for question in questions])
-        )
-        positions, mask = start + (real.cumsum(1) - 1).clamp(min=0), torch.nn.functional.pad(real, (cut, 0), value=True)
-        cache = copy.deepcopy(prefix)  # recurrent states are overwritten in place
-        cache.reorder_cache(torch.zeros(len(chunk), dtype=torch.long, device=model.device))
-        hidden = model.decode(model.backbone.embed(model.stock, ids), positions, cache, mask)
-        replies |= dict(
-            zip(chunk, _continue(model, hidden, cache, mask, positions[..., -1:], max_new_tokens), strict=True)
-        )
-    return [replies[index] for index in range(len(samples))]
+        key = len(sample.ids) if same_length else None
+        groups[key].append(index)
+    batches = []
+    for group in groups.values():
+        for begin in range(0, len(group), batch_size):
+            batches.append(group[begin : begin + batch_size])
+    return batches
+
+
+def _answer_behind_prefix(
+    model: Vlm, prefix: Any, cut: int, start: Tensor, questions: list[Tensor], max_new_tokens: int
+) -> list[str]:
+    """The replies to one batch of questions. `prefix` caches the `cut` tokens before them; they begin at `start`."""
+    ones = [torch.ones_like(question, dtype=torch.bool) for question in questions]
+    ids = pad_sequence(questions, batch_first=True, padding_side="left").to(model.device)  # (B, T)
+    real = pad_sequence(ones, batch_first=True, padding_side="left").to(model.device)  # False at the padding
+    positions = start + (real.cumsum(1) - 1).clamp(min=0)
+    mask = torch.nn.functional.pad(real, (cut, 0), value=True)  # (B, cut + T)
+
+    # Each question gets its own copy of the prefix's one row. The copy is deep, as recurrent states change in place.
+    cache = copy.deepcopy(prefix)
+    cache.reorder_cache(torch.zeros(len(questions), dtype=torch.long, device=model.device))
+
+    embeddings = model.backbone.embed(model.stock, ids)
+    hidden = model.decode(embeddings, positions, cache, mask)
+    return _continue(model, hidden, cache, mask, positions[..., -1:], max_new_tokens)
