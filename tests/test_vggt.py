@@ -6,7 +6,6 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from helpers import ROOT
-from topofuse.common import weights
 from topofuse.common.errors import UserError
 from topofuse.common.tensors import read_indexed
 from topofuse.vggt import Sizes, Vggt, load_vggt
@@ -53,8 +52,8 @@ def test_the_full_size_model_has_the_published_tensors_and_never_reads_a_value()
 
 
 def test_only_what_is_needed_is_read_and_run(vggt, monkeypatch):
-    read, read_indexed = [], read_indexed
-    monkeypatch.setattr(weights, "read_indexed", lambda stored: read.extend(stored) or read_indexed(stored))
+    read = []
+    monkeypatch.setattr("topofuse.vggt.read_indexed", lambda stored: read.extend(stored) or read_indexed(stored))
     short = load_vggt(vggt / "model.safetensors", last_layer=1)
     assert read and not any(word in key for key in read for word in ("_blocks.2", "_blocks.3", "head", "mask_token"))
 

@@ -1,4 +1,4 @@
-"""Output folders: which run owns one, and writes that happen whole or not at all."""
+"""Files that the scripts write and read back: atomic writes, logs, format numbers and digests of content."""
 
 import hashlib
 import json
@@ -19,22 +19,25 @@ from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 
 FORMAT = 1
-PARTIAL = ".partial-"  # prefix of what is still being written
+PARTIAL = ".partial-"  # the name of a file or folder starts with this while it is being written
 LIBRARIES = ("torch", "transformers", "peft", "triton", "deepspeed", "numpy", "pillow", "scikit-learn")
 
 
 def read_log(path: Path) -> list[Json]:
     """The rows of a log that we append to. A last line without its newline was cut off by a kill, and is dropped."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [
-        json_files.parse(line.decode(errors="replace"), f"{path}:{n}", dict)
-        for n, line in enumerate(lines, 1)
-        if line.strip()
-    ]
+    if not path.exists():
+        return []
+    whole_lines = path.read_bytes().split(b"\n")[:-1]
+    rows = []
+    for number, line in enumerate(whole_lines, 1):
+        if line.strip():
+            text = line.decode(errors="replace")
+            rows.append(json_files.parse(text, f"{path}:{number}", dict))
+    return rows
 
 
 def read_stored(path: Path) -> Json:
-    """A JSON file that a script wrote, refused if it comes from a later format."""
+    """A JSON file that a script wrote. It is refused if its format is not the one that this release reads."""
     stored = json_files.read_json(path)
     if stored.get("format") != FORMAT:
         raise UserError(
@@ -45,6 +48,7 @@ def read_stored(path: Path) -> Json:
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -53,6 +57,7 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Report a failed write, such as to a full disk, as a UserError that names `path`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -60,10 +65,11 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def sync(*paths: Path) -> None:
-    """Wait until these files are on the disk, so that they outlast the machine as well as the process."""
-    for path in filter(Path.is_file, paths):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+    """Wait until these files are on the disk, so that they survive a crash of the machine as well as of the process."""
+    for path in paths:
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
 
 
 @contextmanager
@@ -98,24 +104,40 @@ def append_row(path: Path, row: Json) -> None:
 
 
 def digest(*parts: object) -> str:
-    """A short name for content: the bytes of paths and buffers, and anything else as JSON."""
+    """A short hash of content. A path counts by its file's bytes, a buffer by its own, and anything else as JSON."""
     total = hashlib.sha256()
     for part in parts:
-        if isinstance(part, Path) and re.fullmatch(r".*/blobs/[0-9a-f]{64}", part.resolve().as_posix()):
-            total.update(bytes.fromhex(part.resolve().name))  # the hub's cache names large files by their SHA-256
-        elif isinstance(part, Path):
-            with part.open("rb") as file:
-                total.update(hashlib.file_digest(file, "sha256").digest())
-        else:
-            data = part if isinstance(part, bytes | memoryview) else json.dumps(part, sort_keys=True).encode()
-            total.update(hashlib.sha256(data).digest())
+        total.update(_sha256(part))
     return total.hexdigest()[:32]
 
 
+def _sha256(part: object) -> bytes:
+    if isinstance(part, Path):
+        return _file_sha256(part)
+    if isinstance(part, bytes | memoryview):
+        return hashlib.sha256(part).digest()
+    return hashlib.sha256(json.dumps(part, sort_keys=True).encode()).digest()
+
+
+def _file_sha256(path: Path) -> bytes:
+    # The Hugging Face cache names large files by their SHA-256, so those need not be read.
+    target = path.resolve()
+    if re.fullmatch(r".*/blobs/[0-9a-f]{64}", target.as_posix()):
+        return bytes.fromhex(target.name)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
 def relative(path: Path, folder: Path) -> str:
+    """The way from `folder` to `path`, with forward slashes on every system."""
     return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
 
 
 def versions() -> dict[str, str]:
-    found = {name: list(metadata.distributions(name=name)) for name in LIBRARIES}
-    return {"topofuse": __version__} | {name: installed[0].version for name, installed in found.items() if installed}
+    """The versions of topofuse and of those LIBRARIES that are installed. None of them is imported for this."""
+    found = {"topofuse": __version__}
+    for name in LIBRARIES:
+        installed = list(metadata.distributions(name=name))
+        if installed:
+            found[name] = installed[0].version
+    return found

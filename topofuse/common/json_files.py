@@ -1,10 +1,12 @@
-"""JSON and JSON Lines as people and other tools save them, within the limits. A mistake is named by file and row."""
+"""Read JSON and JSON Lines as people and other tools save them. A mistake is named by its file and row.
+
+Everything that is read is held to the limits in `limits.py`.
+"""
 
 import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
@@ -15,15 +17,17 @@ Json = dict[str, Any]
 
 
 class Readable(Protocol):
+    """A path, or a file's content that was taken from an archive."""
+
     def read_bytes(self) -> bytes: ...
 
 
 @contextmanager
 def _opened(path: Readable) -> Iterator[TextIO]:
+    """Open UTF-8 text, skipping the byte order mark that some editors put in front."""
+    binary = path.open("rb") if isinstance(path, Path) else io.BytesIO(path.read_bytes())
     try:
-        with io.TextIOWrapper(
-            path.open("rb") if isinstance(path, Path) else io.BytesIO(path.read_bytes()), "utf-8-sig"
-        ) as file:
+        with io.TextIOWrapper(binary, "utf-8-sig") as file:
             yield file
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from error
@@ -36,6 +40,7 @@ def read_text(path: Path) -> str:
 
 
 def parse(text: str, where: object, kind: type) -> Any:
+    """The JSON value in `text`, which must be of this `kind`: dict or list. `where` names it in an error."""
     try:
         value = json.loads(text)
     except RecursionError as error:
@@ -47,12 +52,21 @@ def parse(text: str, where: object, kind: type) -> Any:
     return value
 
 
-def _check_nesting(row: Json, where: str) -> Json:
-    level: list[Any] = [row]
+def _containers_in(containers: list[Any]) -> list[Any]:
+    """The objects and arrays that stand directly inside these objects and arrays."""
+    inside: list[Any] = []
+    for container in containers:
+        values = container.values() if isinstance(container, dict) else container
+        inside.extend(value for value in values if isinstance(value, dict | list))
+    return inside
+
+
+def _check_nesting(row: Json, where: str) -> None:
+    level = [row]
     for _ in range(limits.NESTING):
-        inside = (value for outer in level for value in (outer.values() if isinstance(outer, dict) else outer))
-        if not (level := [value for value in inside if isinstance(value, dict | list)]):
-            return row
+        level = _containers_in(level)
+        if not level:
+            return
     raise UserError(f"{where} is nested deeper than the limit of {limits.NESTING}")
 
 
@@ -69,10 +83,15 @@ def read_rows(path: Readable) -> list[tuple[int, Json]]:
     """The objects of a JSON Lines file, each with its line number."""
     rows = []
     with _opened(path) as file:
-        for n, line in enumerate(iter(partial(file.readline, limits.ROW_CHARACTERS + 1), ""), 1):
-            _check_length(line, where := f"{path}:{n}")
+        # A line is read only to just past the limit, so that an endless one cannot fill the memory.
+        lines = iter(lambda: file.readline(limits.ROW_CHARACTERS + 1), "")
+        for number, line in enumerate(lines, 1):
+            where = f"{path}:{number}"
+            _check_length(line, where)
             if line.strip():
-                rows.append((n, _check_nesting(parse(line, where, dict), where)))
+                row = parse(line, where, dict)
+                _check_nesting(row, where)
+                rows.append((number, row))
     return rows
 
 
@@ -82,14 +101,19 @@ def read_table(path: Path) -> list[tuple[int, Json]]:
         return read_rows(path)
     if path.suffix.lower() != ".json":
         raise UserError(f"{path} must end in .json (one array of rows) or .jsonl (one row a line)")
-    rows = list(enumerate(parse(read_text(path), path, list), 1))
-    for n, row in rows:
+    array = parse(read_text(path), path, list)
+    rows = list(enumerate(array, 1))
+    for number, row in rows:
         if not isinstance(row, dict):
-            raise UserError(f"{path}: row {n} must be a JSON object")
-        _check_length(json.dumps(_check_nesting(row, f"{path}:{n}"), ensure_ascii=False), f"{path}:{n}")
+            raise UserError(f"{path}: row {number} must be a JSON object")
+        where = f"{path}:{number}"
+        _check_nesting(row, where)
+        _check_length(json.dumps(row, ensure_ascii=False), where)
     return rows
 
 
 def as_id(value: object) -> str:
-    """7, 7.0 and "7" are one id."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    """An id as text, such that 7, 7.0 and "7" are the same id."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value).strip()

@@ -15,12 +15,17 @@ SEED = 2**63 - 1
 
 
 def check(what: str, amount: int, limit: int, unit: str, advice: str = "") -> None:
+    """Refuse an `amount` that is over its `limit`. `what` names the input, and `advice` says how to fix it."""
     if amount > limit:
-        raise UserError(f"{what} has {amount:,} {unit}, and the limit is {limit:,}" + f"; {advice}" * bool(advice))
+        message = f"{what} has {amount:,} {unit}, and the limit is {limit:,}"
+        if advice:
+            message += f"; {advice}"
+        raise UserError(message)
 
 
 def check_image(what: str, size: tuple[int, int]) -> None:
-    check(f"{what} ({size[0]} x {size[1]})", size[0] * size[1], IMAGE_PIXELS, "pixels", "scale it down")
+    width, height = size
+    check(f"{what} ({width} x {height})", width * height, IMAGE_PIXELS, "pixels", "scale it down")
 
 
 def check_sample(what: str, frames: int, pixels: int = 0) -> None:

@@ -1,3 +1,5 @@
+"""Read tensors from safetensors files, and check their names and shapes against what a model expects."""
+
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +11,20 @@ from safetensors import SafetensorError, safe_open
 from topofuse.common.errors import UserError
 
 
+def _first_five(keys: Collection[str]) -> str:
+    listed = ", ".join(sorted(keys)[:5])
+    if len(keys) > 5:
+        listed += f" and {len(keys) - 5} more"
+    return listed
+
+
 def check_keys(where: object, missing: Collection[str], unexpected: Collection[str]) -> None:
-    problems = [
-        f"{kind} tensors {', '.join(sorted(keys)[:5])}" + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
-        for kind, keys in (("missing", missing), ("unexpected", unexpected))
-        if keys
-    ]
+    """Refuse weights that have missing or unexpected tensors, and name some of each."""
+    problems = []
+    if missing:
+        problems.append(f"missing tensors {_first_five(missing)}")
+    if unexpected:
+        problems.append(f"unexpected tensors {_first_five(unexpected)}")
     if problems:
         raise UserError(f"{where}: {'; '.join(problems)}")
 
@@ -42,9 +52,18 @@ class StoredTensor:
 
 
 def read_indexed(stored: Mapping[str, StoredTensor]) -> Iterator[tuple[str, torch.Tensor]]:
-    for path in dict.fromkeys(tensor.file for tensor in stored.values()):
+    """Read these tensors one at a time, each with its name. Every file is opened only once."""
+    paths = dict.fromkeys(tensor.file for tensor in stored.values())
+    for path in paths:
         with open_tensors(path) as file:
-            yield from ((name, file.get_tensor(tensor.key)) for name, tensor in stored.items() if tensor.file == path)
+            for name, tensor in stored.items():
+                if tensor.file == path:
+                    yield name, file.get_tensor(tensor.key)
+
+
+def _read_one(stored: StoredTensor) -> torch.Tensor:
+    with open_tensors(stored.file) as file:
+        return file.get_tensor(stored.key)
 
 
 def index_tensors(files: Sequence[Path], rename: Callable[[str], str | None]) -> dict[str, StoredTensor]:
@@ -53,13 +72,14 @@ def index_tensors(files: Sequence[Path], rename: Callable[[str], str | None]) ->
     for path in files:
         with open_tensors(path) as file:
             for key in file.keys():  # noqa: SIM118 (not a dict)
-                if (name := rename(key)) is None:
+                name = rename(key)
+                if name is None:
                     continue
-                if name in index and not torch.equal(
-                    dict(read_indexed({name: index[name]}))[name], file.get_tensor(key)
-                ):
-                    raise UserError(f"{path}: {key} and {index[name].key} are the same tensor with different values")
-                index[name] = StoredTensor(path, key, tuple(file.get_slice(key).get_shape()))
+                earlier = index.get(name)
+                if earlier and not torch.equal(_read_one(earlier), file.get_tensor(key)):
+                    raise UserError(f"{path}: {key} and {earlier.key} are the same tensor with different values")
+                shape = tuple(file.get_slice(key).get_shape())
+                index[name] = StoredTensor(path, key, shape)
     return index
 
 
@@ -69,8 +89,12 @@ def check_tensors(
     expected: Mapping[str, torch.Tensor],
     prefix: str = "",
 ) -> None:
-    missing, unexpected = expected.keys() - found.keys(), found.keys() - expected.keys()
-    check_keys(where, [prefix + key for key in missing], [prefix + key for key in unexpected])
+    """Refuse `found` unless it has the names and shapes of `expected`. An error puts `prefix` before each name."""
+    missing = [prefix + key for key in expected if key not in found]
+    unexpected = [prefix + key for key in found if key not in expected]
+    check_keys(where, missing, unexpected)
     for key, tensor in expected.items():
-        if tuple(found[key].shape) != tuple(tensor.shape):
-            raise UserError(f"{where}: {prefix}{key} is {tuple(found[key].shape)}, and should be {tuple(tensor.shape)}")
+        found_shape = tuple(found[key].shape)
+        expected_shape = tuple(tensor.shape)
+        if found_shape != expected_shape:
+            raise UserError(f"{where}: {prefix}{key} is {found_shape}, and should be {expected_shape}")

@@ -1,4 +1,6 @@
-"""SPAR's marks. Its image files are clean, and "(red point)" in a question refers to what the loader paints.
+"""Paint the dots and boxes that the questions of the SPAR dataset refer to.
+
+Its image files are clean, so "(red point)" in a question means a mark that the loader has to paint.
 
 Marks are painted at the file's own resolution, before any resize. Sizes and colours are those that the published
 models were trained on, oddities included: the "yellow" named box is cyan.
@@ -18,122 +20,197 @@ COLORS = {"red": (255, 0, 0), "blue": (0, 0, 255), "green": (0, 128, 0), "yellow
 NAMED_COLORS = {"green": (0, 255, 0), "blue": (0, 0, 255), "red": (255, 0, 0), "yellow": (0, 225, 225)}
 LABEL_HEIGHT = 48
 
-# type -> (style, the marks in drawing order). "red@2" goes on the image that entry 2 of the row's index list names,
-# and a bare colour on image 0. The two styles that draw a list of marks have no colours.
-RULES = {
-    name: (style, order.split())
-    for names, style, order in [
-        ("distance_prediction_oc", "dot", "red"),
-        ("depth_prediction_oc distance_prediction_oo", "dot", "red blue"),
-        ("depth_prediction_oo distance_infer_center_oo", "dot", "red blue green"),
-        ("spatial_volume_infer position_matching", "frame", "red"),
-        ("obj_spatial_relation_oo", "frame", "red blue"),
-        ("spatial_imagination_oc", "frame", "red blue green"),
-        ("spatial_imagination_oo", "frame", "red blue green yellow"),
-        ("distance_prediction_oc_mv", "dot", "red@0"),
-        ("depth_prediction_oc_mv distance_prediction_oo_mv distance_prediction_oo_video", "dot", "red@0 blue@1"),
-        ("depth_prediction_oo_mv", "dot", "red@0 blue@1 green@2"),
-        ("distance_infer_center_oo_mv", "dot", "red@0 green@1 blue@2"),
-        ("obj_frame_locate", "frame", "red@0"),
-        (
-            "obj_spatial_relation_oc_mv obj_spatial_relation_oo_mv",
-            "frame",
-            "red blue green",
-        ),  # those present; see below
-        ("spatial_imagination_oc_mv", "frame", "red@2 green@0 blue@1"),
-        ("spatial_imagination_oo_mv", "frame", "red@2 green@0 blue@1 yellow@3"),
-        ("spatial_imagination_map_mv", "map_box", ""),
-        ("distance_infer_center_oo_video", "named_dot", ""),
-        ("spatial_imagination_oc_video", "named_box", "green@0 blue@1 red@2"),
-        ("spatial_imagination_oo_video", "named_box", "green@0 blue@1 red@2 yellow@3"),
-        ("distance_infer_center_oc distance_infer_center_oc_mv view_change_infer camera_motion_infer", "none", ""),
-        ("spatial_imagination_oc_video_hard spatial_imagination_oo_video_hard", "none", ""),
-        ("appearance_order room_size obj_count nav", "none", ""),
-    ]
-    for name in names.split()
+# A row's type -> (its style, its marks in drawing order).
+# "red@2" goes on the image that entry 2 of the row's index list names, and a bare colour goes on image 0.
+# The styles map_box and named_dot draw the row's list of places, so they have no colours.
+RULES: dict[str, tuple[str, list[str]]] = {
+    "distance_prediction_oc": ("dot", ["red"]),
+    "depth_prediction_oc": ("dot", ["red", "blue"]),
+    "distance_prediction_oo": ("dot", ["red", "blue"]),
+    "depth_prediction_oo": ("dot", ["red", "blue", "green"]),
+    "distance_infer_center_oo": ("dot", ["red", "blue", "green"]),
+    "spatial_volume_infer": ("frame", ["red"]),
+    "position_matching": ("frame", ["red"]),
+    "obj_spatial_relation_oo": ("frame", ["red", "blue"]),
+    "spatial_imagination_oc": ("frame", ["red", "blue", "green"]),
+    "spatial_imagination_oo": ("frame", ["red", "blue", "green", "yellow"]),
+    "distance_prediction_oc_mv": ("dot", ["red@0"]),
+    "depth_prediction_oc_mv": ("dot", ["red@0", "blue@1"]),
+    "distance_prediction_oo_mv": ("dot", ["red@0", "blue@1"]),
+    "distance_prediction_oo_video": ("dot", ["red@0", "blue@1"]),
+    "depth_prediction_oo_mv": ("dot", ["red@0", "blue@1", "green@2"]),
+    "distance_infer_center_oo_mv": ("dot", ["red@0", "green@1", "blue@2"]),
+    "obj_frame_locate": ("frame", ["red@0"]),
+    "obj_spatial_relation_oc_mv": ("frame", ["red", "blue", "green"]),
+    "obj_spatial_relation_oo_mv": ("frame", ["red", "blue", "green"]),
+    "spatial_imagination_oc_mv": ("frame", ["red@2", "green@0", "blue@1"]),
+    "spatial_imagination_oo_mv": ("frame", ["red@2", "green@0", "blue@1", "yellow@3"]),
+    "spatial_imagination_map_mv": ("map_box", []),
+    "distance_infer_center_oo_video": ("named_dot", []),
+    "spatial_imagination_oc_video": ("named_box", ["green@0", "blue@1", "red@2"]),
+    "spatial_imagination_oo_video": ("named_box", ["green@0", "blue@1", "red@2", "yellow@3"]),
+    "distance_infer_center_oc": ("none", []),
+    "distance_infer_center_oc_mv": ("none", []),
+    "view_change_infer": ("none", []),
+    "camera_motion_infer": ("none", []),
+    "spatial_imagination_oc_video_hard": ("none", []),
+    "spatial_imagination_oo_video_hard": ("none", []),
+    "appearance_order": ("none", []),
+    "room_size": ("none", []),
+    "obj_count": ("none", []),
+    "nav": ("none", []),
 }
+# These two types draw only those of their colours that the row has a box for.
+ONLY_THOSE_PRESENT = ("obj_spatial_relation_oc_mv", "obj_spatial_relation_oo_mv")
 
 
 @dataclass(frozen=True)
 class Mark:
-    image: int
+    """One dot or box to paint."""
+
+    image: int  # an index into the row's images
     style: str
     place: tuple[float, ...]  # x, y or x1, y1, x2, y2, from 0 to 1000
     color: Color
     label: str = ""
 
 
-def _marks(info: dict[str, Any]) -> list[Mark]:
-    """Drawn by the row's type, never by which keys it has: rows carry keys that their type does not draw."""
-    style, order = RULES[info["type"]]
-    shape = "point" if style.endswith("dot") else "bbox"
+def _is_dot(style: str) -> bool:
+    return style.endswith("dot")
 
-    def mark(slot: int | None, place: Sequence[float], color: Color, label: str = "") -> Mark:
-        image = 0 if slot is None else int(info[f"{shape}_img_idx"][0][slot])  # values are wrapped in one more list
-        return Mark(image, style, tuple(map(float, place)), color, label)
 
-    if style in ("map_box", "named_dot"):
-        places = info[f"{shape}_list"][0]
-        labels = ["objectA"] * (style == "named_dot") + [f"object{i}" for i in range(len(places))]
-        return [mark(i, place, COLORS["blue"], labels[i]) for i, place in enumerate(places)]
-    if info["type"] in ("obj_spatial_relation_oc_mv", "obj_spatial_relation_oo_mv"):
-        present = [color for color in order if (info.get(f"{color}_bbox") or [None])[0]]
-        two_objects = info["type"].endswith("oo_mv")
-        if two_objects and len(present) != 2:
-            raise ValueError(f"{len(present)} boxes, where this type has two")
-        order = [f"{color}@{i if two_objects else 0}" for i, color in enumerate(present)]
+def _shape(style: str) -> str:
+    """The word for a style's marks in the keys of a row, as in red_point and bbox_img_idx."""
+    return "point" if _is_dot(style) else "bbox"
+
+
+def _mark(
+    info: dict[str, Any], style: str, entry: int | None, place: Sequence[float], color: Color, label: str
+) -> Mark:
+    """A mark on the image that this `entry` of the row's index list names, or on image 0 if there is no entry."""
+    image = 0
+    if entry is not None:
+        indices = info[f"{_shape(style)}_img_idx"][0]  # SPAR wraps each of its values in one more list
+        image = int(indices[entry])
+    return Mark(image, style, tuple(map(float, place)), color, label)
+
+
+def _listed_marks(info: dict[str, Any], style: str) -> list[Mark]:
+    """A blue, labelled mark at each of the places that the row lists."""
+    places = info[f"{_shape(style)}_list"][0]
+    labels = [f"object{index}" for index in range(len(places))]
+    if style == "named_dot":
+        labels.insert(0, "objectA")
     marks = []
-    for i, (color, _, slot) in enumerate(entry.partition("@") for entry in order):
-        look = (NAMED_COLORS[color], f"object{i}") if style == "named_box" else (COLORS[color], "")
-        marks.append(mark(int(slot) if slot else None, info[f"{color}_{shape}"][0], *look))
+    for index, place in enumerate(places):
+        marks.append(_mark(info, style, index, place, COLORS["blue"], labels[index]))
     return marks
 
 
+def _those_present(info: dict[str, Any], colors: list[str]) -> list[str]:
+    """The drawing order, written as in RULES, of those colours that the row has a box for."""
+    present = []
+    for color in colors:
+        wrapped = info.get(f"{color}_bbox")
+        if wrapped and wrapped[0]:
+            present.append(color)
+    if not info["type"].endswith("oo_mv"):
+        return [f"{color}@0" for color in present]
+    if len(present) != 2:
+        raise ValueError(f"{len(present)} boxes, where this type has two")
+    return [f"{color}@{index}" for index, color in enumerate(present)]
+
+
+def _marks(info: dict[str, Any]) -> list[Mark]:
+    """A row's marks. Its type decides them and its keys do not, because rows carry keys that are not drawn."""
+    style, order = RULES[info["type"]]
+    if style in ("map_box", "named_dot"):
+        return _listed_marks(info, style)
+    if info["type"] in ONLY_THOSE_PRESENT:
+        order = _those_present(info, order)
+
+    marks = []
+    for index, rule in enumerate(order):
+        name, _, number = rule.partition("@")
+        entry = int(number) if number else None
+        place = info[f"{name}_{_shape(style)}"][0]
+        if style == "named_box":
+            marks.append(_mark(info, style, entry, place, NAMED_COLORS[name], label=f"object{index}"))
+        else:
+            marks.append(_mark(info, style, entry, place, COLORS[name], label=""))
+    return marks
+
+
+def _check(mark: Mark, images: int) -> None:
+    if not 0 <= mark.image < images:
+        raise ValueError(f"a mark on image {mark.image} of {images}")
+    coordinates = 2 if _is_dot(mark.style) else 4
+    in_range = all(abs(value) < 1e4 for value in mark.place)
+    if len(mark.place) != coordinates or not in_range:
+        raise ValueError(f"a {mark.style} at {list(mark.place)}")
+
+
 def parse(spar_info: Any, images: int) -> tuple[str, list[Mark]]:
-    """A row's `spar_info`, which is JSON inside a string -> its type and its marks."""
+    """The type and the marks of a row that has this many images. Its `spar_info` is JSON inside a string."""
     try:
         info = json.loads(spar_info) if isinstance(spar_info, str) else spar_info
         if info["type"] not in RULES:
             raise ValueError(f"unknown type {info['type']!r}")
         marks = _marks(info)
         for mark in marks:
-            if not 0 <= mark.image < images:
-                raise ValueError(f"a mark on image {mark.image} of {images}")
-            if len(mark.place) != (2 if mark.style.endswith("dot") else 4) or not all(abs(v) < 1e4 for v in mark.place):
-                raise ValueError(f"a {mark.style} at {list(mark.place)}")
+            _check(mark, images)
+    except KeyError as error:
+        raise UserError(f"bad spar_info: no entry {error}") from error
     except (ValueError, LookupError, TypeError) as error:
-        raise UserError(f"bad spar_info: {'no entry ' if isinstance(error, KeyError) else ''}{error}") from error
+        raise UserError(f"bad spar_info: {error}") from error
     return info["type"], marks
 
 
 def paint(image: Image.Image, mark: Mark) -> None:
-    """Draw on an RGB image, in place."""
+    """Draw a mark on an RGB image, in place."""
     draw = ImageDraw.Draw(image)
-    place = [value / 1000 * image.size[axis % 2] for axis, value in enumerate(mark.place)]
-    if mark.style.endswith("dot"):
-        x, y = map(int, place)
+    xs = [value / 1000 * image.width for value in mark.place[0::2]]
+    ys = [value / 1000 * image.height for value in mark.place[1::2]]
+    if _is_dot(mark.style):
+        x = int(xs[0])
+        y = int(ys[0])
         draw.ellipse((x - 20, y - 20, x + 20, y + 20), fill=mark.color)
     else:
-        (x1, x2), (y1, y2) = sorted(place[::2]), sorted(place[1::2])
+        left, right = sorted(xs)
+        top, bottom = sorted(ys)
         if mark.style == "frame":
-            outer = int(x1 - 17.5), int(y1 - 17.5), int(x2 + 17.5), int(y2 + 17.5)
-        else:  # a stroke centred 20 pixels outside the box
-            outer = int(x1) - 30, int(y1) - 30, int(x2) + 30, int(y2) + 30
+            outer = (int(left - 17.5), int(top - 17.5), int(right + 17.5), int(bottom + 17.5))
+        else:  # the stroke is centred 20 pixels outside the box
+            outer = (int(left) - 30, int(top) - 30, int(right) + 30, int(bottom) + 30)
         draw.rectangle(outer, outline=mark.color, width=20)
-        x, y = int(x2) + 20, int(y2) + 20
-    if not mark.label:
-        return
+        x = int(right) + 20
+        y = int(bottom) + 20
+    if mark.label:
+        _paint_label(image, mark, x, y)
 
+
+def _paint_label(image: Image.Image, mark: Mark, x: int, y: int) -> None:
+    """Write a mark's label beside (x, y), which is the centre of its dot or the lower right corner of its box."""
     # The published loader uses OpenCV's stroke font. Pillow's own, at the same height and weight, stands in for it.
     font = ImageFont.load_default(62)
     width = round(font.getlength(mark.label)) + 4
+
     if mark.style == "named_dot":
-        x, y = x + 20, y + 20
-    elif y + LABEL_HEIGHT <= image.height:
-        x, y = x - width, y + LABEL_HEIGHT
+        left = x + 20
+        baseline = y + 20
     else:
-        x, y = x - width, y - (LABEL_HEIGHT if mark.style == "map_box" else 5)
-    if mark.style == "named_box":
-        draw.rectangle((x, y - LABEL_HEIGHT, x + width, y + 5), fill=mark.color)
-    ink = (255, 255, 255) if mark.style == "named_box" else (0, 255, 0)
-    draw.text((x + 2, y), mark.label, ink, font, anchor="ls", stroke_width=2)
+        left = x - width
+        if y + LABEL_HEIGHT <= image.height:  # there is room below the box
+            baseline = y + LABEL_HEIGHT
+        elif mark.style == "map_box":
+            baseline = y - LABEL_HEIGHT
+        else:
+            baseline = y - 5
+
+    draw = ImageDraw.Draw(image)
+    if mark.style == "named_box":  # white on the box's colour
+        draw.rectangle((left, baseline - LABEL_HEIGHT, left + width, baseline + 5), fill=mark.color)
+        ink = (255, 255, 255)
+    else:
+        ink = (0, 255, 0)
+    draw.text((left + 2, baseline), mark.label, ink, font, anchor="ls", stroke_width=2)

@@ -1,4 +1,4 @@
-"""Images, frame folders and videos as lists of upright RGB frames, and the resize that comes before any encoder."""
+"""Decode image files, still or animated, into upright RGB frames that look as they do in a viewer."""
 
 import io
 import re
@@ -17,11 +17,26 @@ from topofuse.common.errors import UserError, warn
 
 UNREAD_SUFFIXES = {".heic", ".heif", ".dng", ".jxl", ".exr"}  # Pillow cannot decode these, or reads only a thumbnail
 IMAGE_SUFFIXES = UNREAD_SUFFIXES | {
-    ".png", ".apng", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm",
-    ".jp2", ".tga",
-}  # fmt: skip
-FORMATS = ["PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000", "TGA"]  # none starts a program
-OTHER_SERIES = re.compile(r"depth|(?<![a-z])(?:conf|confidence|mask|normal|label|seg)s?(?![a-z])")  # of scanning apps
+    ".png",
+    ".apng",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".webp",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".avif",
+    ".ppm",
+    ".pgm",
+    ".jp2",
+    ".tga",
+}
+# Pillow may try only these decoders. None of them starts another program.
+FORMATS = ["PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000", "TGA"]
+# Words in the names of the files that scanning apps save beside the colour frames.
+OTHER_SERIES = re.compile(r"depth|(?<![a-z])(?:conf|confidence|mask|normal|label|seg)s?(?![a-z])")
 SRGB = ImageCms.createProfile("sRGB")
 
 Images = list[Image.Image]
@@ -42,22 +57,38 @@ class Blob:
 
 
 def readable(source: Path | Blob) -> Path | io.BytesIO:
+    """The source in a form that Pillow and PyAV can open."""
     return io.BytesIO(source.data) if isinstance(source, Blob) else source.resolve()
 
 
 def spaced(total: int, count: int | None) -> list[int]:
-    """Up to `count` evenly spaced indices from 0 to total - 1, truncated. None means all."""
-    return np.linspace(0, total - 1, min(total, count or total)).astype(int).tolist()
+    """Up to `count` evenly spaced indices from 0 to total - 1, rounded down. None means all."""
+    count = min(total, count or total)
+    return np.linspace(0, total - 1, count).astype(int).tolist()
+
+
+def _natural_order(path: Path) -> tuple[list[int | str], Path]:
+    """A sort key that compares the digits in a name as numbers. The path itself breaks ties."""
+    pieces = re.split(r"(\d+)", path.name.lower())
+    return [int(piece) if piece.isdecimal() else piece for piece in pieces], path
+
+
+def _same_series(a: Path, b: Path) -> bool:
+    """Whether two files can be frames of one clip. 0.jpg and 0.png cannot, and nor can 0.png and 0_depth.png."""
+    if a.stem == b.stem:
+        return False
+    return OTHER_SERIES.findall(a.name.lower()) == OTHER_SERIES.findall(b.name.lower())
 
 
 def frame_files(folder: Path) -> list[Path]:
     """A folder's images in natural order: 2.png comes before 10.png."""
-    files = [path for path in folder.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES and path.name[0] != "."]
+    visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    files = [path for path in visible if path.suffix.lower() in IMAGE_SUFFIXES]
     if not files:
         raise UserError(f"{folder} holds no images")
-    files.sort(key=lambda p: ([int(s) if s.isdecimal() else s for s in re.split(r"(\d+)", p.name.lower())], p))
+    files.sort(key=_natural_order)
     for a, b in pairwise(files):
-        if a.stem == b.stem or OTHER_SERIES.findall(a.name.lower()) != OTHER_SERIES.findall(b.name.lower()):
+        if not _same_series(a, b):
             raise UserError(
                 f"{folder} mixes series such as {a.name} and {b.name}; give the frames a folder of their own"
             )
@@ -66,7 +97,9 @@ def frame_files(folder: Path) -> list[Path]:
 
 @contextmanager
 def _opened(path: Path | Blob) -> Iterator[Image.Image]:
-    if (suffix := Path(str(path)).suffix.lower()) in UNREAD_SUFFIXES:
+    """Open an image without decoding it. A failure, here or inside the block, becomes a UserError that names it."""
+    suffix = Path(str(path)).suffix.lower()
+    if suffix in UNREAD_SUFFIXES:
         raise UserError(f"cannot read the image {path}: {suffix} is not supported; export it as JPEG or PNG")
     try:
         with Image.open(readable(path), formats=FORMATS) as image:
@@ -79,28 +112,39 @@ def _opened(path: Path | Blob) -> Iterator[Image.Image]:
 
 
 def _size(path: Path | Blob) -> tuple[int, int]:
-    """Upright. The pixels are not decoded, except where the format keeps its orientation behind them."""
+    """The upright (width, height). Pixels are decoded only where the format stores its orientation after them."""
     with _opened(path) as image:
-        sideways = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (image.height, image.width) if sideways else image.size
+        if image.format == "TIFF":  # Pillow already gives a TIFF's size upright
+            return image.size
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        if orientation in (5, 6, 7, 8):  # these four are stored on their side
+            return image.height, image.width
+        return image.size
 
 
 def _upright(image: Image.Image) -> Image.Image:
+    """Decode an image, and turn it as its EXIF orientation says."""
     image.load()
+    # Have Pillow parse the tags, and then drop their raw forms. Otherwise it would write the tags again after the
+    # turn, and fail on any that a camera gave a wrong type.
     image.getexif()
-    image.info.pop("exif", None)  # or Pillow writes the tags again, and fails on any that a camera gave a wrong type
+    image.info.pop("exif", None)
     image.info.pop("Raw profile type exif", None)
     return ImageOps.exif_transpose(image)
 
 
 def open_images(paths: Sequence[Path | Blob], then: Callable[[Image.Image], Image.Image] = lambda x: x) -> Images:
     """The decoded files, upright and in their own colour modes unless `then` changes that."""
-    what, pixels, images = f"the sample with {paths[0] if paths else None}", 0, []
+    # Check the limits from the files' headers, before anything is decoded.
+    what = f"the sample with {paths[0] if paths else None}"
     limits.check_sample(what, len(paths))
+    pixels = 0
     for path in paths:
         with _opened(path) as image:
             pixels += image.width * image.height
     limits.check_sample(what, len(paths), pixels)
+
+    images = []
     for path in paths:
         with _opened(path) as image:
             images.append(then(_upright(image)))
@@ -108,34 +152,48 @@ def open_images(paths: Sequence[Path | Blob], then: Callable[[Image.Image], Imag
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Of one channel with 16 or 32 bits, which convert() would clip to white."""
-    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    """Scale one channel of 16 or 32 bits down to 8. Pillow's convert() would clip it to white instead."""
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values, from {values.min():g} to {values.max():g}, are not shades from 0 to {white}")
-    shades = np.where(values == image.info.get("transparency", -1), 255, np.round(values * (255 / white)))
+    shades = np.round(values * (255 / white))
+    transparent = values == image.info.get("transparency", -1)
+    shades[transparent] = 255
     return Image.fromarray(shades.astype(np.uint8))
 
 
 def _in_srgb(image: Image.Image, embedded: bytes) -> Image.Image:
+    """Convert an image from its embedded colour profile to sRGB."""
     try:
         profile = ImageCms.ImageCmsProfile(io.BytesIO(embedded))
         if "srgb" in ImageCms.getProfileDescription(profile).lower():
             return image
-        own = image.convert({"GRAY": "L", "CMYK": "CMYK"}.get(profile.profile.xcolor_space.strip(), "RGB"))
-        return ImageCms.profileToProfile(own, profile, SRGB, outputMode="RGB") or image
+        colour_space = profile.profile.xcolor_space.strip()
+        mode = {"GRAY": "L", "CMYK": "CMYK"}.get(colour_space, "RGB")
+        return ImageCms.profileToProfile(image.convert(mode), profile, SRGB, outputMode="RGB") or image
     except (OSError, ImageCms.PyCMSError) as error:
         warn(f"an image's colour profile is unusable, so it is read as sRGB, as viewers do: {error}")
         return image
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """As a viewer shows it on a white page."""
-    if image.mode[0] in "IF":
+    """The image in 8-bit sRGB, as a viewer shows it on a white page."""
+    if image.mode.startswith(("I", "F")):  # one channel of wide integers, or of floats
         return _eight_bits(image).convert("RGB")
-    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    profile, image = image.info.get("icc_profile"), image.convert("RGBA") if alpha else image
-    image = (_in_srgb(image, profile) if profile else image).convert("RGB")
-    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+
+    profile = image.info.get("icc_profile")
+    alpha = None
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A")
+    if profile:
+        image = _in_srgb(image, profile)
+    image = image.convert("RGB")
+    if alpha is None:
+        return image
+    page = Image.new("RGB", image.size, "white")
+    return Image.composite(image, page, alpha)
 
 
 class Frames(Protocol):
@@ -154,6 +212,8 @@ class Frames(Protocol):
 
 @dataclass
 class Stills:
+    """Frames that are each an image file."""
+
     files: Sequence[Path | Blob]
     rate: float = 1.0
 
@@ -173,12 +233,14 @@ class Animation:
     def __init__(self, path: Path) -> None:
         self.path = path
         with _opened(path) as image:
-            self.length, milliseconds = getattr(image, "n_frames", 1), 0
-            for index in range(self.length):  # a screen recorder holds a frame for as long as nothing moves
+            self.length = getattr(image, "n_frames", 1)
+            # Every frame's delay is read, since a screen recorder holds a frame for as long as nothing moves.
+            milliseconds = 0
+            for index in range(self.length):
                 image.seek(index)
                 limits.check_image("a page", image.size)
                 image.load()
-                milliseconds += image.info.get("duration", 1000) or 100  # as browsers take a delay of zero
+                milliseconds += image.info.get("duration", 1000) or 100  # browsers take a delay of zero as 100 ms
         self.rate = 1000 * self.length / milliseconds
 
     def __len__(self) -> int:
@@ -188,12 +250,14 @@ class Animation:
         return _size(self.path)
 
     def read(self, indices: Sequence[int]) -> Images:
-        frames, pixels = [], 0
+        frames = []
+        pixels = 0
         with _opened(self.path) as image:
             limits.check_sample("it", len(indices), len(indices) * image.width * image.height)
             for index in indices:
                 image.seek(index)
-                limits.check_sample("it", len(indices), pixels := pixels + image.width * image.height)
+                pixels += image.width * image.height  # a later page may be larger than the first
+                limits.check_sample("it", len(indices), pixels)
                 frames.append(to_rgb(_upright(image)))
         return frames
 
@@ -203,6 +267,7 @@ def is_still(path: Path) -> bool:
     if path.suffix.lower() not in IMAGE_SUFFIXES or path.is_dir():
         return False
     with suppress(UserError), _opened(path) as image:
-        photo = image.format == "MPO"  # whose further frames are a depth or gain map
-        return photo or not getattr(image, "is_animated", False)
+        if image.format == "MPO":  # a photo, whose further frames are a depth map or a gain map
+            return True
+        return not getattr(image, "is_animated", False)
     return True

@@ -1,3 +1,8 @@
+"""References to media that has not been read yet, wherever a dataset keeps it: in files, zip archives or parquet cells.
+
+Archives are read in place and never unpacked.
+"""
+
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -19,6 +24,7 @@ IMAGE_COLUMNS = ("image", "image_1", "image_2", "image_3", "image_4")
 
 @lru_cache(maxsize=8)
 def _members(archive: Path) -> dict[str, int]:
+    """The name and the unpacked size of each file in a zip archive."""
     try:
         with zipfile.ZipFile(archive) as opened:
             return {info.filename: info.file_size for info in opened.infolist()}
@@ -28,6 +34,8 @@ def _members(archive: Path) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class File:
+    """A file or a folder on disk, or a file inside a zip archive."""
+
     path: Path
     member: str | None = None  # inside the zip archive at `path`
 
@@ -38,19 +46,24 @@ class File:
     def find(cls, root: Path, name: str, archive: str) -> "File":
         """`name` under `root` if the archive has been unpacked there, and else inside the archive."""
         name = name.replace("\\", "/")
-        return (
-            cls(root / archive, name) if not (root / name).exists() and (root / archive).is_file() else cls(root / name)
-        )
+        if not (root / name).exists() and (root / archive).is_file():
+            return cls(root / archive, name)
+        return cls(root / name)
 
     def stamp(self) -> object:
-        """Sizes in bytes, to notice a change; None if it is missing."""
+        """Its size in bytes, or those of a folder's files, by which a change is noticed. None if it is missing."""
         if self.member:
             return _members(self.path).get(self.member)
         if self.path.is_dir():
-            return [path.stat().st_size for path in sorted(self.path.glob("[!.]*"))] or None
-        return self.path.stat().st_size if self.path.exists() else None
+            visible = sorted(self.path.glob("[!.]*"))
+            sizes = [path.stat().st_size for path in visible]
+            return sizes or None
+        if self.path.exists():
+            return self.path.stat().st_size
+        return None
 
     def source(self) -> Path | Blob:
+        """What a decoder can open: the path, or the content of the archive's member."""
         if not self.member:
             return self.path
         try:
@@ -65,8 +78,30 @@ class File:
 
 @lru_cache(maxsize=2)
 def _image_group(path: Path, group: int) -> pa.Table:
+    """The image columns of one row group. It is cached because parquet is read a whole group at a time."""
     file = pq.ParquetFile(path)
-    return file.read_row_group(group, [name for name in IMAGE_COLUMNS if name in file.schema_arrow.names])
+    columns = [name for name in IMAGE_COLUMNS if name in file.schema_arrow.names]
+    return file.read_row_group(group, columns)
+
+
+def _images_in_row(file: File, group: int, index: int) -> list[Blob]:
+    """The encoded images in one row of a parquet file."""
+    try:
+        (row,) = _image_group(file.path, group).slice(index, 1).to_pylist()
+    except pa.ArrowException as error:
+        raise UserError(f"{file} is damaged: {error}") from error
+
+    # A column holds one image or a list of them. An image is its bytes, or a record that has them under "bytes".
+    blobs = []
+    for value in row.values():
+        images = value if isinstance(value, list) else [value]
+        for image in images:
+            if image:
+                data = image["bytes"] if isinstance(image, dict) else image
+                blobs.append(Blob(data, f"in {file}"))
+    if not blobs:
+        raise UserError(f"its row in {file} holds no image")
+    return blobs
 
 
 @dataclass(frozen=True)
@@ -81,25 +116,24 @@ class Media:
         return [file for file in self.files if file.stamp() is None]
 
     def stamp(self) -> str:
-        return files.digest([(Path(str(file)).name, file.stamp()) for file in self.files])[:8]
+        """A short digest of the files' names and sizes, by which a change is noticed."""
+        stamps = [(Path(str(file)).name, file.stamp()) for file in self.files]
+        return files.digest(stamps)[:8]
 
     def load(self, frames: int | None) -> list[Image]:
+        """All the images, or up to `frames` evenly spaced frames of the clip. None means all of its frames."""
         if self.cell:
-            try:
-                (row,) = _image_group(self.files[0].path, self.cell[0]).slice(self.cell[1], 1).to_pylist()
-            except pa.ArrowException as error:
-                raise UserError(f"{self.files[0]} is damaged: {error}") from error
-            cells = [cell for value in row.values() for cell in (value if isinstance(value, list) else [value]) if cell]
-            blobs = [Blob(c["bytes"] if isinstance(c, dict) else c, f"in {self.files[0]}") for c in cells]
-            if not blobs:
-                raise UserError(f"its row in {self.files[0]} holds no image")
+            group, index = self.cell
+            blobs = _images_in_row(self.files[0], group, index)
             return Stills(blobs).read(range(len(blobs)))
         if self.clip:
             clip = media.open_frames(self.files[0].source())
             return clip.read(spaced(len(clip), frames))
-        return Stills([file.source() for file in self.files]).read(range(len(self.files)))
+        sources = [file.source() for file in self.files]
+        return Stills(sources).read(range(len(sources)))
 
 
 def user_media(paths: Sequence[Path]) -> Media:
-    """Several paths are images. One is an image, a frame folder or a video."""
-    return Media(tuple(map(File, paths)), clip=len(paths) == 1 and not is_still(paths[0]))
+    """The media that a user names. Several paths are images, and one is an image, a frame folder or a video."""
+    is_clip = len(paths) == 1 and not is_still(paths[0])
+    return Media(tuple(File(path) for path in paths), clip=is_clip)

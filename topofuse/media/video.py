@@ -1,4 +1,4 @@
-"""Chosen frames of a video file. Only they are kept in memory, and the stated length is not trusted."""
+"""Decode chosen frames of a video file. Only they are kept in memory, and the file's stated length is not trusted."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,38 +22,92 @@ TO_SRGB = {"dst_color_trc": ColorTrc.IEC61966_2_1, "dst_color_primaries": ColorP
 WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's default decoders drop WebM's transparency
 
 
+def _apply_display_matrix(image: Image.Image, matrix: bytes) -> Image.Image:
+    """Turn and mirror a frame. The matrix says that the pixel at (x, y) is shown at (a x + c y, b x + d y)."""
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    if abs(b) > abs(a):  # the frame is stored on its side
+        image = image.transpose(Image.Transpose.TRANSPOSE)
+        across = c
+        down = b
+    else:
+        across = a
+        down = d
+    if across < 0:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    if down < 0:
+        image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return image
+
+
 def _as_shown(frame: av.VideoFrame, stream: av.VideoStream, converter: VideoReformatter) -> Image.Image:
-    """With square pixels, turned and mirrored by the display matrix, in sRGB and on white."""
-    size = max(round(frame.width * (stream.sample_aspect_ratio or 1)), 1), frame.height
+    """A frame as a player shows it: with square pixels, in sRGB on white, and turned by its display matrix."""
+    pixel_aspect = stream.sample_aspect_ratio or 1
+    width = max(round(frame.width * pixel_aspect), 1)
+    size = (width, frame.height)
     limits.check_image("a frame", size)
-    clear = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+
+    has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+    pixel_format = "rgba" if has_alpha else "rgb24"
     colours: dict[str, Any] = TO_SRGB if frame.color_trc in HDR else {}
-    pixels = converter.reformat(frame, format="rgba" if clear else "rgb24", **colours).to_ndarray()
-    image = to_rgb(Image.fromarray(pixels)).resize(size, Image.Resampling.BICUBIC)
-    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+    pixels = converter.reformat(frame, format=pixel_format, **colours).to_ndarray()
+    image = to_rgb(Image.fromarray(pixels))
+    image = image.resize(size, Image.Resampling.BICUBIC)
+
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
         return image
-    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # x, y is shown at a x + c y, b x + d y
-    image, across, down = (image.transpose(Image.Transpose.TRANSPOSE), c, b) if abs(b) > abs(a) else (image, a, d)
-    image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if across < 0 else image
-    return image.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if down < 0 else image
+    return _apply_display_matrix(image, bytes(matrix))
+
+
+def _count_frames(packets: Iterator[av.Packet]) -> tuple[int, float]:
+    """How many packets hold a frame, and the time from the first to the last in the stream's own units."""
+    count = 0
+    first = math.inf
+    last = -math.inf
+    for packet in packets:
+        if packet.size and not packet.is_discard:
+            count += 1
+            if packet.pts is not None:
+                first = min(first, packet.pts)
+                last = max(last, packet.pts)
+    return count, max(last - first, 0)
+
+
+def _frame_rate(stream: av.VideoStream, count: int, span: float) -> float:
+    """Frames a second. Time stamps are rounded, so the stated rate is kept unless they clearly contradict it."""
+    stated = float(stream.average_rate or stream.guessed_rate or 1)
+    if not span:
+        return stated
+    seconds = float(span * (stream.time_base or 1))
+    timed = (count - 1) / seconds
+    return stated if math.isclose(stated, timed, rel_tol=0.02) else timed
+
+
+def _decoder(stream: av.VideoStream) -> Any:
+    """The stream's own decoder, or one that keeps its transparency if it has any."""
+    codec = stream.codec_context.name
+    has_alpha = "1" in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE"))
+    if codec in WITH_ALPHA and has_alpha:
+        return av.CodecContext.create(WITH_ALPHA[codec], "r")
+    return stream.codec_context
+
+
+def _decoded_frames(packets: Iterator[av.Packet], decoder: Any) -> Iterator[av.VideoFrame]:
+    for packet in packets:
+        yield from decoder.decode(packet)
 
 
 class Video:
+    """The frames of a video file."""
+
     def __init__(self, path: Path | Blob) -> None:
         """Count and time the frames by walking the packets, which decodes nothing."""
-        self.path, self.length = path, 0
+        self.path = path
         self._size: tuple[int, int] | None = None
-        first, last = math.inf, -math.inf
         with self._open() as (packets, stream):
             limits.check_image(f"a frame of {path}", (stream.width, stream.height))
-            for packet in packets:
-                if packet.size and not packet.is_discard:
-                    self.length += 1
-                    if packet.pts is not None:
-                        first, last = min(first, packet.pts), max(last, packet.pts)
-            stated = float(stream.average_rate or stream.guessed_rate or 1)
-            timed = (self.length - 1) / float((last - first) * (stream.time_base or 1)) if last > first else stated
-        self.rate = stated if math.isclose(stated, timed, rel_tol=0.02) else timed  # time stamps are rounded
+            self.length, span = _count_frames(packets)
+            self.rate = _frame_rate(stream, self.length, span)
         if not self.length:
             raise UserError(f"the video {path} has no frames")
 
@@ -61,39 +115,47 @@ class Video:
         return self.length
 
     def size(self, index: int) -> tuple[int, int]:
-        self._size = self._size or self.read([0])[0].size
+        """The first frame's size stands for every frame's."""
+        if self._size is None:
+            (first,) = self.read([0])
+            self._size = first.size
         return self._size
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Iterator[av.Packet], av.VideoStream]]:
-        """The main video stream, and its packets from the first that can be decoded."""
-        options = {"protocol_whitelist": "file", "max_pixels": str(limits.IMAGE_PIXELS)}  # a playlist gets no network
+        """The packets of the main video stream, from the first that can be decoded, and that stream."""
+        options = {
+            "protocol_whitelist": "file",  # so that a playlist cannot reach the network
+            "max_pixels": str(limits.IMAGE_PIXELS),
+        }
         try:
             with av.open(readable(self.path), "r", options=options, metadata_errors="replace") as container:
                 stream = container.streams.best("video")
                 if (
                     not isinstance(stream, av.VideoStream)
                     or not stream.codec_context
-                    or container.format.name == "tty"  # FFmpeg would film a text file
-                    or stream.disposition & av.stream.Disposition.attached_pic
+                    or container.format.name == "tty"  # FFmpeg would render a text file as a video
+                    or stream.disposition & av.stream.Disposition.attached_pic  # the cover of an audio file
                 ):
                     raise UserError(f"{self.path} has no video stream that can be decoded")
-                yield dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream)), stream
+                packets = dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
+                yield packets, stream
         except av.FFmpegError as error:
             raise UserError(f"cannot read the video {self.path}: {error.strerror}") from error
 
     def _decode(self, wanted: set[int]) -> tuple[dict[int, Image.Image], int]:
-        """Those of the wanted frames that exist, and how many frames were passed."""
-        # Our own converter: PyAV's shared one keeps threads, and would hang in a loader worker forked after its use.
-        found, count, converter = {}, 0, VideoReformatter()
+        """Those of the wanted frames that exist, and how many frames were decoded to find them."""
+        # PyAV's shared converter keeps threads, and would hang in a loader worker that was forked after its use.
+        converter = VideoReformatter()
+        found = {}
+        count = 0
         with self._open() as (packets, stream):
-            decoder: Any = stream.codec_context
-            if decoder.name in WITH_ALPHA and "1" in map(stream.metadata.get, ("alpha_mode", "ALPHA_MODE")):
-                decoder = av.CodecContext.create(WITH_ALPHA[decoder.name], "r")
-            for count, frame in enumerate((frame for packet in packets for frame in decoder.decode(packet)), 1):
-                if count - 1 in wanted:
-                    image = found[count - 1] = _as_shown(frame, stream, converter)
+            for index, frame in enumerate(_decoded_frames(packets, _decoder(stream))):
+                count = index + 1
+                if index in wanted:
+                    image = _as_shown(frame, stream, converter)
                     limits.check_sample(str(self.path), len(wanted), len(wanted) * image.width * image.height)
+                    found[index] = image
                 if len(found) == len(wanted):
                     break
         return found, count
@@ -104,7 +166,8 @@ class Video:
         found, count = self._decode(set(indices))
         if not count:
             raise UserError(f"the video {self.path} is damaged: none of its frames decodes")
-        if len(found) < len(indices):  # some packets hold no picture, so the same spacing goes over those that do
+        if len(found) < len(indices):
+            # Some packets held no picture, so the same spacing is spread over those that did.
             indices = [index * (count - 1) // (self.length - 1) for index in indices]
             found, _ = self._decode(set(indices))
         return [found[index] for index in indices]
@@ -112,11 +175,12 @@ class Video:
 
 @lru_cache(maxsize=4096)
 def _open_version(path: Path, size: int, modified: int) -> Video:
+    """`size` and `modified` are only part of the cache's key, so that a changed file is opened again."""
     return Video(path)
 
 
 def open_video(path: Path | Blob) -> Video:
-    """Many rows name one video, and its frames are counted once."""
+    """Open a video. Many rows of a dataset name the same file, so its frames are counted only once."""
     if isinstance(path, Blob):
         return Video(path)
     status = path.stat()

@@ -1,12 +1,20 @@
+"""A comparison of evaluation runs, written as Markdown, LaTeX, CSV and a plot.
+
+An arm is one run, or several seeds of one. A figure is one of a benchmark's averages, or a task's score. The summary
+has a result for each arm and figure: its value, low, high and two_se, and the same for its difference from the first
+arm.
+"""
+
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from topofuse.common import files
 from topofuse.common.json_files import Json
 from topofuse.reports import plots, stats, tables
-from topofuse.reports.tables import _cells, latex, markdown, write_csv
+from topofuse.reports.tables import Table
 
 NOTE = (
     "Differences are from the first run, with 95% intervals from resampling the same scenes in both. "
@@ -14,47 +22,98 @@ NOTE = (
 )
 
 
+def _plot_points(axes: Axes, results: list[Json], y: np.ndarray, arm: str, colour: str) -> None:
+    """A dot at each result's value, and a line over its interval."""
+    values = np.array([result["value"] for result in results], float)
+    lows = np.array([result["low"] for result in results], float)
+    highs = np.array([result["high"] for result in results], float)
+    axes.plot(values, y, "o", color=colour, label=plots.literal(arm))
+    axes.hlines(y, lows, highs, colour)
+
+
 def _plot(path: Path, title: str, summary: dict[str, Json]) -> None:
-    names = list(next(iter(summary.values())))
-    figure = Figure((11, 1.5 + len(names) * (0.2 + 0.1 * len(summary))), layout="constrained")
+    """One row for each figure, with the arms' scores on the left and their differences on the right."""
+    first_arm = next(iter(summary))
+    names = list(summary[first_arm])
+    arms = len(summary)
+    height = 1.5 + len(names) * (0.2 + 0.1 * arms)
+    figure = Figure((11, height), layout="constrained")
     scores, differences = figure.subplots(1, 2, sharey=True)
+
     for index, (arm, row) in enumerate(summary.items()):
-        y = np.arange(len(names)) + 0.6 * (index / (len(summary) - 1) - 0.5) * (1 - 1 / len(summary))
-        panels = [(scores, [row[name] for name in names]), (differences, [row[name]["difference"] for name in names])]
-        for axes, points in panels[: 2 if index else 1]:
-            value, low, high = (np.array([point[key] for point in points], float) for key in ("value", "low", "high"))
-            axes.plot(value, y, "o", color=f"C{index}", label=plots.literal(arm))
-            axes.hlines(y, low, high, f"C{index}")
+        # The arms are spread out within a row, so that their intervals do not overlap.
+        offset = 0.6 * (index / (arms - 1) - 0.5) * (1 - 1 / arms)
+        y = np.arange(len(names)) + offset
+        colour = f"C{index}"
+        _plot_points(scores, [row[name] for name in names], y, arm, colour)
+        if arm != first_arm:
+            _plot_points(differences, [row[name]["difference"] for name in names], y, arm, colour)
+
     scores.set(title=title, xlabel="score, with its 95% interval over scenes", ylim=(len(names) - 0.5, -0.5))
     scores.set_yticks(range(len(names)), names, parse_math=False)
     differences.set(title="Paired difference from the first run", xlabel="points")
     differences.axvline(0, color="black", lw=0.8, ls=":")
-    figure.legend(*scores.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    handles, labels = scores.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
     plots.save(figure, path)
 
 
-def comparison(out: Path, title: str, summary: dict[str, Json], settings: dict[str, Json]) -> None:
-    """`summary` has each arm's figures, and `settings` what else differs between the arms."""
+def _spread(result: Json) -> str:
+    """Twice the standard error over seeds, if there is one."""
+    if result["two_se"] is None:
+        return ""
+    return f" ± {result['two_se']:.1f}"
 
-    def spread(result: Json) -> str:
-        return "" if result["two_se"] is None else f" ± {result['two_se']:.1f}"
 
-    first = next(iter(summary))
-    table: list[list[object]] = [["run", *settings[first], *summary[first]]]
-    keys = ("value", "low", "high", "two_se")
-    long: list[list[object]] = [["run", *settings[first], "figure", *keys, *(f"difference_{key}" for key in keys)]]
+def _score_cell(result: Json) -> str:
+    without_interval = result | {"low": None}
+    return stats.show(without_interval, digits=1) + _spread(result)
+
+
+def _difference_cell(result: Json) -> str:
+    difference = result["difference"]
+    return stats.show(difference, digits=1, sign="+") + _spread(difference)
+
+
+def _wide_table(summary: dict[str, Json], settings: dict[str, Json]) -> Table:
+    """The table for people: a row of scores for each arm, and under all but the first a row of differences."""
+    first_arm = next(iter(summary))
+    table = [["run", *settings[first_arm], *summary[first_arm]]]
     for arm, row in summary.items():
-        cells = [stats.show(result | {"low": None}, 1) + spread(result) for result in row.values()]
-        table.append([arm, *settings[arm].values(), *cells])
-        if arm != first:
-            cells = [stats.show(result["difference"], 1, "+") + spread(result["difference"]) for result in row.values()]
-            table.append([f"{arm}: difference", *[""] * len(settings[arm]), *cells])
+        scores = [_score_cell(result) for result in row.values()]
+        table.append([arm, *settings[arm].values(), *scores])
+        if arm != first_arm:
+            blanks = [""] * len(settings[arm])
+            differences = [_difference_cell(result) for result in row.values()]
+            table.append([f"{arm}: difference", *blanks, *differences])
+    return table
+
+
+def _long_table(summary: dict[str, Json], settings: dict[str, Json]) -> Table:
+    """The table for programs: a row of unrounded numbers for each arm and figure."""
+    first_arm = next(iter(summary))
+    keys = ("value", "low", "high", "two_se")
+    difference_keys = [f"difference_{key}" for key in keys]
+    table = [["run", *settings[first_arm], "figure", *keys, *difference_keys]]
+    for arm, row in summary.items():
         for name, result in row.items():
-            long.append(
-                [arm, *settings[arm].values(), name, *(r[key] for r in (result, result["difference"]) for key in keys)]
-            )
-    files.write_text(out / "table.md", f"{title}\n\n{markdown(table)}\n{NOTE}\n")
-    files.write_text(out / "table.tex", latex(table))
-    write_csv(out / "table.csv", long)
+            score = [result[key] for key in keys]
+            difference = [result["difference"][key] for key in keys]
+            table.append([arm, *settings[arm].values(), name, *score, *difference])
+    return table
+
+
+def comparison(out: Path, title: str, summary: dict[str, Json], settings: dict[str, Json]) -> None:
+    """Write the tables and the plot into `out`, and print the table.
+
+    `summary` has each arm's figures, and `settings` what else differs between the arms.
+    """
+    table = _wide_table(summary, settings)
+    files.write_text(out / "table.md", f"{title}\n\n{tables.markdown(table)}\n{NOTE}\n")
+    files.write_text(out / "table.tex", tables.latex(table))
+    tables.write_csv(out / "table.csv", _long_table(summary, settings))
     _plot(out / "compare.png", title, summary)
-    print(f"{title}\n{tables.text_table(list(zip(*_cells(table), strict=True)))}\n{NOTE}\nTables and plot: {out}")
+
+    # A terminal is narrow, so there the figures run down the page.
+    transposed = list(zip(*tables.one_line_cells(table), strict=True))
+    print(f"{title}\n{tables.text_table(transposed)}\n{NOTE}\nTables and plot: {out}")

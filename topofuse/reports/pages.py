@@ -1,3 +1,5 @@
+"""Write a report as one HTML file that opens offline, with its pictures inside it."""
+
 import base64
 import html
 from pathlib import Path
@@ -13,29 +15,43 @@ td:first-child, th:first-child { text-align: left }
 """
 
 
+def _tag(name: str, value: object) -> str:
+    return f"<{name}>{html.escape(cell(value))}</{name}>"
+
+
+def _picture(png: Path, description: str) -> str:
+    data = base64.b64encode(png.read_bytes()).decode()
+    return f'<img alt="{html.escape(description)}" src="data:image/png;base64,{data}">'
+
+
+def _table(table: Table) -> str:
+    lines = ["<div><table>"]
+    for index, row in enumerate(table):
+        name = "th" if index == 0 else "td"
+        cells = "".join(_tag(name, value) for value in row)
+        lines.append(f"<tr>{cells}</tr>")
+    lines.append("</table></div>")
+    return "\n".join(lines)
+
+
 def page(path: Path, title: str, sections: dict[str, list[str | Path | Table]]) -> None:
-    """One file that opens offline. Under each heading: paragraphs, PNG files and tables."""
-
-    def tag(name: str, value: object) -> str:
-        return f"<{name}>{html.escape(cell(value))}</{name}>"
-
+    """Write a page. `sections` has, for each heading, its paragraphs, PNG files and tables in order."""
     parts = [
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
-        tag("title", title),
+        "<!doctype html>",
+        '<html lang="en">',
+        '<meta charset="utf-8">',
+        _tag("title", title),
         f"<style>{STYLE}</style>",
+        _tag("h1", title),
     ]
-    parts.append(tag("h1", title))
     for heading, blocks in sections.items():
-        parts.append(tag("h2", heading))
+        parts.append(_tag("h2", heading))
         for block in blocks:
             if isinstance(block, str):
-                parts.append(tag("p", block))
+                parts.append(_tag("p", block))
             elif isinstance(block, Path):
-                data = base64.b64encode(block.read_bytes()).decode()
-                parts.append(f'<img alt="{html.escape(heading)}" src="data:image/png;base64,{data}">')
+                parts.append(_picture(block, heading))
             else:
-                rows = [
-                    "".join(tag("td" if index else "th", value) for value in row) for index, row in enumerate(block)
-                ]
-                parts.append("<div><table>\n" + "".join(f"<tr>{row}</tr>\n" for row in rows) + "</table></div>")
-    files.write_text(path, "\n".join(parts) + "\n</html>\n")
+                parts.append(_table(block))
+    parts.append("</html>")
+    files.write_text(path, "\n".join(parts) + "\n")

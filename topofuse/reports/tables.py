@@ -1,4 +1,4 @@
-"""A comparison of evaluation runs as Markdown, CSV, LaTeX and a plot. A name stays plain text in each."""
+"""Write a table as aligned text, Markdown, LaTeX or CSV. Cells are escaped, so a name stays plain text in each."""
 
 import csv
 import io
@@ -10,51 +10,110 @@ from topofuse.common import files, json_files
 
 Table = Sequence[Sequence[object]]  # the first row is the header
 
+# What LaTeX needs in place of these characters. Those of LATEX_BACKSLASHED need only a backslash in front.
+LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+}
+LATEX_BACKSLASHED = "&%$#_{}"
+# The characters that Markdown would act on. A "]" is one only before a "(", where it would make a link.
+MARKDOWN_SPECIAL = re.compile(r"([\\`*_<>|&$~]|\](?=\())")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
 
 def cell(value: object) -> str:
-    return "n/a" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "n/a"
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return str(value)
+
+
+def one_line_cells(table: Table) -> list[list[str]]:
+    """Every cell as text with its whitespace collapsed, so that a line break in a name cannot break a row."""
+    rows = []
+    for row in table:
+        rows.append([" ".join(cell(value).split()) for value in row])
+    return rows
 
 
 def text_table(rows: Table) -> str:
-    """The first column to the left, the others to the right."""
-    cells = [[cell(value) for value in row] for row in rows]
+    """A table for the terminal. The first column is aligned to the left, and the others to the right."""
+    cells = [list(map(cell, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
+    lines = []
+    for row in cells:
+        first = row[0].ljust(widths[0])
+        others = [text.rjust(width) for text, width in zip(row[1:], widths[1:], strict=True)]
+        lines.append("  ".join([first, *others]))
+    return "\n".join(lines)
 
 
-LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
-         ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}"}  # fmt: skip
-
-
-def _cells(table: Table) -> list[list[str]]:
-    return [[" ".join(cell(value).split()) for value in row] for row in table]
+def _markdown_row(texts: list[str]) -> str:
+    escaped = [MARKDOWN_SPECIAL.sub(r"\\\1", text) for text in texts]
+    return f"| {' | '.join(escaped)} |\n"
 
 
 def markdown(table: Table) -> str:
-    header, *rows = ([re.sub(r"([\\`*_<>|&$~]|\](?=\())", r"\\\1", text) for text in row] for row in _cells(table))
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, [":--", *["--:"] * (len(header) - 1)], *rows))
+    header, *rows = one_line_cells(table)
+    alignments = [":--"] + ["--:"] * (len(header) - 1)
+    return "".join(_markdown_row(row) for row in (header, alignments, *rows))
 
 
 def fill_block(page: Path, name: str, text: str) -> None:
     """Replace what stands between <!-- name --> and <!-- end --> in a page of the docs."""
-    before, mark, rest = json_files.read_text(page).partition(f"<!-- {name} -->\n")
-    files.write_text(page, f"{before}{mark}{text}{rest[rest.index('<!-- end -->') :]}")
+    before, opening, rest = json_files.read_text(page).partition(f"<!-- {name} -->\n")
+    after = rest[rest.index("<!-- end -->") :]
+    files.write_text(page, before + opening + text + after)
+
+
+def _latex_escape(text: str) -> str:
+    pieces = []
+    for character in text:
+        if character in LATEX_BACKSLASHED:
+            pieces.append("\\" + character)
+        else:
+            pieces.append(LATEX.get(character, character))
+    return "".join(pieces)
+
+
+def _latex_row(texts: list[str]) -> str:
+    return " & ".join(map(_latex_escape, texts)) + r" \\"
 
 
 def latex(table: Table) -> str:
-    def escape(text: str) -> str:
-        return "".join(LATEX.get(c, f"\\{c}" if c in "&%$#_{}" else c) for c in text)
+    header, *rows = one_line_cells(table)
+    alignments = "l" + "r" * (len(header) - 1)
+    lines = [
+        r"\begin{tabular}{" + alignments + "}",
+        r"\hline",
+        _latex_row(header),
+        r"\hline",
+        *map(_latex_row, rows),
+        r"\hline",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
 
-    header, *rows = (" & ".join(map(escape, row)) + " \\\\\n" for row in _cells(table))
-    opening = "\\begin{tabular}{l" + "r" * (len(table[0]) - 1) + "}\n"
-    return "\\hline\n".join([opening, header, "".join(rows), "\\end{tabular}\n"])
+
+def _not_a_formula(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula, so that gets a leading apostrophe."""
+    if isinstance(value, str) and value.startswith(FORMULA_STARTS):
+        return f"'{value}"
+    return value
 
 
 def write_csv(path: Path, table: Table) -> None:
-    """A spreadsheet would run text that starts like a formula, so that gets a leading apostrophe."""
     text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
     for row in table:
-        csv.writer(text, lineterminator="\n").writerow(
-            f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value for value in row
-        )
+        writer.writerow(map(_not_a_formula, row))
     files.write_text(path, text.getvalue())
