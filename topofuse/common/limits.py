@@ -12,6 +12,9 @@ FILE_BYTES = 2 * 2**30  # of what is read whole: a .json file, or a member of a 
 OBJECTS = 64  # per scene, as the Dirichlet kernel holds their graph in registers
 SCENES = 1_000_000
 SEED = 2**63 - 1
+SCAN_OBJECTS = 1024  # of an imported scan
+SCAN_FRAMES = 100_000  # of an imported scan, before it is cut into clips
+SCAN_CHARACTERS = 64_000_000  # of a line of the plain layout, which lists every frame of a scan
 
 
 def check(what: str, amount: int, limit: int, unit: str, advice: str = "") -> None:

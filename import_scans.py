@@ -1,0 +1,312 @@
+"""Import real scans as a folder of scenes with questions about them, which every other script takes as --data.
+
+Frames are turned upright, the world gets z up, masks are derived where there are none, and long scans are cut into
+clips. Writes DATA/scenes/<id>/ (scene.json, and frames, masks and depth per clip), the questions in DATA/train.jsonl
+and DATA/val.jsonl, which share no place, import.json with what was skipped or looks wrong, and contact_sheet.png.
+Look at that sheet before you train. docs/scans.md describes the layouts.
+
+    python import_scans.py --layout scannet --scans scannet/scans --out data/scannet
+    python import_scans.py --layout plain --scans captures/scans.jsonl --out data/mine --frames 4
+"""
+
+import argparse
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from topofuse import cli
+from topofuse.common import files, json_files
+from topofuse.common.errors import warn
+from topofuse.common.json_files import Json
+from topofuse.common.workers import end_with_parent
+from topofuse.data import clips, layouts, masks, questions, scan_checks, scans, shots
+from topofuse.data.balance import Balance
+from topofuse.data.rooms import Room
+from topofuse.data.scans import BadScan, Frame, Scan, Source
+from topofuse.data.scenes import SPLITS
+from topofuse.data.splits import validation_places
+from topofuse.data.vsibench_rooms import room_in
+from topofuse.media.images import spaced
+from topofuse.runs import outputs
+from topofuse.runs.ledger import check_skipped
+
+# --- Settings ---
+
+SAFE_NAME = re.compile(r"[\w-]([\w. -]*[\w-])?")  # of a folder, on any system
+WARNINGS_SHOWN = 5
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = cli.Parser(__doc__)
+    add = parser.add_argument
+    add("--layout", choices=list(layouts.LAYOUTS), required=True, help="how the scans lie on disk")
+    add("--scans", type=Path, required=True, help="for plain, a JSON Lines file; for the others, a folder")
+    add("--out", type=Path, required=True, help="folder to write")
+    add("--frames", type=cli.number(int, 1, 1000), default=16, help="most frames per clip")
+    add("--clips", type=cli.number(int, 1, 1000), default=4, help="most clips per scan")
+    add("--questions", type=cli.number(int, 0, 1000), default=5, help="most per clip")
+    add(
+        "--kinds",
+        nargs="+",
+        choices=list(questions.KINDS),
+        metavar="KIND",
+        help=f"of question, from {', '.join(questions.KINDS)} (default: all)",
+    )
+    add("--val-share", type=cli.FRACTION, default=0.1, help="fraction of the places that is validation")
+    add("--allow-vsibench", action="store_true", help="let the rooms that VSI-Bench asks about into train.jsonl")
+    add("--seed", type=cli.COUNT, default=0, help="sets the split and the questions")
+    add("--workers", type=cli.COUNT, default=os.cpu_count(), help="processes; the output does not depend on it")
+    cli.add_max_skipped(add)
+    return parser.parse_args(argv)
+
+
+# --- One scan ---
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What is kept in memory about each scan. The rest is in its folder."""
+
+    id: str
+    problem: str | None = None  # why it was skipped
+    group: str = ""
+    in_vsibench: bool = False
+    warnings: tuple[str, ...] = ()
+    untracked: int = 0  # frames
+
+
+def folder_of(out: Path, scan_id: str) -> Path:
+    """An id that cannot be a folder's name is cleaned, and gets a digest that keeps it apart from others."""
+    if SAFE_NAME.fullmatch(scan_id) and len(scan_id.encode()) <= 200:
+        return out / "scenes" / scan_id
+    cleaned = re.sub(r"[^A-Za-z0-9-]+", "_", scan_id)[:40]
+    return out / "scenes" / f"{cleaned}+{files.digest(scan_id)[:12]}"
+
+
+def write_clip(
+    scan: Scan, frames: list[Frame], turns: int, folder: Path
+) -> tuple[Json, questions.Seen, list[scan_checks.Sample]]:
+    """Write frames, masks and depth. Returns the clip's cameras, what it shows, and its frames for the checks."""
+    has_depth = any(frame.depth is not None for frame in scan.frames)
+    seen = questions.Seen()
+    samples = []
+    intrinsics = []
+    for number, frame in enumerate(frames):
+        with scans.reading():
+            shot = shots.load(scan, frame)
+        samples.append(scan_checks.sample_of(shot))
+        if shot.size != samples[0].image_size:
+            raise BadScan(f"{frame.image} and {frames[0].image} differ in size, and a clip's frames must not")
+
+        shot = shots.turned(shot, turns)
+        mask = masks.mask_of(shot, scan.objects)
+        seen.add(mask, shot.world_to_camera)
+        intrinsics.append(shot.intrinsics.tolist())
+
+        stem = f"{number:03}"
+        shots.save_image(shot, folder / "frames" / stem)
+        shots.save_mask(mask, len(scan.objects), folder / "masks" / stem)
+        if has_depth:
+            shots.save_depth(shot, folder / "depth" / stem)
+
+    cameras = {"intrinsics": intrinsics[0], "world_to_camera": np.stack(seen.cameras).tolist()}
+    if any(matrix != intrinsics[0] for matrix in intrinsics):
+        cameras["frame_intrinsics"] = intrinsics
+    return cameras, seen, samples
+
+
+def write_scene(args: argparse.Namespace, scan: Scan, cut: list[list[Frame]], folder: Path) -> Json:
+    """Write a scan's clips and its scene.json. Returns its warnings, and the fair questions about each clip."""
+    turns = shots.turns_to_upright(scan.frames)
+    room = Room(scan.objects, scan.complete)
+    kinds = args.kinds or list(questions.KINDS)
+    trajectories: list[Json] = []
+    candidates = []
+    samples: list[scan_checks.Sample] = []
+    for number, frames in enumerate(cut):
+        clip_folder = folder / f"t{len(trajectories)}"
+        cameras, seen, clip_samples = write_clip(scan, frames, turns, clip_folder)
+        samples = (samples + clip_samples)[: scan_checks.SAMPLES]
+
+        # Walls can hide all that a clip faces. Such a clip goes, unless the scan would be left with none.
+        is_last_chance = not trajectories and number == len(cut) - 1
+        if scan.objects and not seen.first_shown and not is_last_chance:
+            files.remove(clip_folder)
+            continue
+        trajectories.append(cameras)
+        seed = [args.seed, int(files.digest(scan.id), 16), number]
+        candidates.append(questions.candidates(room, seen, kinds, args.questions, seed))
+
+    objects = [thing.as_json() for thing in scan.objects]
+    scene = {"imported": args.layout, "group": scan.group, "objects": objects, "trajectories": trajectories}
+    files.write_json(folder / "scene.json", scene)
+    warnings = [*scan_checks.diagnose(scan, samples), *scan.warnings]
+    return {"warnings": warnings, "turned_clockwise": 90 * turns, "candidates": candidates}
+
+
+def import_scan(args: argparse.Namespace, source: Source) -> Outcome:
+    """A scan's folder depends on the flags and its own files alone, so any worker may write it, in any order."""
+    folder = folder_of(args.out, source.id)
+    record_path = folder / "record.json"
+    try:
+        with scans.reading():
+            whole = layouts.read_scan(args.layout, source)
+            scan = masks.with_centres(scans.tracked(whole))
+            cut = clips.cut(scan, args.frames, args.clips)
+            digest = scans.fingerprint(scan, cut)
+
+        # A folder from an earlier run is kept only if it was made from the same content.
+        if not record_path.exists() or json_files.read_json(record_path).get("digest") != digest:
+            with files.atomic(folder) as scratch:
+                record = write_scene(args, scan, cut, scratch)
+                files.write_json(scratch / record_path.name, {"digest": digest} | record)
+                for split in SPLITS:  # Their rows may describe the folder that is being replaced.
+                    files.remove(args.out / f"{split}.jsonl")
+                files.remove(folder)
+    except BadScan as error:
+        return Outcome(source.id, problem=str(error))
+
+    record = json_files.read_json(record_path)
+    image = os.path.relpath(scan.frames[0].image, args.scans)
+    return Outcome(
+        id=scan.id,
+        group=scan.group,
+        in_vsibench=room_in(f"{scan.id} {scan.group} {image}") is not None,
+        warnings=tuple(record["warnings"]),
+        untracked=len(whole.frames) - len(scan.frames),
+    )
+
+
+# --- All scans ---
+
+
+def import_all(args: argparse.Namespace, sources: list[Source]) -> list[Outcome]:
+    """Stops early once more scans have been skipped than --max-skipped allows."""
+    outcomes = []
+    skipped = 0
+    with ExitStack() as stack:
+        work = partial(import_scan, args)
+        results: Iterator[Outcome] = map(work, sources)
+        if min(args.workers, len(sources)) > 1:
+            pool = ProcessPoolExecutor(min(args.workers, len(sources)), initializer=end_with_parent)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            results = pool.map(work, sources)
+        for outcome in stack.enter_context(tqdm(results, "importing", len(sources), unit="scan")):
+            outcomes.append(outcome)
+            if outcome.problem:
+                skipped += 1
+            if skipped > args.max_skipped * len(sources):
+                break
+    return outcomes
+
+
+def scene_rows(args: argparse.Namespace, outcome: Outcome, balance: Balance) -> Iterator[Json]:
+    folder = folder_of(args.out, outcome.id)
+    objects = json_files.read_json(folder / "scene.json")["objects"]
+    for trajectory, candidates in enumerate(json_files.read_json(folder / "record.json")["candidates"]):
+        clip = {
+            "scene_id": outcome.id,
+            "group": outcome.group,
+            "trajectory": trajectory,
+            "image_path": f"scenes/{folder.name}/t{trajectory}/frames",
+            "object_names": [thing["name"] for thing in objects],
+            "object_coords": [thing["world_position"] for thing in objects],
+        }
+        yield from balance.rows(clip, candidates, args.questions)
+
+
+def write_split(args: argparse.Namespace, split: str, members: list[Outcome], captions: dict[str, list[str]]) -> None:
+    """Rows are written as they come, so that memory does not grow. The scans in `captions` get theirs added."""
+    path = args.out / f"{split}.jsonl"
+    balance = Balance()
+    with files.atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
+        for outcome in tqdm(members, f"writing {path.name}", unit="scan", leave=False, delay=2):
+            for row in scene_rows(args, outcome, balance):
+                file.write(json.dumps(row) + "\n")
+                if outcome.id in captions and row["trajectory"] == 0 and row["question"]:
+                    captions[outcome.id].append(f"{row['question']}  -> {row['answer']}")
+
+    places = len({outcome.group for outcome in members})
+    print(f"{path}: {balance.kinds.total()} questions about {len(members)} scans of {places} places")
+    if balance.kinds:
+        print("  " + ", ".join(f"{count} {kind}" for kind, count in balance.kinds.most_common()))
+
+
+def show_warnings(imported: list[Outcome], report_path: Path) -> None:
+    """Scans whose warnings differ only in their figures are shown once, the commonest first."""
+    counts: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    for outcome in imported:
+        for warning in outcome.warnings:
+            gist = re.sub(r"[-+.\de]*\d", "", warning)
+            counts[gist] += 1
+            examples.setdefault(gist, f"{outcome.id}: {warning}")
+    for gist, count in counts.most_common(WARNINGS_SHOWN):
+        warn(f"{examples[gist]} ({count} of {len(imported)} scans)")
+    if counts:
+        print(f"Every warning, by scan: {report_path}")
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    sources = layouts.find_scans(args.layout, args.scans)
+    inputs = {"scans": files.digest([source.id for source in sources])}
+    outputs.claim(args.out, "dataset.json", cli.record(args, unrecorded=["workers"]), inputs)
+
+    # Write each scan's folder, and note what went wrong before anything can stop the run.
+    outcomes = import_all(args, sources)
+    imported = [outcome for outcome in outcomes if not outcome.problem]
+    skipped = {outcome.id: outcome.problem for outcome in outcomes if outcome.problem}
+    report = {
+        "scans": len(sources),
+        "imported": len(imported),
+        "skipped": skipped,
+        "warnings": {outcome.id: outcome.warnings for outcome in imported if outcome.warnings},
+        "untracked_frames": {outcome.id: outcome.untracked for outcome in imported if outcome.untracked},
+        "vsibench": [outcome.id for outcome in imported if outcome.in_vsibench],
+    }
+    files.write_json(args.out / "import.json", report)
+    check_skipped(skipped, len(sources), "scans", args.max_skipped)
+    show_warnings(imported, args.out / "import.json")
+    untracked = sum(outcome.untracked for outcome in imported)
+    if untracked:
+        print(f"Dropped {untracked} frames that have no pose")
+
+    # Split by place. A place of which any scan shows one of VSI-Bench's rooms is held out whole.
+    held_out = {outcome.group for outcome in imported if outcome.in_vsibench}
+    if held_out and args.allow_vsibench:
+        warn(f"{len(held_out)} places are in VSI-Bench, so its score is no fair test of a model that trains on them")
+        held_out = set()
+    elif held_out:
+        print(f"{len(held_out)} places are in VSI-Bench and go to val.jsonl; --allow-vsibench lets them be trained on")
+    validation = validation_places({outcome.group for outcome in imported}, held_out, args.val_share, args.seed)
+
+    # The sheet shows scans with warnings first, then others from all over the input.
+    from topofuse.reports import scan_sheet  # Matplotlib is too slow to import for --help.
+
+    suspects = [outcome for outcome in imported if outcome.warnings]
+    spread = [imported[index] for index in spaced(len(imported), scan_sheet.SCANS)]
+    captions: dict[str, list[str]] = {}
+    for outcome in suspects[: scan_sheet.SCANS // 2] + spread:
+        if len(captions) < scan_sheet.SCANS:
+            captions[outcome.id] = [outcome.id, *(f"WARNING: {warning}" for warning in outcome.warnings)]
+
+    write_split(args, "train", [outcome for outcome in imported if outcome.group not in validation], captions)
+    write_split(args, "val", [outcome for outcome in imported if outcome.group in validation], captions)
+    entries = [(folder_of(args.out, scan_id), caption) for scan_id, caption in captions.items()]
+    scan_sheet.draw(entries, args.out / "contact_sheet.png")
+    print(f"Contact sheet: {args.out / 'contact_sheet.png'}")
+
+
+if __name__ == "__main__":
+    cli.run(main)
