@@ -13,6 +13,7 @@ import itertools
 import math
 import os
 import re
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
@@ -29,8 +30,13 @@ from topofuse.common.json_files import Json
 from topofuse.common.workers import end_with_parent
 from topofuse.data import answers
 from topofuse.data.answers import RELATIONS
+from topofuse.data.balance import Balance
+from topofuse.data.boxes import Box
 from topofuse.data.cameras import eye_of, floor_axes, project
+from topofuse.data.questions import KINDS, Seen, candidates
 from topofuse.data.raycast import Solid, intrinsics, render
+from topofuse.data.rooms import Room
+from topofuse.data.scans import Thing
 from topofuse.data.scenes import COLORS, shown_in
 from topofuse.media.images import frame_files, open_images
 from topofuse.runs import outputs
@@ -39,14 +45,20 @@ from topofuse.runs import outputs
 
 SHAPES = ("cube", "sphere", "cylinder")
 SIZES = (0.4, 0.6, 0.8)  # radius or half-edge
-FLOOR = 4.0  # objects stay within [-FLOOR, FLOOR] in x and y
+FLOOR = 4.0  # Objects stay within [-FLOOR, FLOOR] in x and y.
 GAP = 0.2  # least distance between two objects, edge to edge
-NEAR_TIE = 0.3  # no question turns on a smaller difference than this
+NEAR_TIE = 0.3  # No question turns on a smaller difference than this.
 ANCHORS = {
     "circle8": [(2.4 * math.cos(k * math.pi / 4), 2.4 * math.sin(k * math.pi / 4)) for k in range(8)],
-    "grid3x3": [(1.6 * x, 1.6 * y) for x in (-1, 0, 1) for y in (-1, 0, 1)],
+    "grid3x3": list(itertools.product((-1.6, 0.0, 1.6), repeat=2)),
 }
-SCENE_ATTEMPTS, PATH_ATTEMPTS = 100, 40
+SCENE_ATTEMPTS = 100
+PATH_ATTEMPTS = 40
+SWAP_ATTEMPTS = 1000
+SHEET_SCENES = 6
+
+# What a question must be: its relation, or None for a distance, and whether its first option is the right one.
+Plan = tuple[str | None, bool]
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -72,23 +84,26 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         help="per scene (default: 3 to 8, or one on every anchor of a layout)",
     )
     add("--depth", action="store_true", help="also write 16-bit depth, in thousandths of a unit")
-    add(
-        "--counterfactuals",
-        type=cli.number(int, 0),
-        default=0,
-        help="scenes to render again, colours or places swapped",
-    )
+    add("--counterfactuals", type=cli.COUNT, default=0, help="scenes to render again, colours or places swapped")
     add("--questions", type=cli.number(int, 1, 1000), default=5, help="per clip: one trajectory of one scene")
-    add("--seed", type=cli.number(int, 0), default=0, help="the same seed gives the same files")
     add(
-        "--workers", type=cli.number(int, 0), default=os.cpu_count(), help="processes; the output does not depend on it"
+        "--kinds",
+        nargs="+",
+        choices=list(KINDS),
+        metavar="KIND",
+        help=f"of question, from {', '.join(KINDS)} (default: the paper's relative_position and distance_order)",
     )
+    add("--seed", type=cli.COUNT, default=0, help="the same seed gives the same files")
+    add("--workers", type=cli.COUNT, default=os.cpu_count(), help="processes; the output does not depend on it")
     args = parser.parse_args(argv)
-    room = len(ANCHORS.get(args.layout, []))
-    args.objects = args.objects or ([room, room] if room else [3, 8])
-    if room and args.objects[1] > room:
-        parser.error(f"--layout {args.layout} has room for {room} objects")
-    if args.objects[0] > args.objects[1]:
+
+    anchors = len(ANCHORS.get(args.layout, []))
+    if args.objects is None:
+        args.objects = [anchors, anchors] if anchors else [3, 8]
+    fewest, most = args.objects
+    if anchors and most > anchors:
+        parser.error(f"--layout {args.layout} has room for {anchors} objects")
+    if fewest > most:
         parser.error("--objects takes MIN and then MAX")
     return args
 
@@ -103,29 +118,44 @@ def reach(shape: str, size: float) -> float:
 
 def place_objects(rng: np.random.Generator, count: int, layout: str) -> list[Solid] | None:
     """Distinct colour-shape pairs, on anchors or at uniformly random places. None if the floor fills up first."""
-    identities, anchors = list(itertools.product(COLORS, SHAPES)), ANCHORS.get(layout)
-    room = (math.dist(*anchors[:2]) - GAP) / 2 if anchors else math.inf
+    identities = list(itertools.product(COLORS, SHAPES))
+    anchors = ANCHORS.get(layout)
+    most_reach = math.inf
+    if anchors:  # Objects on neighbouring anchors must keep the gap.
+        most_reach = (math.dist(anchors[0], anchors[1]) - GAP) / 2
+
     solids: list[Solid] = []
     for index in rng.permutation(len(identities))[:count]:
         color, shape = identities[index]
-        size = float(rng.choice([size for size in SIZES if reach(shape, size) < room]))
-        spots = (rng.permutation(anchors) if anchors else rng.uniform(size - FLOOR, FLOOR - size, (200, 2))).round(3)
+        sizes = [size for size in SIZES if reach(shape, size) < most_reach]
+        size = float(rng.choice(sizes))
+
+        # Draw many spots (m, 2), and take the first that is clear of every earlier object.
+        spots = rng.permutation(anchors) if anchors else rng.uniform(size - FLOOR, FLOOR - size, (200, 2))
+        spots = spots.round(3)
         for other in solids:
             least = reach(shape, size) + reach(other.shape, other.size) + GAP
-            spots = spots[np.linalg.norm(spots - other.world_position[:2], axis=1) > least]
+            distances = np.linalg.norm(spots - other.world_position[:2], axis=1)
+            spots = spots[distances > least]
         if not len(spots):
             return None
-        solids.append(Solid(f"{color} {shape}", shape, color, size, (float(spots[0, 0]), float(spots[0, 1]), size)))
+        x, y = spots[0].tolist()
+        solids.append(Solid(f"{color} {shape}", shape, color, size, (x, y, size)))
     return solids
-
-
-def clearance(solids: list[Solid], points: np.ndarray) -> np.ndarray:
-    """The distance on the floor from each point (m, 2) to the edge of each object: (m, n)."""
-    return np.linalg.norm(points[:, None] - positions(solids)[:, :2], axis=2) - [reach(s.shape, s.size) for s in solids]
 
 
 def positions(solids: list[Solid]) -> np.ndarray:
     return np.array([solid.world_position for solid in solids])  # (n, 3)
+
+
+def reaches(solids: list[Solid]) -> np.ndarray:
+    return np.array([reach(solid.shape, solid.size) for solid in solids])  # (n,)
+
+
+def clearance(solids: list[Solid], points: np.ndarray) -> np.ndarray:
+    """The distance on the floor from each point (m, 2) to the edge of each object: (m, n)."""
+    to_centres = np.linalg.norm(points[:, None] - positions(solids)[:, :2], axis=2)
+    return to_centres - reaches(solids)
 
 
 # --- Cameras ---
@@ -136,17 +166,21 @@ def look_at(eye: np.ndarray, target: np.ndarray, roll: float) -> np.ndarray:
     forward = (target - eye) / np.linalg.norm(target - eye)
     right = np.array([forward[1], -forward[0], 0]) / np.linalg.norm(forward[:2])
     down = np.cross(forward, right)
-    cos, sin = math.cos(roll), math.sin(roll)
     matrix = np.eye(4)
-    matrix[:3, :3] = cos * right + sin * down, cos * down - sin * right, forward
+    matrix[0, :3] = math.cos(roll) * right + math.sin(roll) * down
+    matrix[1, :3] = math.cos(roll) * down - math.sin(roll) * right
+    matrix[2, :3] = forward
     matrix[:3, 3] = -matrix[:3, :3] @ eye
     return matrix
 
 
 def smooth_noise(rng: np.random.Generator, time: np.ndarray, peak: float) -> np.ndarray:
     """Three sines of 1, 2 and 3 cycles, weighted 1/k. The peak is that of the whole curve, not of the frames on it."""
-    k, phase = np.arange(1, 4), rng.uniform(0, 2 * np.pi, 3)
-    wave = (np.sin(2 * np.pi * k * np.append(time, np.linspace(0, 1, 256))[:, None] + phase) / k).sum(1)
+    cycles = np.arange(1, 4)
+    phases = rng.uniform(0, 2 * np.pi, 3)
+    times = np.append(time, np.linspace(0, 1, 256))  # The added times are there to find the peak.
+    sines = np.sin(2 * np.pi * cycles * times[:, None] + phases) / cycles  # (times, 3)
+    wave = sines.sum(1)
     return peak * wave[: len(time)] / np.abs(wave).max()
 
 
@@ -154,113 +188,161 @@ def aim(eye: np.ndarray, target: np.ndarray, roll: float, solids: list[Solid]) -
     """Look at the target. If that shows no object's centre, repair it by sliding towards the nearest object."""
     centres = positions(solids)
     nearest = centres[np.linalg.norm(centres - target, axis=1).argmin()]
-    for share in (0, 0.25, 0.5, 0.75, 1):
-        camera = look_at(eye, target + share * (nearest - target), roll)
-        x, y, depth = project(centres, intrinsics(2), camera).T
-        if ((depth > 0) & (np.abs(x - 1) < 1) & (np.abs(y - 1) < 1)).any():
+    for fraction in (0, 0.25, 0.5, 0.75, 1):
+        camera = look_at(eye, target + fraction * (nearest - target), roll)
+        x, y, depth = project(centres, intrinsics(2), camera).T  # A frame of side 2 has its middle at (1, 1).
+        in_view = (depth > 0) & (np.abs(x - 1) < 1) & (np.abs(y - 1) < 1)
+        if in_view.any():
             break
     return camera
 
 
 def fly(rng: np.random.Generator, solids: list[Solid], trajectory: int, frames: int, free: bool) -> np.ndarray:
     """Orbit: a level arc of 180 degrees. Free6DoF: one of 220, on which eye, look-at point and roll all drift."""
-    time, k = np.linspace(0, 1, frames), trajectory % 4
+    time = np.linspace(0, 1, frames)
+    quarter = trajectory % 4  # of the circle, in which the arc starts
+    sense = -1 if quarter % 2 else 1
+    if free:
+        arc = 220
+        radius = 7.5 + quarter
+        altitude = 2.8 + quarter
+    else:
+        arc = 180
+        radius = rng.choice([8.0, 9.0])
+        altitude = rng.choice([3.5, 4.5])
 
-    def noise(peak: float) -> np.ndarray:
-        return smooth_noise(rng, time, peak * free)
+    def drift(peak: float) -> np.ndarray:
+        return smooth_noise(rng, time, peak if free else 0.0)  # (frames,)
 
-    angle = np.radians(90 * k + (-1) ** k * (220 if free else 180) * time)
-    radius, altitude = (7.5 + k, 2.8 + k) if free else (rng.choice([8.0, 9.0]), rng.choice([3.5, 4.5]))
-    radius, altitude = radius + noise(1.0), altitude + noise(0.8)
-    eye = np.stack([radius * np.cos(angle), radius * np.sin(angle), altitude], 1)
-    eye += np.stack([noise(1.2) for _ in "xyz"], 1)
-    target = np.stack([noise(1.5), noise(1.5), 0.5 + noise(0.4)], 1)
-    return np.stack([aim(e, t, roll, solids) for e, t, roll in zip(eye, target, np.radians(noise(20)), strict=True)])
+    angles = np.radians(90 * quarter + sense * arc * time)
+    radii = radius + drift(1.0)
+    altitudes = altitude + drift(0.8)
+    eyes = np.stack([radii * np.cos(angles), radii * np.sin(angles), altitudes], 1)  # (frames, 3)
+    eyes += np.stack([drift(1.2), drift(1.2), drift(1.2)], 1)
+    targets = np.stack([drift(1.5), drift(1.5), 0.5 + drift(0.4)], 1)
+    rolls = np.radians(drift(20))
+    return np.stack([aim(eyes[frame], targets[frame], rolls[frame], solids) for frame in range(frames)])
 
 
 def walk(rng: np.random.Generator, solids: list[Solid], frames: int) -> np.ndarray | None:
-    """A person among the objects, at eye height 1.5. A step that would come within 0.6 of an object or 0.3 of the
-    floor's edge is repaired by the smallest turn that frees it. None if no turn of up to 90 degrees does."""
+    """A person among the objects, at eye height 1.5.
 
-    def free(points: np.ndarray) -> np.ndarray:
-        return (clearance(solids, points).min(1) > 0.6) & (np.abs(points).max(1) < FLOOR - 0.3)
+    A step that would come within 0.6 of an object or 0.3 of the floor's edge is repaired by the smallest turn that
+    frees it. Returns None if no turn of up to 90 degrees does.
+    """
 
-    def bearing(point: np.ndarray) -> float:
-        return math.atan2(*(positions(solids)[:, :2].mean(0) - point)[::-1])
+    def is_free(points: np.ndarray) -> np.ndarray:
+        clear_of_objects = clearance(solids, points).min(1) > 0.6
+        on_floor = np.abs(points).max(1) < FLOOR - 0.3
+        return clear_of_objects & on_floor
+
+    def towards_objects(point: np.ndarray) -> float:
+        x, y = positions(solids)[:, :2].mean(0) - point
+        return math.atan2(y, x)
 
     starts = rng.uniform(-FLOOR, FLOOR, (200, 2))
-    if not free(starts).any():
+    starts = starts[is_free(starts)]
+    if not len(starts):
         return None
-    noise = partial(smooth_noise, rng, np.linspace(0, 1, frames))
-    speed, drift, pitch = 0.5 + noise(0.25), np.radians(noise(25)), np.radians(noise(12))
-    place, cameras = starts[free(starts)][0], []
-    yaw = bearing(place)
-    turns = np.radians(sorted(range(-90, 91, 10), key=abs))
+    time = np.linspace(0, 1, frames)
+    speed = 0.5 + smooth_noise(rng, time, 0.25)
+    drift = np.radians(smooth_noise(rng, time, 25))
+    pitch = np.radians(smooth_noise(rng, time, 12))
+    repairs = np.radians(sorted(range(-90, 91, 10), key=abs))  # the smallest first
+
+    place = starts[0]
+    yaw = towards_objects(place)
+    cameras = []
     for frame in range(frames):
-        if frame:
+        if frame > 0:
             # A pull towards the objects, within the 25 degrees, keeps the walker from ending up facing the void.
-            pull = 0.3 * math.remainder(bearing(place) - yaw, 2 * math.pi)
-            yaws = yaw + np.clip(drift[frame] + pull, *np.radians([-25, 25])) + turns * math.copysign(1, -pull)
-            steps = speed[frame] * np.stack([np.cos(yaws), np.sin(yaws)], 1)
-            possible = np.flatnonzero(free(place + steps) & free(place + steps / 2))
+            pull = 0.3 * math.remainder(towards_objects(place) - yaw, 2 * math.pi)
+            turn = np.clip(drift[frame] + pull, np.radians(-25), np.radians(25))
+            yaws = yaw + turn + repairs * math.copysign(1, -pull)
+            steps = speed[frame] * np.stack([np.cos(yaws), np.sin(yaws)], 1)  # (repairs, 2)
+            possible = np.flatnonzero(is_free(place + steps) & is_free(place + steps / 2))
             if not len(possible):
                 return None
-            place, yaw = place + steps[possible[0]], yaws[possible[0]]
+            place = place + steps[possible[0]]
+            yaw = yaws[possible[0]]
         eye = np.append(place, 1.5)
-        cameras.append(look_at(eye, eye + np.array([math.cos(yaw), math.sin(yaw), math.tan(pitch[frame])]), 0))
+        gaze = np.array([math.cos(yaw), math.sin(yaw), math.tan(pitch[frame])])
+        cameras.append(look_at(eye, eye + gaze, 0))
     return np.stack(cameras)
 
 
 def is_outside(cameras: np.ndarray, solids: list[Solid]) -> bool:
-    eyes, sizes = np.stack([eye_of(camera) for camera in cameras]), np.array([solid.size for solid in solids])
-    return bool((np.abs(eyes[:, None] - positions(solids)).max(2) > sizes + 0.05).all())
+    """Whether every eye keeps clear of the cube round every object."""
+    eyes = np.stack([eye_of(camera) for camera in cameras])
+    sizes = np.array([solid.size for solid in solids])
+    offsets = np.abs(eyes[:, None] - positions(solids)).max(2)  # (frames, n)
+    return bool((offsets > sizes + 0.05).all())
 
 
-# --- Questions ---
+# --- The paper's two kinds of question ---
 
 
-def planned(seed: int, slot: int) -> tuple[str | None, bool]:
-    """What the data set's question number `slot` must be: (its relation, or None for a distance; first option right?).
+def planned(seed: int, slot: int) -> Plan:
+    """What the data set's question number `slot` must be.
 
     Of every four slots, two ask one relation and two ask a distance, and each pair has both answers. So any run of
     slots is balanced to within a question or two, and nothing about a clip predicts its answers.
     """
     rng = np.random.default_rng([seed, 1, slot // 4])
-    relation, first_is_right = str(rng.choice(list(RELATIONS))), rng.integers(2, size=2)
-    return None if slot % 2 else relation, bool(first_is_right[slot % 2] == slot // 2 % 2)
+    relation = str(rng.choice(list(RELATIONS)))
+    right_half = rng.integers(2, size=2)  # for each kind, the half of the four slots whose first option is right
+    asks_distance = slot % 2
+    half = slot // 2 % 2
+    first_is_right = bool(right_half[asks_distance] == half)
+    return (None if asks_distance else relation), first_is_right
 
 
-def ask(
-    rng: np.random.Generator, solids: list[Solid], camera: np.ndarray, plan: list[tuple[str | None, bool]]
-) -> list[dict[str, str]] | None:
+def ask(rng: np.random.Generator, solids: list[Solid], camera: np.ndarray, plan: list[Plan]) -> list[Json] | None:
     """Distinct questions about these objects that follow the plan, or None if the layout has too few."""
     if len(solids) < 3:
         return None
-    world, names = positions(solids), [solid.name for solid in solids]
-    floor, distance = floor_axes(world, camera), np.linalg.norm(world[:, None] - world, axis=2)
-    questions, asked = [], set()
+    world = positions(solids)
+    floor = floor_axes(world, camera)  # (n, 2)
+    distance = np.linalg.norm(world[:, None] - world, axis=2)  # (n, n)
+
+    questions = []
+    asked = set()
     for relation, first_is_right in plan:
-        if relation:  # margin[a, b] > 0: yes
+        if relation:  # Where margin[a, b] is above 0, the answer is yes.
             axis, sign = RELATIONS[relation]
             margin = sign * (floor[:, None, axis] - floor[:, axis])
-        else:  # margin[reference, a, b] > 0: a is closer
+        else:  # Where margin[reference, a, b] is above 0, a is the closer one.
             margin = distance[:, None] - distance[:, :, None]
-        fitting = np.argwhere((margin if first_is_right else -margin) >= NEAR_TIE).tolist()
-        unused = [pick for pick in fitting if len(set(pick)) == len(pick) and (relation, *pick) not in asked]
+        if not first_is_right:
+            margin = -margin
+
+        unused = []
+        for pick in np.argwhere(margin >= NEAR_TIE).tolist():
+            all_differ = len(set(pick)) == len(pick)
+            if all_differ and (relation, *pick) not in asked:
+                unused.append(pick)
         if not unused:
             return None
         pick = unused[rng.integers(len(unused))]
         asked.add((relation, *pick))
-        a, b = names[pick[-2]], names[pick[-1]]
-        if relation:
-            text, answer = f"Is the {a} {relation} the {b}?", "yes" if first_is_right else "no"
-        else:
-            text = f"Which is closer to the {names[pick[0]]}, the {a} or the {b}?"
-            answer = f"the {a if first_is_right else b}"
-        questions.append(
-            {"question": text, "answer": answer, "kind": "relative_position" if relation else "distance_order"}
-        )
+        questions.append(worded([solids[index].name for index in pick], relation, first_is_right))
     return questions
+
+
+def worded(names: list[str], relation: str | None, first_is_right: bool) -> Json:
+    if relation:
+        first, second = names
+        return {
+            "question": f"Is the {first} {relation} the {second}?",
+            "answer": "yes" if first_is_right else "no",
+            "kind": "relative_position",
+        }
+    reference, first, second = names
+    return {
+        "question": f"Which is closer to the {reference}, the {first} or the {second}?",
+        "answer": f"the {first if first_is_right else second}",
+        "kind": "distance_order",
+    }
 
 
 # --- One scene ---
@@ -273,7 +355,7 @@ def film(args: argparse.Namespace, solids: list[Solid], cameras: np.ndarray, fol
         image, mask, depth = render(solids, camera, args.size)
         shown |= shown_in(mask, len(solids))
         pictures = {"frames": image, "masks": mask}
-        if args.depth:  # 0 stands for the sky, and for floor beyond what 16 bits hold
+        if args.depth:  # A 0 stands for the sky, and for floor beyond what 16 bits hold.
             pictures["depth"] = np.where(depth < 65.535, np.round(depth * 1000), 0).astype(np.uint16)
         for kind, pixels in pictures.items():
             (folder / kind).mkdir(parents=True, exist_ok=True)
@@ -281,53 +363,93 @@ def film(args: argparse.Namespace, solids: list[Solid], cameras: np.ndarray, fol
     return list(itertools.compress(solids, shown))
 
 
+def seen_in(clip: Path, cameras: np.ndarray) -> Seen:
+    """What a written clip shows."""
+    seen = Seen()
+    for path, camera in zip(frame_files(clip / "masks"), cameras, strict=True):
+        seen.add(np.asarray(open_images([path])[0]), camera)
+    return seen
+
+
 def describe(solids: list[Solid], image_path: str) -> Json:
     return {
         "image_path": image_path,
-        "object_names": [s.name for s in solids],
+        "object_names": [solid.name for solid in solids],
         "object_coords": positions(solids).tolist(),
     }
 
 
+def clip_fields(solids: list[Solid], scene_id: str, trajectory: int) -> Json:
+    """What every row about one clip holds."""
+    image_path = f"scenes/{scene_id}/t{trajectory}/frames"
+    return {"scene_id": scene_id, "trajectory": trajectory} | describe(solids, image_path)
+
+
 def write_scene(folder: Path, solids: list[Solid], paths: list[np.ndarray], size: int) -> None:
+    objects = [asdict(solid) for solid in solids]
     trajectories = [{"intrinsics": intrinsics(size).tolist(), "world_to_camera": path.tolist()} for path in paths]
-    files.write_json(folder / "scene.json", {"objects": [*map(asdict, solids)], "trajectories": trajectories})
+    files.write_json(folder / "scene.json", {"objects": objects, "trajectories": trajectories})
+
+
+def read_questions(folder: Path) -> list[Json]:
+    return [row for _, row in json_files.read_rows(folder / "questions.jsonl")]
 
 
 def read_scene(folder: Path) -> tuple[list[Solid], list[np.ndarray], list[Json]]:
-    """Its objects, its camera paths, and the questions about its first clip."""
-    scene, rows = json_files.read_json(folder / "scene.json"), json_files.read_rows(folder / "questions.jsonl")
+    """Its objects, its camera paths, and the paper's questions about its first clip."""
+    scene = json_files.read_json(folder / "scene.json")
+    solids = [Solid(**thing) for thing in scene["objects"]]
     paths = [np.array(trajectory["world_to_camera"]) for trajectory in scene["trajectories"]]
-    return [Solid(**thing) for thing in scene["objects"]], paths, [row for _, row in rows if row["trajectory"] == 0]
+    questions = [row for row in read_questions(folder) if row["trajectory"] == 0]
+    return solids, paths, questions
+
+
+def draw_clip(
+    args: argparse.Namespace, rng: np.random.Generator, solids: list[Solid], number: int, folder: Path
+) -> tuple[np.ndarray, list[Json]] | None:
+    """Film the data set's clip `number`. Returns its cameras and questions, or None if the scene allows too few."""
+    plan = [planned(args.seed, number * args.questions + slot) for slot in range(args.questions)]
+    for _ in range(PATH_ATTEMPTS):
+        if args.camera == "walk":
+            cameras = walk(rng, solids, args.frames)
+        else:
+            cameras = fly(rng, solids, number % args.trajectories, args.frames, free=args.camera == "free6dof")
+        if cameras is None or not is_outside(cameras, solids):
+            continue
+
+        # If all the objects together allow too few questions, that is known before any ray is cast.
+        if ask(rng, solids, cameras[0], plan) is None:
+            return None
+        shown = film(args, solids, cameras, folder)
+        questions = ask(rng, shown, cameras[0], plan)
+        if questions:
+            return cameras, questions
+    return None
 
 
 def draw_scene(args: argparse.Namespace, index: int, rng: np.random.Generator, scene_id: str, folder: Path) -> bool:
     """One attempt at scene number `index`. False means that it has to be drawn again."""
-    solids = place_objects(rng, int(rng.integers(args.objects[0], args.objects[1] + 1)), args.layout)
+    fewest, most = args.objects
+    solids = place_objects(rng, int(rng.integers(fewest, most + 1)), args.layout)
     if solids is None:
         return False
-    paths, rows = [], []
-    for k in range(args.trajectories):
-        first_slot = (index * args.trajectories + k) * args.questions
-        plan = [planned(args.seed, first_slot + j) for j in range(args.questions)]
-        for _ in range(PATH_ATTEMPTS):
-            free = args.camera == "free6dof"
-            cameras = (
-                walk(rng, solids, args.frames) if args.camera == "walk" else fly(rng, solids, k, args.frames, free)
-            )
-            if cameras is None or not is_outside(cameras, solids):
-                continue
-            if ask(rng, solids, cameras[0], plan) is None:  # found out before any ray is cast
-                return False
-            if questions := ask(rng, film(args, solids, cameras, folder / f"t{k}"), cameras[0], plan):
-                break
-        else:
+
+    paths = []
+    rows = []
+    for trajectory in range(args.trajectories):
+        clip = draw_clip(args, rng, solids, index * args.trajectories + trajectory, folder / f"t{trajectory}")
+        if clip is None:
             return False
-        clip = {"scene_id": scene_id, "trajectory": k} | describe(solids, f"scenes/{scene_id}/t{k}/frames")
-        rows += [{"id": f"{scene_id}_t{k}_q{j}"} | question | clip for j, question in enumerate(questions)]
+        cameras, questions = clip
         paths.append(cameras)
+        for number, question in enumerate(questions):
+            row_id = f"{scene_id}_t{trajectory}_q{number}"
+            rows.append({"id": row_id} | question | clip_fields(solids, scene_id, trajectory))
+
     write_scene(folder, solids, paths, args.size)
     files.write_rows(folder / "questions.jsonl", rows)
+    if args.kinds:
+        write_candidates(args, index, solids, paths, folder)
     return True
 
 
@@ -335,84 +457,175 @@ def make_scene(args: argparse.Namespace, index: int) -> Path:
     """Scene number `index` depends on the flags and its number alone, so any worker may draw it, in any order."""
     scene_id = f"s_{files.digest(args.seed, index)[:12]}"
     folder = args.out / "scenes" / scene_id
-    if not folder.exists():
-        rng = np.random.default_rng([args.seed, 0, index])
-        with files.atomic(folder) as scratch:
-            if not any(draw_scene(args, index, rng, scene_id, scratch) for _ in range(SCENE_ATTEMPTS)):
-                raise UserError(
-                    f"in {SCENE_ATTEMPTS} tries, no scene of --objects {args.objects[0]} {args.objects[1]} fits the "
-                    f"floor with --camera {args.camera} and allows --questions {args.questions}; change one of them"
-                )
-    return folder
+    if folder.exists():
+        return folder
+    rng = np.random.default_rng([args.seed, 0, index])
+    with files.atomic(folder) as scratch:
+        for _ in range(SCENE_ATTEMPTS):
+            if draw_scene(args, index, rng, scene_id, scratch):
+                return folder
+        raise UserError(
+            f"in {SCENE_ATTEMPTS} tries, no scene of --objects {args.objects[0]} {args.objects[1]} fits the "
+            f"floor with --camera {args.camera} and allows --questions {args.questions}; change one of them"
+        )
+
+
+# --- The kinds of question that scans get, for --kinds ---
+
+
+def write_candidates(
+    args: argparse.Namespace, index: int, solids: list[Solid], paths: list[np.ndarray], folder: Path
+) -> None:
+    """The fair questions about each clip. A unit counts as a metre, and objects are counted by their shape."""
+    things = []
+    for solid in solids:
+        box = Box(np.array(solid.world_position), np.full(3, 2 * solid.size), np.eye(3))
+        things.append(Thing(solid.name, box.centre, box, category=solid.shape))
+    room = Room(things)
+
+    by_clip = []
+    for trajectory, cameras in enumerate(paths):
+        seen = seen_in(folder / f"t{trajectory}", cameras)
+        by_clip.append(candidates(room, seen, args.kinds, args.questions, [args.seed, 3, index, trajectory]))
+    files.write_json(folder / "candidates.json", {"candidates": by_clip})
+
+
+def split_rows(args: argparse.Namespace, scenes: list[Path]) -> Iterator[Json]:
+    """The rows of one split: the paper's questions, or a balanced pick of the kinds that were asked for."""
+    balance = Balance()
+    for folder in scenes:
+        if not args.kinds:
+            yield from read_questions(folder)
+            continue
+        solids, _, _ = read_scene(folder)
+        for trajectory, fair in enumerate(json_files.read_json(folder / "candidates.json")["candidates"]):
+            yield from balance.rows(clip_fields(solids, folder.name, trajectory), fair, args.questions)
 
 
 # --- Counterfactuals: the same first trajectory, with colours or places swapped ---
 
 
 def swap(rng: np.random.Generator, solids: list[Solid], cameras: np.ndarray, variant: str) -> list[Solid] | None:
-    """No object keeps its colour, or its place. Redrawn while names repeat or objects meet each other or the eye."""
-    for _ in range(1000):
-        pairs = [(solid, solids[i]) for solid, i in zip(solids, rng.permutation(len(solids)), strict=True)]
-        if variant == "color_swap":
-            new = [replace(own, color=other.color, name=f"{other.color} {own.shape}") for own, other in pairs]
-            if all(own.color != other.color for own, other in pairs) and len({s.name for s in new}) == len(new):
-                return new
-        elif all(own is not other for own, other in pairs):
-            new = [
-                replace(own, world_position=(other.world_position[0], other.world_position[1], own.size))
-                for own, other in pairs
-            ]
-            gaps = clearance(new, positions(new)[:, :2]).T - [reach(solid.shape, solid.size) for solid in new]
-            if (gaps[~np.eye(len(new), dtype=bool)] > 0).all() and is_outside(cameras, new):
-                return new
+    """Each object takes the colour, or the place, of another. Drawn again until that gives a valid scene."""
+    for _ in range(SWAP_ATTEMPTS):
+        donors = [solids[index] for index in rng.permutation(len(solids))]
+        swapped = with_colors(solids, donors) if variant == "color_swap" else with_places(solids, donors, cameras)
+        if swapped:
+            return swapped
     return None
 
 
+def with_colors(solids: list[Solid], donors: list[Solid]) -> list[Solid] | None:
+    """None if an object would keep its colour, or two would share a name."""
+    recolored = []
+    for solid, donor in zip(solids, donors, strict=True):
+        if donor.color == solid.color:
+            return None
+        recolored.append(replace(solid, color=donor.color, name=f"{donor.color} {solid.shape}"))
+    names = {solid.name for solid in recolored}
+    return recolored if len(names) == len(recolored) else None
+
+
+def with_places(solids: list[Solid], donors: list[Solid], cameras: np.ndarray) -> list[Solid] | None:
+    """None if an object would keep its place, or meet another object or the eye."""
+    moved = []
+    for solid, donor in zip(solids, donors, strict=True):
+        if donor is solid:
+            return None
+        x, y, _ = donor.world_position
+        moved.append(replace(solid, world_position=(x, y, solid.size)))
+    gaps = clearance(moved, positions(moved)[:, :2]).T - reaches(moved)  # (n, n), edge to edge
+    np.fill_diagonal(gaps, np.inf)
+    return moved if (gaps > 0).all() and is_outside(cameras, moved) else None
+
+
 def true_answer(question: str, solids: list[Solid], camera: np.ndarray) -> tuple[str, float]:
-    """The answer and its margin. 'none' if the question names an object that is not among these."""
-    match = answers.RELATION_QUESTION.fullmatch(question) or answers.DISTANCE_QUESTION.fullmatch(question)
-    assert match is not None
+    """The answer and its margin. It is 'none' if the question names an object that is not among these."""
     where = {solid.name: np.array(solid.world_position) for solid in solids}
-    if any(part not in where and part not in RELATIONS for part in match.groups()):
+    match = answers.RELATION_QUESTION.fullmatch(question)
+    if match:
+        first, relation, second = match.groups()
+        if not {first, second} <= where.keys():
+            return "none", 0.0
+        axis, sign = RELATIONS[relation]
+        floor = floor_axes(np.stack([where[first], where[second]]), camera)  # (2, 2)
+        margin = sign * (floor[0, axis] - floor[1, axis])
+        return ("yes" if margin > 0 else "no"), abs(margin)
+
+    match = answers.DISTANCE_QUESTION.fullmatch(question)
+    assert match is not None
+    reference, first, second = match.groups()
+    if not {reference, first, second} <= where.keys():
         return "none", 0.0
-    if match[2] not in RELATIONS:
-        margin = math.dist(where[match[3]], where[match[1]]) - math.dist(where[match[2]], where[match[1]])
-        return f"the {match[2 if margin > 0 else 3]}", abs(margin)
-    (axis, sign), (a, b) = RELATIONS[match[2]], floor_axes(np.stack([where[match[1]], where[match[3]]]), camera)
-    return "yes" if sign * (a - b)[axis] > 0 else "no", abs((a - b)[axis])
+    margin = math.dist(where[second], where[reference]) - math.dist(where[first], where[reference])
+    return f"the {first if margin > 0 else second}", abs(margin)
+
+
+def renamed(question: str, before: list[Solid], after: list[Solid]) -> str:
+    """The question about the same objects under their new names."""
+    new_names = {old.name: new.name for old, new in zip(before, after, strict=True)}
+    return re.sub("|".join(new_names), lambda match: new_names[match[0]], question)
 
 
 def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[Json]:
     """Four rows for each usable question about the scene's first clip, or none if the scene allows no swap."""
-    solids, (cameras, *_), questions = read_scene(folder)
-    rng = np.random.default_rng([args.seed, 2, int(folder.name[2:], 16)])
-    recoloured, moved = (swap(rng, solids, cameras, variant) for variant in ("color_swap", "position_swap"))
-    if len(solids) < 4 or not recoloured or not moved:
+    solids, paths, questions = read_scene(folder)
+    cameras = paths[0]
+    rng = np.random.default_rng([args.seed, 2, int(folder.name.removeprefix("s_"), 16)])
+    recolored = swap(rng, solids, cameras, "color_swap")
+    moved = swap(rng, solids, cameras, "position_swap")
+    if len(solids) < 4 or not recolored or not moved:
         return []
-    rows = []
-    for variant, changed in (("original", solids), ("color_swap", recoloured), ("position_swap", moved)):
-        place = f"scenes/{folder.name}" if changed is solids else f"counterfactuals/{folder.name}_{variant}"
-        if not (args.out / place).exists():
-            with files.atomic(args.out / place) as scratch:
-                film(args, changed, cameras, scratch / "t0")
-                write_scene(scratch, changed, [cameras], args.size)
-        renamed = {old.name: new.name for old, new in zip(solids, changed, strict=True)}
-        for row in questions:
-            wordings = {variant: row["question"]}
-            if changed is recoloured:  # the same objects under their new names
-                wordings["color_swap_remapped"] = "".join(
-                    renamed.get(s, s) for s in re.split(f"({'|'.join(renamed)})", row["question"])
-                )
-            for name, text in wordings.items():
-                ids = {"id": f"{row['id']}_{name}", "original_id": row["id"], "variant": name}
-                asked = {"question": text, "answer": true_answer(text, changed, cameras[0])[0]}
-                rows.append(row | ids | asked | describe(changed, f"{place}/t0/frames"))
 
-    # After the position swap, which came last, a question may be a near-tie or be about a hidden object.
-    masks = (np.asarray(open_images([path])[0]) for path in frame_files(args.out / place / "t0/masks"))
-    shown = list(itertools.compress(moved, np.any([shown_in(mask, len(moved)) for mask in masks], 0)))
-    fair = {row["id"] for row in questions if true_answer(row["question"], shown, cameras[0])[1] >= NEAR_TIE}
-    return [row for row in rows if row["original_id"] in fair]
+    # Film the two swapped scenes.
+    variants = {"original": solids, "color_swap": recolored, "position_swap": moved}
+    places = {"original": f"scenes/{folder.name}"}
+    for variant in ("color_swap", "position_swap"):
+        places[variant] = f"counterfactuals/{folder.name}_{variant}"
+        if not (args.out / places[variant]).exists():
+            with files.atomic(args.out / places[variant]) as scratch:
+                film(args, variants[variant], cameras, scratch / "t0")
+                write_scene(scratch, variants[variant], [cameras], args.size)
+
+    # With places swapped, a question may be a near-tie or be about a hidden object.
+    seen = seen_in(args.out / places["position_swap"] / "t0", cameras)
+    shown = [moved[index] for index in seen.first_shown]
+    fair = []
+    for row in questions:
+        _, margin = true_answer(row["question"], shown, cameras[0])
+        if margin >= NEAR_TIE:
+            fair.append(row)
+
+    # Ask each fair question about each variant.
+    rows = []
+    for variant, changed in variants.items():
+        clip = describe(changed, f"{places[variant]}/t0/frames")
+        for row in fair:
+            wordings = {variant: row["question"]}
+            if variant == "color_swap":
+                wordings["color_swap_remapped"] = renamed(row["question"], solids, recolored)
+            for name, text in wordings.items():
+                answer, _ = true_answer(text, changed, cameras[0])
+                ids = {"id": f"{row['id']}_{name}", "original_id": row["id"], "variant": name}
+                rows.append(row | ids | {"question": text, "answer": answer} | clip)
+    return rows
+
+
+def write_counterfactuals(args: argparse.Namespace, scenes: list[Path], each: Callable) -> None:
+    """Try scenes, the validation ones first, until enough have allowed both swaps. `each` is a form of `map`."""
+    swapped: list[list[Json]] = []
+    untried = scenes[::-1]
+    while untried and len(swapped) < args.counterfactuals:
+        batch = untried[: args.counterfactuals - len(swapped)]
+        untried = untried[len(batch) :]
+        results = each(partial(make_counterfactual, args), batch)
+        for rows in tqdm(results, "swapping", len(batch), unit="scene", leave=False):
+            if rows:
+                swapped.append(rows)
+    if swapped:
+        files.write_rows(args.out / "counterfactuals.jsonl", itertools.chain(*swapped))
+    if len(swapped) < args.counterfactuals:
+        warn(f"only {len(swapped)} scenes have four objects and allow both swaps, of {args.counterfactuals} asked for")
 
 
 # --- A look at the data ---
@@ -421,59 +634,69 @@ def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[Json]:
 def top_view(solids: list[Solid], cameras: np.ndarray, size: int = 448) -> Image.Image:
     """The floor from above, x to the right and y up, with the camera's path. The big dot is its first frame."""
     eyes = np.stack([eye_of(camera)[:2] for camera in cameras])
-    scale = np.array([1, -1]) * size / 2.1 / max(FLOOR, np.abs(eyes).max())
+    scale = size / 2.1 / max(FLOOR, np.abs(eyes).max())  # pixels for each unit
+    y_down = np.array([1, -1])
     image = Image.new("RGB", (size, size), "white")
     draw = ImageDraw.Draw(image)
 
+    def pixel(point: np.ndarray) -> np.ndarray:
+        return size / 2 + point * y_down * scale
+
     def square(centre: np.ndarray, half: float) -> list[float]:
-        return [*(size / 2 + centre * scale - half * scale[0]), *(size / 2 + centre * scale + half * scale[0])]
+        return [*(pixel(centre) - half * scale), *(pixel(centre) + half * scale)]
 
     draw.rectangle(square(np.zeros(2), FLOOR), "gainsboro")
     for solid in solids:
+        draw_shape = draw.rectangle if solid.shape == "cube" else draw.ellipse
         outline = "black" if solid.shape == "cylinder" else None
-        shape = draw.rectangle if solid.shape == "cube" else draw.ellipse
-        shape(square(np.array(solid.world_position[:2]), solid.size), COLORS[solid.color], outline, 2)
-    for frame, (eye, camera) in enumerate(zip(eyes, cameras, strict=True)):
-        draw.ellipse(square(eye, (3 if frame else 8) / scale[0]), "black")
-        draw.line([*(size / 2 + eye * scale), *(size / 2 + eye * scale + camera[2, :2] * (20, -20))], "black", 2)
+        draw_shape(square(np.array(solid.world_position[:2]), solid.size), COLORS[solid.color], outline, 2)
+    for frame, eye in enumerate(eyes):
+        radius = 8 if frame == 0 else 3  # pixels
+        gaze = cameras[frame, 2, :2] * y_down * 20
+        draw.ellipse(square(eye, radius / scale), "black")
+        draw.line([*pixel(eye), *(pixel(eye) + gaze)], "black", 2)
     return image
 
 
-def contact_sheet(scenes: list[Path], path: Path) -> None:
-    from topofuse.reports import plots  # matplotlib is too slow to import for --help
+def contact_sheet(scenes: list[Path], rows: list[Json], path: Path) -> None:
+    """The first clip of each scene, under up to five of the `rows` that ask about it."""
+    from topofuse.reports import plots  # Matplotlib is too slow to import for --help.
 
     entries = []
-    for folder in scenes[:6]:
-        solids, (cameras, *_), rows = read_scene(folder)
-        caption = "\n".join([folder.name, *(f"{row['question']}  -> {row['answer']}" for row in rows[:5])])
-        entries.append((caption, [top_view(solids, cameras), *media.load_frames(folder / "t0/frames", 5)]))
+    for folder in scenes:
+        solids, paths, _ = read_scene(folder)
+        lines = [folder.name]
+        for row in rows:
+            if row["scene_id"] == folder.name and row["trajectory"] == 0 and row["question"]:
+                lines.append(f"{row['question']}  -> {row['answer']}")
+        pictures = [top_view(solids, paths[0]), *media.load_frames(folder / "t0/frames", 5)]
+        entries.append(("\n".join(lines[:6]), pictures))
     plots.contact_sheet(entries, 6, path)
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    outputs.claim(args.out, "dataset.json", cli.record(args, unrecorded=["workers"]), {})
-    swapped: list[list[Json]] = []
-    with ProcessPoolExecutor(max(1, min(args.workers, args.scenes)), initializer=end_with_parent) as pool:
-        each = pool.map if args.workers > 1 else map
-        scenes = list(tqdm(each(partial(make_scene, args), range(args.scenes)), "rendering", args.scenes, unit="scene"))
-        untried = scenes[::-1]  # validation scenes first
-        while untried and (wanted := args.counterfactuals - len(swapped)):
-            results = each(partial(make_counterfactual, args), untried[:wanted])
-            swapped += filter(None, tqdm(results, "swapping", len(untried[:wanted]), unit="scene", leave=False))
-            untried = untried[wanted:]
-    if swapped:
-        files.write_rows(args.out / "counterfactuals.jsonl", itertools.chain(*swapped))
-    if len(swapped) < args.counterfactuals:
-        warn(f"only {len(swapped)} scenes have four objects and allow both swaps, of {args.counterfactuals} asked for")
+    unrecorded = ["workers"] if args.kinds else ["workers", "kinds"]  # The paper's data set has no use for --kinds.
+    outputs.claim(args.out, "dataset.json", cli.record(args, unrecorded=unrecorded), {})
 
-    contact_sheet(scenes, args.out / "contact_sheet.png")
+    # Render the scenes, and then some of them again with swaps.
+    workers = max(1, min(args.workers, args.scenes))
+    with ProcessPoolExecutor(workers, initializer=end_with_parent) as pool:
+        each = pool.map if workers > 1 else map
+        folders = each(partial(make_scene, args), range(args.scenes))
+        scenes = list(tqdm(folders, "rendering", args.scenes, unit="scene"))
+        write_counterfactuals(args, scenes, each)
+
     held_out = max(1, args.scenes // 10)
-    for split, members in (("train", scenes[:-held_out]), ("val", scenes[-held_out:])):
-        rows = (row for scene in members for _, row in json_files.read_rows(scene / "questions.jsonl"))
-        files.write_rows(args.out / f"{split}.jsonl", rows)
-        count = len(members) * args.trajectories * args.questions
-        print(f"{args.out / split}.jsonl: {count} questions about {len(members)} scenes")
+    splits = {"train": scenes[:-held_out], "val": scenes[-held_out:]}
+    first_rows = [*split_rows(args, splits["train"][:SHEET_SCENES]), *split_rows(args, splits["val"][:1])]
+    contact_sheet(scenes[:SHEET_SCENES], first_rows, args.out / "contact_sheet.png")
+
+    for split, members in splits.items():
+        path = args.out / f"{split}.jsonl"
+        files.write_rows(path, split_rows(args, members))
+        count = sum(row["question"] is not None for row in split_rows(args, members))
+        print(f"{path}: {count} questions about {len(members)} scenes")
     print(f"Contact sheet: {args.out / 'contact_sheet.png'}")
 
 

@@ -5,6 +5,7 @@ and each makes up for what the earlier ones lacked.
 """
 
 from collections import Counter
+from functools import partial
 
 from topofuse.common.json_files import Json
 
@@ -34,7 +35,8 @@ class Balance:
             allowed = [question for question in candidates if self._lead(question) < LEAD]
             if not allowed:
                 break
-            best = min(allowed, key=self._commonness)
+            kinds_here = Counter(question["kind"] for question in picked)
+            best = min(allowed, key=partial(self._commonness, kinds_here))
             picked.append(best)
             self._count(best)
             candidates = [question for question in candidates if _topic(question) != _topic(best)]
@@ -47,9 +49,10 @@ class Balance:
         tallies = [self.places[question["kind"], place] for place in range(len(question["options"]))]
         return tallies[question["options"].index(question["answer"])] - min(tallies)
 
-    def _commonness(self, question: Json) -> tuple[int, int, int]:
+    def _commonness(self, kinds_here: Counter[str], question: Json) -> tuple[int, int, int, int]:
+        """Kinds that this clip lacks come first, then those that the split lacks, then the rarest answers."""
         kind = question["kind"]
-        return self.kinds[kind], self._lead(question), self.answers[kind, question["answer"]]
+        return kinds_here[kind], self.kinds[kind], self._lead(question), self.answers[kind, question["answer"]]
 
     def _count(self, question: Json) -> None:
         kind = question["kind"]

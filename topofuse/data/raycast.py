@@ -1,18 +1,22 @@
 """Cubes, spheres and cylinders on a grey floor, seen through a pinhole camera: one ray per pixel, with shadows."""
 
-import itertools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from topofuse.data.cameras import eye_of, project
+from topofuse.data.boxes import CORNER_SIGNS, image_window
+from topofuse.data.cameras import eye_of
 from topofuse.data.scenes import COLORS
 
 FIELD_OF_VIEW = math.radians(60)
-NEAR = 1e-3
-BACKGROUND, SHADOW = 155, 118
+BACKGROUND = 155  # the grey of the floor and the sky
+SHADOW = 118
 LIGHT = np.array([0.35, 0.55, 1.0]) / math.hypot(0.35, 0.55, 1.0)  # towards the sun
+LEVEL = 1e-6  # A ray that sinks more slowly than this never meets the floor.
+
+# A shape is round in its first few axes, and lies between two planes in each of the others.
+ROUND_AXES = {"cube": 0, "cylinder": 2, "sphere": 3}
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Solid:
     name: str
     shape: str
     color: str
-    size: float
+    size: float  # radius or half-edge
     world_position: tuple[float, float, float]  # of the centre; z is up
 
 
@@ -31,47 +35,51 @@ def intrinsics(size: int) -> np.ndarray:
 
 
 def intersect(solid: Solid, origin: np.ndarray, direction: np.ndarray) -> np.ndarray:
-    """The t at which origin + t * direction enters the solid, or inf. Both are (3, ...) and broadcast.
+    """The t at which origin + t * direction enters the solid, or inf. Both are (3, h, w), or broadcast to that.
 
     Every shape is an intersection of slabs and one round part, so a ray is inside it between the latest entry and
     the earliest exit.
     """
     origin = origin - np.array(solid.world_position, np.float32)[:, None, None]
-    round_axes = {"cube": 0, "cylinder": 2, "sphere": 3}[solid.shape]
-    enter, leave = np.float32(0), np.float32(np.inf)
-    with np.errstate(divide="ignore", invalid="ignore"):  # a miss comes out as inf or NaN
+    round_axes = ROUND_AXES[solid.shape]
+    enter = np.float32(0)
+    leave = np.float32(np.inf)
+    with np.errstate(divide="ignore", invalid="ignore"):  # A miss comes out as inf or NaN.
         if round_axes:
-            o, d = origin[:round_axes], direction[:round_axes]
-            a, b, c = (d * d).sum(0), (o * d).sum(0), (o * o).sum(0) - solid.size**2
+            # The ray meets the round surface where a t^2 + 2 b t + c = 0.
+            start = origin[:round_axes]
+            step = direction[:round_axes]
+            a = (step * step).sum(0)
+            b = (start * step).sum(0)
+            c = (start * start).sum(0) - solid.size**2
             root = np.sqrt(b * b - a * c)
-            enter, leave = np.maximum(enter, (-b - root) / a), (-b + root) / a
-        for o, d in zip(origin[round_axes:], direction[round_axes:], strict=True):
-            near, far = (-solid.size - o) / d, (solid.size - o) / d
-            enter, leave = np.maximum(enter, np.minimum(near, far)), np.minimum(leave, np.maximum(near, far))
+            enter = np.maximum(enter, (-b - root) / a)
+            leave = (-b + root) / a
+        for axis in range(round_axes, 3):
+            one_side = (-solid.size - origin[axis]) / direction[axis]
+            other_side = (solid.size - origin[axis]) / direction[axis]
+            enter = np.maximum(enter, np.minimum(one_side, other_side))
+            leave = np.minimum(leave, np.maximum(one_side, other_side))
     return np.where(enter < leave, enter, np.inf)
 
 
 def shade(solid: Solid, points: np.ndarray) -> np.ndarray:
     """The colours (m, 3) of surface points (m, 3). Light wraps round, so that faces turned from it still differ."""
-    normal = (points - solid.world_position) / solid.size
+    normal = (points - solid.world_position) / solid.size  # For a sphere, this is the normal already.
     if solid.shape == "cube":
-        normal = np.sign(normal) * (np.abs(normal).argmax(1)[:, None] == np.arange(3))
+        face = np.abs(normal).argmax(1)
+        normal = np.sign(normal) * np.eye(3)[face]
     elif solid.shape == "cylinder":
-        normal = np.where(normal[:, 2:] > np.hypot(normal[:, :1], normal[:, 1:2]), (0, 0, 1), normal * (1, 1, 0))
-    return ((0.72 + 0.33 * normal @ LIGHT)[:, None] * COLORS[solid.color]).clip(0, 255).astype(np.uint8)
+        on_lid = normal[:, 2:] > np.hypot(normal[:, :1], normal[:, 1:2])
+        normal = np.where(on_lid, (0, 0, 1), normal * (1, 1, 0))
+    brightness = 0.72 + 0.33 * normal @ LIGHT  # (m,)
+    colors = brightness[:, None] * COLORS[solid.color]
+    return colors.clip(0, 255).astype(np.uint8)
 
 
 def window(corners: np.ndarray, camera: np.ndarray, size: int) -> tuple[slice, slice]:
     """The rows and columns in which the hull of these points can appear."""
-    depth = corners @ camera[2, :3] + camera[2, 3] - NEAR
-    ahead, behind = depth > 0, depth <= 0
-    if not ahead.any():
-        return slice(0), slice(0)
-    share = (depth[ahead, None] / (depth[ahead, None] - depth[behind]))[..., None]  # cut the hull at the near plane
-    cut = corners[ahead, None] + share * (corners[behind] - corners[ahead, None])
-    x, y, _ = project(np.vstack([corners[ahead], cut.reshape(-1, 3)]), intrinsics(size), camera).T
-    rows, columns = (slice(*np.clip([np.floor(v.min()), np.ceil(v.max())], 0, size).astype(int)) for v in (y, x))
-    return rows, columns
+    return image_window(corners, intrinsics(size), camera, size, size)
 
 
 def render(solids: list[Solid], camera: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -79,28 +87,43 @@ def render(solids: list[Solid], camera: np.ndarray, size: int) -> tuple[np.ndarr
 
     Rays are cast only where an object or its shadow can fall.
     """
-    eye = eye_of(camera).astype(np.float32)[:, None, None]
-    to_world = (camera[:3, :3].T @ np.linalg.inv(intrinsics(size))).astype(np.float32)[..., None, None]
+    eye = eye_of(camera).astype(np.float32)[:, None, None]  # (3, 1, 1)
+    pixel_to_ray = camera[:3, :3].T @ np.linalg.inv(intrinsics(size))
+    pixel_to_ray = pixel_to_ray.astype(np.float32)[..., None, None]  # (3, 3, 1, 1)
     centres = np.arange(size, dtype=np.float32) + 0.5
 
-    def rays(rows: slice, columns: slice) -> np.ndarray:  # (3, h, w), of camera depth 1, so that t is depth
-        return to_world[:, 0] * centres[columns] + (to_world[:, 1] * centres[rows, None] + to_world[:, 2])
+    def rays(rows: slice, columns: slice) -> np.ndarray:
+        """Directions (3, h, w) in the world. Each gains 1 in depth, so that a ray's t is its depth."""
+        return pixel_to_ray[:, 0] * centres[columns] + (pixel_to_ray[:, 1] * centres[rows, None] + pixel_to_ray[:, 2])
 
-    image, mask = np.full((size, size, 3), BACKGROUND, np.uint8), np.zeros((size, size), np.uint8)
+    image = np.full((size, size, 3), BACKGROUND, np.uint8)
+    mask = np.zeros((size, size), np.uint8)
     depth = np.full((size, size), np.inf, np.float32)
-    boxes = [solid.world_position + solid.size * np.array([*itertools.product((-1, 1), repeat=3)]) for solid in solids]
-    for solid, box in zip(solids, boxes, strict=True):
-        area = window(box - box[:, 2:] * LIGHT / LIGHT[2], camera, size)
+    corners = [solid.world_position + solid.size * CORNER_SIGNS for solid in solids]  # (8, 3) each
+
+    # A point of the floor is in shadow if its way to the sun leads through a solid.
+    to_sun = LIGHT.astype(np.float32)[:, None, None]
+    for solid, box in zip(solids, corners, strict=True):
+        shadow_of_box = box - box[:, 2:] * LIGHT / LIGHT[2]
+        area = window(shadow_of_box, camera, size)
         direction = rays(*area)
-        floor = eye - direction * eye[2] / np.minimum(direction[2], -1e-6)
-        dark = np.isfinite(intersect(solid, floor, LIGHT.astype(np.float32)[:, None, None])) & (direction[2] < -1e-6)
+        on_floor = eye - direction * eye[2] / np.minimum(direction[2], -LEVEL)
+        dark = np.isfinite(intersect(solid, on_floor, to_sun)) & (direction[2] < -LEVEL)
         image[area][dark] = SHADOW
-    for index, (solid, box) in enumerate(zip(solids, boxes, strict=True)):
-        area = window(box, camera, size)
+
+    # Each solid takes the pixels at which it is the nearest so far.
+    for index, solid in enumerate(solids):
+        area = window(corners[index], camera, size)
         direction = rays(*area)
         t = intersect(solid, eye, direction)
         nearest = t < depth[area]
-        depth[area][nearest], mask[area][nearest] = t[nearest], index + 1
-        image[area][nearest] = shade(solid, (eye[:, 0] + direction[:, nearest] * t[nearest]).T)
-    down = -(to_world[2, 0] * centres + (to_world[2, 1] * centres[:, None] + to_world[2, 2]))
-    return image, mask, np.where((mask == 0) & (down > 1e-6), eye[2] / np.maximum(down, 1e-6), depth)
+        points = eye[:, 0] + direction[:, nearest] * t[nearest]  # (3, m)
+        depth[area][nearest] = t[nearest]
+        mask[area][nearest] = index + 1
+        image[area][nearest] = shade(solid, points.T)
+
+    # The other pixels show the floor, if their rays sink.
+    rise = pixel_to_ray[2, 0] * centres + (pixel_to_ray[2, 1] * centres[:, None] + pixel_to_ray[2, 2])
+    shows_floor = (mask == 0) & (-rise > LEVEL)
+    floor_depth = eye[2] / np.maximum(-rise, LEVEL)
+    return image, mask, np.where(shows_floor, floor_depth, depth)
