@@ -92,7 +92,8 @@ from tqdm import tqdm
 import topofuse
 from topofuse.backbones.base import Backbone
 from topofuse.benchmarks import synspat
-from topofuse.benchmarks.base import MODELS_OWN, Benchmark, Item
+from topofuse.benchmarks.base import MODELS_OWN, Benchmark
+from topofuse.benchmarks.item import Item
 from topofuse.benchmarks.rows import read_rows
 from topofuse.common import files, json_files, ranks
 from topofuse.common.devices import pick_dtype
@@ -145,7 +146,9 @@ def apply_protocol(args: argparse.Namespace, benchmark: Benchmark, items: Sequen
         to_repeat = items if args.benchmark == "synspat" else []
         writes_map = spec.flags.get("baseline") == "cogmap"
         room = synspat.reply_tokens(to_repeat, spec.backbone.tokenizer, writes_map)
-        args.max_new_tokens = max(benchmark.max_new_tokens, room) if to_repeat or writes_map else benchmark.max_new_tokens
+        args.max_new_tokens = (
+            max(benchmark.max_new_tokens, room) if to_repeat or writes_map else benchmark.max_new_tokens
+        )
     return spec
 
 
@@ -306,7 +309,9 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     if ranks.RANK == 0:
         predictions = {name: row["prediction"] for name, row in rows.items() if name not in skipped}
         protocol = describe_protocol(args, benchmark, spec.backbone)
-        report(args, manifest | {"protocol": protocol, "revision": revision, "skipped": skipped}, everything, predictions)
+        report(
+            args, manifest | {"protocol": protocol, "revision": revision, "skipped": skipped}, everything, predictions
+        )
 
 
 def report(args: argparse.Namespace, record: Json, everything: list[Item], predictions: dict[str, str]) -> None:
@@ -370,7 +375,9 @@ def read_results(arms: dict[str, list[Path]]) -> dict[Path, Json]:
     for folder, result in results.items():
         for key in ("scorer", "items", "prompts"):
             if key not in result or result[key] != first[key]:
-                raise UserError(f"{folder} and {first_folder} differ in their {key}, so their scores cannot be compared")
+                raise UserError(
+                    f"{folder} and {first_folder} differ in their {key}, so their scores cannot be compared"
+                )
     for name, seeds in arms.items():
         if any(results[folder]["protocol"] != results[seeds[0]]["protocol"] for folder in seeds):
             raise UserError(f"the runs of {name} differ in their protocol, so they are not seeds of one arm")
@@ -398,7 +405,9 @@ def compare(args: argparse.Namespace) -> None:
     # Each run's figures, on the same resamples of the scenes.
     resampled = {}
     for folder, result in results.items():
-        rows = [row for _, row in json_files.read_rows(folder / "predictions.jsonl") if row["id"] not in result["skipped"]]
+        rows = [
+            row for _, row in json_files.read_rows(folder / "predictions.jsonl") if row["id"] not in result["skipped"]
+        ]
         scenes = len({row["scene"] for row in rows})
         values = [row["score"] for row in rows]
         resampled[folder] = scores.figures(BENCHMARKS[first["benchmark"]], rows, values, stats.resamples(scenes))
@@ -437,7 +446,9 @@ def ask(args: argparse.Namespace, device: torch.device) -> None:
         args.model, device, args.dtype, args.resize, args.cache_dir, clips_as=args.clips_as, cache_size=args.cache_size
     )
     replies = model.ask(args.media, args.questions, args.frames, args.max_new_tokens)
-    ranks.say("\n\n".join(f"Q: {question}\nA: {reply}" for question, reply in zip(args.questions, replies, strict=True)))
+    ranks.say(
+        "\n\n".join(f"Q: {question}\nA: {reply}" for question, reply in zip(args.questions, replies, strict=True))
+    )
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -69,7 +69,13 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         choices=["x", "y", "right", "ahead"],
         help="of the world, or of the first camera (default: x for rendered scenes, else right)",
     )
-    add("--alphas", type=cli.number(float, -100, 100), nargs="+", default=[-0.3, -0.15, 0.15, 0.3], help="in scene widths")
+    add(
+        "--alphas",
+        type=cli.number(float, -100, 100),
+        nargs="+",
+        default=[-0.3, -0.15, 0.15, 0.3],
+        help="in scene widths",
+    )
     add("--scenes", type=cli.POSITIVE, default=5, help="held-out scenes")
     add("--objects", type=cli.POSITIVE, default=3, help="per scene")
     add("--trajectory", type=cli.COUNT, default=0, help="world axes hold within one trajectory index")
@@ -80,7 +86,9 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = command("compare", "paired differences from the first probe", model=False, scenes=False)
     add("arms", nargs="+", metavar="PROBE", help="a folder, or NAME=FOLDER,FOLDER,... for the seeds of one arm")
     add("--split", choices=["train", "val", "all"], default="val", help="tuned models have seen the training scenes")
-    add("--view", choices=["raw", "spatial", "other"], default="spatial", help="the basis removed: none, own, --probe's")
+    add(
+        "--view", choices=["raw", "spatial", "other"], default="spatial", help="the basis removed: none, own, --probe's"
+    )
     add("--layers", type=cli.layers, help="to average in the table (default: the first probe's loss layers)")
 
     add = command("roi", "Figure C of SpatialStack's supplement", scenes=False)
@@ -344,7 +352,9 @@ def score_all_layers(
         vectors = probed.vectors(layer)
         final_bases.append(probed.basis(vectors, probed.training, args.basis, args.basis_rank).cpu())
         fit_other = other_basis(args, probed, other, same_data, layer) if other else None
-        scored = score_layer(vectors, probed.truth, probed.fold, partial(each_view, vectors, fit_other), probed.controls)
+        scored = score_layer(
+            vectors, probed.truth, probed.fold, partial(each_view, vectors, fit_other), probed.controls
+        )
         for view, scores in scored.items():
             for name, tally in scores.items():
                 tallies[view][name][layer] = probed.by_scene(tally)

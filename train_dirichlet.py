@@ -106,7 +106,9 @@ def check_probe(args: argparse.Namespace, report: Json, spec: ModelSpec) -> None
     if probed["tuned"] and report["inputs"]["model"] != spec.digest():
         warn(f"--probe {args.probe} was made for {probed['model']}, which is neither this model nor its stock base")
     if args.pool not in (None, probed["pool"]):
-        raise UserError(f"--probe {args.probe} was made with --pool {probed['pool']}; its basis does not fit {args.pool}")
+        raise UserError(
+            f"--probe {args.probe} was made with --pool {probed['pool']}; its basis does not fit {args.pool}"
+        )
 
 
 def settle_layers(args: argparse.Namespace, backbone: Backbone, proposed: list[int] | None) -> None:
@@ -206,7 +208,9 @@ def check_something_trains(backbone: Backbone, args: argparse.Namespace, rows: l
             continue  # the loop reports it by its id
         tried += 1
 
-    enough = "three tokens with depth" if args.pool == "tokens" else f"three objects that cover --threshold {args.threshold}"
+    enough = (
+        "three tokens with depth" if args.pool == "tokens" else f"three objects that cover --threshold {args.threshold}"
+    )
     problem = f"{counted} of the first {tried} clips have {enough}"
     if tried and not counted:
         raise UserError(problem if args.pool == "tokens" else f"{problem}; lower it, or use --pool tokens")
@@ -271,7 +275,9 @@ def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> No
             # Eq. 17 for each sample, as a mean over the loss layers.
             objects = batch.objects  # weights (B, n, T), coords (B, n, 3), valid (B, n)
             by_layer = [
-                pooled_dirichlet_ratio(states[layer], objects.weights, objects.coords, objects.valid, basis=bases[layer])
+                pooled_dirichlet_ratio(
+                    states[layer], objects.weights, objects.coords, objects.valid, basis=bases[layer]
+                )
                 for layer in args.loss_layers
             ]
             ratios = torch.stack(by_layer).mean(0)  # (B,)
@@ -279,7 +285,9 @@ def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> No
             # Each term is a mean over the whole global batch: of answer tokens, or of scenes. A pack stands for several
             # questions, so its ratio counts once for each. Whatever is in `terms` is logged and plotted.
             terms = {}
-            terms["cross_entropy"] = F.cross_entropy(logits, batch.targets, reduction="sum") / max(step.answer_tokens, 1)
+            terms["cross_entropy"] = F.cross_entropy(logits, batch.targets, reduction="sum") / max(
+                step.answer_tokens, 1
+            )
             terms["ratio"] = (ratios * batch.questions).sum() / max(scenes_counted, 1)
             loss = terms["cross_entropy"] + args.lambda_dir * terms["ratio"]
 

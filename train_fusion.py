@@ -16,9 +16,6 @@ Axes: M answer tokens, V the vocabulary.
 
 import argparse
 import math
-import re
-from collections.abc import Hashable
-from fractions import Fraction
 from pathlib import Path
 
 from topofuse import cli
@@ -50,7 +47,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("method").add_argument
     add(
         "--geometry",
-        help="VGGT, DINOv2 or Depth Anything by hub id or folder, or `none` (default: a fused model's own, else VGGT-1B)",
+        help="VGGT, DINOv2 or Depth Anything by hub id or folder, or `none` (default: a fused model's, else VGGT)",
     )
     add(
         "--pairs",
@@ -82,9 +79,7 @@ if __name__ == "__main__":
 
 import torch
 import torch.nn.functional as F
-from PIL.Image import Image
 
-from topofuse.backbones.base import Backbone
 from topofuse.common import ranks
 from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError
@@ -96,7 +91,6 @@ from topofuse.fusion import FusionConfig
 from topofuse.geometry import Encoder, open_encoder, three_depths
 from topofuse.model import checkpoint, frozen_layers
 from topofuse.model.cache import TensorCache
-from topofuse.model.inputs import Sample, about_views
 from topofuse.model.preprocessing import TRAINING, Preprocessing
 from topofuse.model.spec import ModelSpec
 from topofuse.runs import dry_run, loader, outputs

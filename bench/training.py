@@ -23,9 +23,9 @@ from topofuse.common import files
 from topofuse.common.json_files import Json
 from topofuse.data.scenes import Question, read_questions
 from topofuse.model import checkpoint
+from topofuse.model.inputs import Sample, about_clip
 from topofuse.model.preprocessing import Preprocessing
 from topofuse.model.spec import ModelSpec
-from topofuse.model.inputs import Sample, about_clip
 from topofuse.model.vlm import Vlm
 from topofuse.runs.optimizer import Optimizer, Schedule, learning_rate
 from topofuse.topology import pooling

@@ -16,12 +16,12 @@ from safetensors.torch import load_file
 
 from topofuse.common.weights import Weights
 from topofuse.fusion import FusionConfig
-from topofuse.geometry import GeometryEncoder
-from topofuse.model.cache import Store
-from topofuse.model.checkpoint import open_source
+from topofuse.geometry import open_encoder
+from topofuse.model import checkpoint
+from topofuse.model.cache import TensorCache
 from topofuse.model.decoding import generate
 from topofuse.model.inputs import about_clip
-from topofuse.model.vlm import Vlm
+from topofuse.model.preprocessing import Preprocessing
 from topofuse.runs import outputs
 
 ROOT = Path(__file__).parent.parent
@@ -70,13 +70,13 @@ def in_new_process(commands, ranks=None, check=True):
 
 
 def load(folder, resize=None, dtype="float32", cache_dir=None, clips_as=None):
-    return Vlm(open_source(str(folder), resize, clips_as), CPU, dtype, Store(cache_dir))
+    return checkpoint.load(checkpoint.find(folder, Preprocessing(resize, clips_as)), CPU, dtype, TensorCache(cache_dir))
 
 
 def fuse(model, geometry, pairs=((1, 0), (2, 1), (3, 2)), trained=True):
     torch.manual_seed(0)
     model.backbone.clips_as = "images"
-    fusion = model.add_fusion(GeometryEncoder(Weights.find(geometry)), FusionConfig(list(pairs), width=16))
+    fusion = model.add_fusion(open_encoder(Weights.find(geometry)), FusionConfig(list(pairs), width=16))
     for parameter in fusion.parameters() if trained else []:
         torch.nn.init.normal_(parameter, std=0.3)
     return model

@@ -17,7 +17,7 @@ from topofuse import vggt as vggt_module
 from topofuse.common.errors import UserError
 from topofuse.data.scenes import Clip, read_questions
 from topofuse.kernels.window_merge import window_merge
-from topofuse.model.checkpoint import open_source
+from topofuse.model import checkpoint
 from topofuse.model.inputs import about_clip, about_images, ask_again
 from topofuse.topology import pooling
 from topofuse.vggt import load_vggt
@@ -167,7 +167,7 @@ def test_an_object_gets_weight_at_exactly_the_tokens_that_its_pixels_feed(vlm, c
 
 
 def test_names_are_pooled_at_their_last_tokens(vlm, data):
-    backbone, orders = open_source(str(vlm)).backbone, set()
+    backbone, orders = checkpoint.find(vlm).backbone, set()
     for question in read_questions(data, "train")[:12:4]:
         clip = question.clip
         sample = pooling.scene_sample(backbone, clip, None, "names", 0.3, question.text, question.answer)
@@ -202,7 +202,7 @@ def test_the_papers_bands_are_the_defaults_for_its_models(models, family, centre
 def test_the_remote_code_internvl_is_pointed_to_its_hf_checkpoint(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "internvl_chat", "auto_map": {"AutoConfig": "x.Y"}}')
     with pytest.raises(UserError, match="InternVL3-8B-hf"):
-        open_source(str(tmp_path))
+        checkpoint.find(tmp_path)
 
 
 def test_roi_maps_are_brightest_where_the_image_looks_like_the_box(vlm, vggt, tmp_path, monkeypatch):
@@ -222,7 +222,7 @@ def test_roi_maps_are_brightest_where_the_image_looks_like_the_box(vlm, vggt, tm
     flags = dict(model=vlm, geometry=vggt, image=tmp_path / "image.png", out=tmp_path / "roi")
     maps = load_file(script("probe roi", box=[260, 40, 400, 180], **flags) / "similarity.safetensors")
     assert {"geometry_1", "geometry_2", "geometry_3", "vision_1"} <= maps.keys()
-    backbone = open_source(str(vlm)).backbone
+    backbone = checkpoint.find(vlm).backbone
     (view,) = backbone.view([image], False)
     view = view.crop((0, 0, view.width * backbone.seen, view.height * backbone.seen))
     for values in maps.values():

@@ -12,7 +12,6 @@ from helpers import conversation, rows, script, write_rows
 from topofuse.common.errors import UserError
 from topofuse.data import conversations
 from topofuse.media.images import spaced
-from topofuse.model.checkpoint import open_source
 from topofuse.runs import mix_loader
 
 ARGS = train_fusion.parse_args(["--data", "x", "--out", "y"])

@@ -22,7 +22,7 @@ from helpers import load, rows, script, write_rows
 from topofuse.backbones.base import Layout
 from topofuse.common.errors import UserError
 from topofuse.data.scenes import read_questions
-from topofuse.model.checkpoint import open_source
+from topofuse.model import checkpoint
 from topofuse.reports import stats
 from topofuse.runs import activations
 from topofuse.topology import pooling
@@ -35,7 +35,7 @@ def test_pooling_averages_over_the_frames_in_which_an_object_passes(smolvlm):
     first, second = np.zeros((2, 20, 20), np.uint8)
     first[:10, :15], first[10:12, :10], first[10:, 10:] = 1, 2, 3  # object 2 covers a fifth of one cell
     second[10:, :10] = 1
-    masks, backbone = [Image.fromarray(first), Image.fromarray(second)], open_source(str(smolvlm)).backbone
+    masks, backbone = [Image.fromarray(first), Image.fromarray(second)], checkpoint.find(smolvlm).backbone
     weights = pooling.mask_weights(pooling.coverage(backbone, masks, 3, Layout(2, (2, 2))), 0.3)
     expected = [[1 / 3, 1 / 6, 0, 0, 0, 0, 1 / 2, 0], [0] * 8, [0, 0, 0, 1, 0, 0, 0, 0]]
     torch.testing.assert_close(weights, torch.tensor(expected))

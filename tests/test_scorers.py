@@ -10,7 +10,7 @@ import pytest
 import evaluate
 from helpers import ROOT, rows, script, write_rows
 from topofuse.benchmarks import BENCHMARKS, replies
-from topofuse.benchmarks.base import Item
+from topofuse.benchmarks.item import Item
 from topofuse.benchmarks.prompts import inline_options
 from topofuse.common.errors import UserError
 from topofuse.media.references import Media

@@ -30,10 +30,10 @@ from helpers import (
 from topofuse.backbones.smolvlm import SmolVlm
 from topofuse.common.errors import UserError
 from topofuse.data.scenes import read_questions
-from topofuse.geometry import GeometryEncoder
+from topofuse.geometry import Encoder
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
 from topofuse.model import frozen_layers
-from topofuse.model.cache import GIB, Store
+from topofuse.model.cache import GIB, TensorCache
 from topofuse.model.packing import pack
 from topofuse.runs import loader
 from topofuse.topology import pooling
@@ -85,9 +85,9 @@ def test_cached_and_packed_steps_equal_plain_ones(vlm, dinov2, data, tmp_path, f
     expected = loss_and_gradients(model, (model.collate([sample]) for sample in alone))
     plans = [[[sample] for sample in alone], [alone]]
     if not model.backbone.recurrent:
-        (pack,) = pack(alone[:4], 10_000)
-        assert pack.questions == 4 and pack.visual.sum() == alone[0].visual.sum()
-        plans += [[[pack], alone[4:]], [[alone[4], pack, alone[5]]]]
+        (packed,) = pack(alone[:4], 10_000)
+        assert packed.questions == 4 and packed.visual.sum() == alone[0].visual.sum()
+        plans += [[[packed], alone[4:]], [[alone[4], packed, alone[5]]]]
     for plan in plans[1:]:
         assert_close(loss_and_gradients(model, map(model.collate, plan)), expected, atol=2e-4, rtol=2e-4)
     results = []
@@ -157,7 +157,7 @@ def test_the_scripts_train_the_same_with_and_without_the_cache(trainer, tmp_path
     assert not (tmp_path / "cache").exists()
     cold = script(name, out=tmp_path / "cold", **flags)
     assert "--cache-dir will need about" in capsys.readouterr().out
-    calls = [counting(monkeypatch, *at) for at in ((SmolVlm, "encode"), (GeometryEncoder, "__call__"))]
+    calls = [counting(monkeypatch, *at) for at in ((SmolVlm, "encode"), (Encoder, "__call__"))]
     warm = script(name, out=tmp_path / "warm", **flags)
     assert calls == [[], []]
     for path in sorted((tmp_path / "cache").rglob("*.safetensors")):  # a flipped bit in each; the header stays whole
@@ -245,13 +245,13 @@ def on_disk(folder):
 def test_the_store_keeps_to_its_limit_and_evicts_only_what_this_run_has_not_used(tmp_path, capsys):
     (tmp_path / "mine.safetensors").write_bytes(bytes(10**5))
     entry, limit = {"x": torch.ones(2500)}, 45_000
-    earlier = Store(tmp_path, limit / GIB, 0)
+    earlier = TensorCache(tmp_path, limit / GIB, 0)
     for key in "abcde":
         earlier.put("kind", key, entry)
     assert set(on_disk(tmp_path)) == set("abcd") and "reached --cache-size" in capsys.readouterr().err
     for path in tmp_path.glob("*/*/*.safetensors"):
         os.utime(path, (0, 0))
-    later = Store(tmp_path, limit / GIB, 0)
+    later = TensorCache(tmp_path, limit / GIB, 0)
     assert later.get("kind", "a", CPU) and not later.get("kind", "e", CPU)
     for key in "fghij":
         later.put("kind", key, entry)
@@ -265,5 +265,5 @@ def test_runs_that_share_a_store_see_whole_entries_and_keep_to_its_limit_togethe
             assert entry["x"].tolist() == [index] * 2500
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(work, [Store(tmp_path, 300_000 / GIB, 0) for _ in range(4)]))
+        list(pool.map(work, [TensorCache(tmp_path, 300_000 / GIB, 0) for _ in range(4)]))
     assert 200_000 < sum(on_disk(tmp_path).values()) <= 300_000

@@ -1,7 +1,7 @@
 """Give a vision-language model 3D spatial sense. docs/interface.md lists what later releases keep.
 
-    model = topofuse.load("out/fused")
-    model.ask("room.mp4", "What is left of the sofa?")
+model = topofuse.load("out/fused")
+model.ask("room.mp4", "What is left of the sofa?")
 """
 
 import os

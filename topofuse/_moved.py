@@ -16,7 +16,13 @@ from typing import Any
 NOW_IN = {
     "activations": ["runs.activations"],
     "backbones": ["backbones.base", "backbones.qwen"],
-    "benchmarks": ["benchmarks.base", "benchmarks.scoring", "benchmarks.prompts", "benchmarks.rows", "media.references"],
+    "benchmarks": [
+        "benchmarks.base",
+        "benchmarks.scoring",
+        "benchmarks.prompts",
+        "benchmarks.rows",
+        "media.references",
+    ],
     "cli": ["common.errors", "common.workers"],
     "decoding": ["model.decoding"],
     "dry_run": ["runs.dry_run"],
@@ -393,7 +399,17 @@ def _identity_basis(vectors: Any, color: Any, shape: Any, method: str, rank: Any
 @old_class("probe_reports", "METRICS")
 def _metrics() -> Any:
     plots = _new("reports.probe_plots")
-    names = ["ratio", "rsa", "eigenmap", "effective_rank", "color_knn", "shape_knn", "position_r2", "world_r2", "size_r2"]
+    names = [
+        "ratio",
+        "rsa",
+        "eigenmap",
+        "effective_rank",
+        "color_knn",
+        "shape_knn",
+        "position_r2",
+        "world_r2",
+        "size_r2",
+    ]
     names += ["color_variance", "shape_variance", "position_variance"]
     chance = {"color_knn": 1 / 8, "shape_knn": 1 / 3}
     return {name: plots.METRICS.get(name, (plots.title(name), chance.get(name))) for name in names}

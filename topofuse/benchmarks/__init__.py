@@ -7,7 +7,8 @@ they fill in. Prompts and scores follow the protocol of the SpatialStack paper, 
 from pathlib import Path
 
 from topofuse.benchmarks import blink, custom, cvbench, mindcube, sparbench, synspat, vsibench
-from topofuse.benchmarks.base import Benchmark, Item
+from topofuse.benchmarks.base import Benchmark
+from topofuse.benchmarks.item import Item
 from topofuse.common.errors import UserError
 
 BENCHMARKS = {

@@ -1,4 +1,4 @@
-"""The interface of a benchmark: an `Item` is one question, and a `Benchmark` says how to read, ask and score them."""
+"""The interface of a benchmark: how its questions are read, asked and scored."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -6,34 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
+from topofuse.benchmarks.item import Item, Scored
 from topofuse.benchmarks.rows import Row
 from topofuse.benchmarks.scoring import score_leniently
-from topofuse.media.references import Media
 
 EVERYTHING = "*"  # the label that every item has
 MODELS_OWN = "<the model's own>"  # as `Benchmark.system`, it keeps the backbone's own system turn
 
 
-@dataclass(frozen=True)
-class Item:
-    """One question, with what is needed to ask it and to score the reply."""
-
-    id: str
-    task: str
-    scene: str  # confidence intervals resample whole scenes
-    prompt: str
-    answer: str
-    media: Media
-    options: tuple[str, ...] = ()  # the text of A, B, ... in a multiple-choice question
-    labels: tuple[str, ...] = ()  # groups besides the task that the benchmark's averages use
-    blind_guess: str | None = None  # what a guesser that sees no image would reply
-
-
 # A reader yields each item with the row that it came from, so that a mistake can be named by file and row.
 Found = Iterator[tuple[Row, Item]]
-
-# A scorer returns the item's score from 0 to 1, and whether it could read the reply.
-Scored = tuple[float, bool]
 
 # An averaging rule is given this function: the mean score of the items with a task or label, or NaN if there are none.
 # The array has one value for each resampling of the scenes.

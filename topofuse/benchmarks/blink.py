@@ -6,7 +6,8 @@ from string import ascii_uppercase as LETTERS
 import numpy as np
 
 from topofuse.benchmarks import replies
-from topofuse.benchmarks.base import Benchmark, Found, Item, Mean, Scored
+from topofuse.benchmarks.base import Benchmark, Found, Mean
+from topofuse.benchmarks.item import Item, Scored
 from topofuse.benchmarks.rows import files, read_rows
 from topofuse.benchmarks.scoring import average, by_letter
 from topofuse.media.references import Media

@@ -3,7 +3,8 @@
 from pathlib import Path
 from string import ascii_uppercase as LETTERS
 
-from topofuse.benchmarks.base import MODELS_OWN, Benchmark, Found, Item
+from topofuse.benchmarks.base import MODELS_OWN, Benchmark, Found
+from topofuse.benchmarks.item import Item
 from topofuse.benchmarks.prompts import CHOOSE, ONE_WORD, lettered
 from topofuse.benchmarks.rows import Row, read_rows
 from topofuse.benchmarks.scoring import score_leniently

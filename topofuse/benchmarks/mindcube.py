@@ -5,7 +5,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from topofuse.benchmarks import replies
-from topofuse.benchmarks.base import Benchmark, Found, Item, Mean, Scored
+from topofuse.benchmarks.base import Benchmark, Found, Mean
+from topofuse.benchmarks.item import Item, Scored
 from topofuse.benchmarks.prompts import inline_options
 from topofuse.benchmarks.rows import Row
 from topofuse.benchmarks.scoring import by_letter

@@ -1,20 +1,15 @@
 """The scoring that benchmarks share: of one reply, of a guess, and the average of several figures."""
 
-from __future__ import annotations
-
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from string import ascii_uppercase as LETTERS
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from topofuse.benchmarks import replies
-
-if TYPE_CHECKING:  # base.py imports this file, for the default of `Benchmark.lenient`
-    from topofuse.benchmarks.base import Item, Scored
+from topofuse.benchmarks.item import Item, Scored
 
 MOTION_TASK = "view_change_infer"  # the task of SPAR-Bench whose answer is a camera motion
 NO_MOTION = "move_left:0"

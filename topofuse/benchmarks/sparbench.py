@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from topofuse.benchmarks import replies
-from topofuse.benchmarks.base import Benchmark, Found, Item, Mean, Scored
+from topofuse.benchmarks.base import Benchmark, Found, Mean
+from topofuse.benchmarks.item import Item, Scored
 from topofuse.benchmarks.prompts import CHOOSE, ONE_WORD, inline_options
 from topofuse.benchmarks.rows import files, numeric, read_rows
 from topofuse.benchmarks.scoring import MOTION_TASK, average, by_letter, by_motion, by_number

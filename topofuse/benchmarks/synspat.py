@@ -1,40 +1,154 @@
-"""The questions of a folder of our own rendered scenes, as a benchmark."""
+"""The questions of a folder of scenes, rendered or imported, whatever their kinds.
 
+A question with options is scored by the option that the reply names first, a number by VSI-Bench's mean relative
+accuracy, and any other answer by its words.
+"""
+
+import statistics
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from topofuse.benchmarks.base import MODELS_OWN, Benchmark, Found, Item, Scored
+from topofuse.benchmarks import replies
+from topofuse.benchmarks.base import MODELS_OWN, Benchmark, Found
+from topofuse.benchmarks.item import Item, Scored
 from topofuse.benchmarks.rows import Row
+from topofuse.benchmarks.scoring import by_number
+from topofuse.common.errors import UserError, warn
 from topofuse.data import answers
-from topofuse.data.scenes import read_questions
+from topofuse.data.scenes import Question, read_file, read_questions
 from topofuse.media.references import File, Media
 
-
-def read_synspat(root: Path, split: str) -> Found:
-    for question in read_questions(root, split):
-        answers.score(question, "")  # refuses a question that cannot be scored
-        item = Item(
-            id=question.id,
-            task=question.kind,
-            scene=question.clip.scene_id,
-            prompt=question.text,
-            answer=question.answer,
-            media=Media((File(question.clip.folder),), clip=True),
-            options=answers.options(question),
-        )
-        yield Row(str(root), {}), item
+SHORT_REPLY = 16  # tokens
+REPLY_WITH_MAP = 512
+FOLDS = 5
 
 
-def score_synspat(item: Item, reply: str) -> Scored:
-    named = answers.first_named(item.options, reply)
-    right = answers.first_named(item.options, item.answer)
-    return float(named == right), named is not None
+def score(item: Item, reply: str) -> Scored:
+    if item.options:
+        named = answers.first_named(item.options, reply)
+        return float(named == answers.first_named(item.options, item.answer)), named is not None
+    reply = answers.without_map(reply)
+    if replies.number(item.answer) is not None:
+        return by_number(item, replies.lenient_number(reply))
+    said = answers.words(reply) or reply.strip()
+    return float(said == (answers.words(item.answer) or item.answer)), bool(said)
+
+
+def reply_tokens(items: Sequence[Item], tokenizer: Any, writes_map: bool) -> int:
+    """Room for the longest answer or option, and before it for a map if the model has learnt to write one."""
+    texts = {text for item in items for text in item.options or [item.answer]}
+    longest = max((len(tokenizer.encode(text, add_special_tokens=False)) for text in texts), default=0)
+    return max(longest + 2, REPLY_WITH_MAP if writes_map else SHORT_REPLY)
+
+
+# --- The blind floor ---
+
+
+class _Prior:
+    """What some questions of one kind say about their answers."""
+
+    def __init__(self, questions: Sequence[Question]) -> None:
+        self.offered: Counter[str] = Counter()
+        self.right: Counter[str] = Counter()
+        by_text: dict[str | None, list[str]] = defaultdict(list)  # None stands for any wording
+        for question in questions:
+            options = answers.options(question)
+            chosen = answers.first_named(options, question.answer)
+            if chosen is None:
+                by_text[question.text].append(question.answer)
+                by_text[None].append(question.answer)
+            else:
+                self.offered.update(options)
+                self.right[options[chosen]] += 1
+        self.typical = {text: self._typical(given) for text, given in by_text.items()}
+
+    @staticmethod
+    def _typical(given: list[str]) -> str:
+        if all(replies.number(answer) is not None for answer in given):
+            return f"{statistics.median_low(map(float, given)):f}"
+        return statistics.mode(given)
+
+    def guess(self, question: Question) -> str:
+        options = answers.options(question)
+        if not options:
+            return self.typical.get(question.text) or self.typical.get(None, "")
+        # An option that was never offered is taken to be right as often as chance has it.
+        return max(options, key=lambda option: (self.right[option] + 1 / len(options)) / (self.offered[option] + 1))
+
+
+class BlindGuesser:
+    """Answers from a question's text alone, by what the training questions of its kind suggest: the option that was
+    right most often, or the median answer to the same words. It never uses the answers about a question's own place."""
+
+    def __init__(self, questions: Sequence[Question]) -> None:
+        self.by_kind: dict[str, list[Question]] = defaultdict(list)
+        for question in questions:
+            self.by_kind[question.kind].append(question)
+        self.priors: dict[tuple[str, tuple[str, int]], _Prior] = {}
+
+    @staticmethod
+    def _fold(question: Question) -> tuple[str, int]:
+        return question.clip.split, zlib.crc32(question.clip.place.encode()) % FOLDS
+
+    def guess(self, question: Question) -> str:
+        fold = self._fold(question)
+        if (question.kind, fold) not in self.priors:
+            others = [other for other in self.by_kind[question.kind] if self._fold(other) != fold]
+            training = [other for other in others if other.clip.split == "train"]
+            self.priors[question.kind, fold] = _Prior(training or others)
+        return self.priors[question.kind, fold].guess(question)
+
+
+def blind_scores(items: Sequence[Item]) -> list[float]:
+    return [score(item, item.blind_guess or "")[0] for item in items]
+
+
+# --- Reading ---
+
+
+def as_item(question: Question, guesser: BlindGuesser) -> Item:
+    options = answers.options(question)
+    if options and answers.first_named(options, question.answer) is None:
+        raise UserError(f"question {question.id}: the answer {question.answer!r} is not one of its options")
+    return Item(
+        id=question.id,
+        task=question.kind,
+        scene=question.clip.scene_id,
+        prompt=question.text,
+        answer=question.answer,
+        media=Media((File(question.clip.folder),), clip=True),
+        options=options,
+        blind_guess=guesser.guess(question),
+    )
+
+
+def _training_questions(root: Path) -> list[Question]:
+    """They serve only the blind floor, so a folder of test scenes may lack them, or their frames."""
+    questions: dict[str, Question] = {}
+    if (root / "train.jsonl").is_file():
+        try:
+            read_file(root / "train.jsonl", "train", questions, need_frames=False)
+        except UserError as error:
+            warn(f"the blind floor uses only the {len(questions)} training questions ahead of a bad row: {error}")
+    return list(questions.values())
+
+
+def read(root: Path, split: str) -> Found:
+    questions = read_questions(root, split)
+    guesser = BlindGuesser(_training_questions(root) + questions if split == "val" else questions)
+    for question in questions:
+        if question.text:
+            yield Row(str(root), {}), as_item(question, guesser)
 
 
 BENCHMARK = Benchmark(
-    read=read_synspat,
-    score=score_synspat,
+    read=read,
+    score=score,
     prompt="{question}",
-    lenient=score_synspat,
+    lenient=score,
     splits=("val", "train", "all"),
     frames=None,
     system=MODELS_OWN,

@@ -38,7 +38,7 @@ def options(question: Question) -> tuple[str, ...]:
 
 
 def first_named(names: Sequence[str], reply: str) -> int | None:
-    """The option that a reply names first. Of two that start at one word, as "table lamp" and "table" do, the longer."""
+    """The option that a reply names first. Where two start at one word, the longer wins."""
     reply = without_map(reply).strip()
     if reply in names:
         return names.index(reply)

@@ -196,6 +196,15 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return Image.composite(image, page, alpha)
 
 
+def as_shown(image: Image.Image) -> Image.Image:
+    """An image that a program has opened itself, as its file would have been read. The image is left as it is."""
+    limits.check_image("an image", image.size)
+    try:
+        return to_rgb(_upright(image.copy()))
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read an image: {error}") from error
+
+
 class Frames(Protocol):
     """Something to pick frames from, before any is decoded."""
 

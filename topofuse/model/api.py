@@ -151,7 +151,9 @@ class Model:
         description = "reading 1 frame" if count == 1 else f"reading {count} frames"
         delay = 1 if count == 1 else 0  # one image is often done before a bar would be of use
         with ExitStack() as hooks:
-            bar = hooks.enter_context(tqdm(desc=description, total=len(waiting), unit="layer", delay=delay, leave=False))
+            bar = hooks.enter_context(
+                tqdm(desc=description, total=len(waiting), unit="layer", delay=delay, leave=False)
+            )
             for layer in waiting:
                 hooks.enter_context(layer.register_forward_hook(passed))
             yield

@@ -79,11 +79,12 @@ def _map_finding(report: Json, summary: Json) -> str:
         figures = f"With {report['basis_rank']} identity directions removed, {figures}; "
         figures += f"before, {raw['ratio']} and {raw['rsa']}"
     else:
-        figures = f"With no identity basis, which takes objects of several kinds in several places, {figures}"
-    scenes = report["scenes"][report["split"]]
+        figures = f"With no identity basis, which needs objects of several kinds in several places, {figures}"
+    count = report["scenes"][report["split"]]
+    scenes = "1 scene" if count == 1 else f"{count} scenes"
     layers = report["loss_layers"]
     return (
-        f"On {scenes} scene{'' if scenes == 1 else 's'} ({report['split']}), layers {layers[0]}-{layers[-1]} {verdict}. "
+        f"On {scenes} ({report['split']}), layers {layers[0]}-{layers[-1]} {verdict}. "
         f"{figures}. Chance is 1 and 0; brackets are 95% intervals."
     )
 
@@ -126,7 +127,8 @@ def _probe_findings(report: Json, summary: Json) -> list[str]:
         return [f"Position is read with an R² of {raw['position_r2']}."]
     sentences = []
     for metric in (name for name in raw if name.endswith("_knn")):
-        sentence = f"{label_of(metric).capitalize()} is read with accuracy {raw[metric]}, and after the removal {spatial[metric]}"
+        label = label_of(metric).capitalize()
+        sentence = f"{label} is read with accuracy {raw[metric]}, and after the removal {spatial[metric]}"
         if metric in report.get("chance", {}):
             sentence += f"; always guessing the most common gives {report['chance'][metric]:.2f}"
         sentences.append(sentence + ".")
@@ -233,7 +235,9 @@ def compare_page(out: Path, results: Json) -> None:
         for metric, change in arms[name]["difference"].items():
             if change["low"] is not None and change["low"] * change["high"] > 0:
                 moved.append(f"{title(metric).partition(' (')[0]} {change['value']:+.3f}")
-        outcome = f"the interval excludes zero for {'; '.join(moved)}" if moved else "no difference can be told from zero"
+        outcome = (
+            f"the interval excludes zero for {'; '.join(moved)}" if moved else "no difference can be told from zero"
+        )
         seeds = arms[name]["seeds"]
         findings.append(f"{name} ({seeds} seed{'' if seeds == 1 else 's'}) against {base}: {outcome}.")
 
@@ -245,7 +249,13 @@ def compare_page(out: Path, results: Json) -> None:
     lines = {name: arm["curves"] for name, arm in arms.items()}
     figure = curves(lines, list(arms[base]["summary"]), results.get("chance", {}), out / "compare.png")
     print(tables.text_table(table))
-    finish(out, "Probes compared", findings, results["warnings"], {"Paired differences": [note, table], "Every layer": [figure]})
+    finish(
+        out,
+        "Probes compared",
+        findings,
+        results["warnings"],
+        {"Paired differences": [note, table], "Every layer": [figure]},
+    )
 
 
 # --- steer ---
@@ -322,7 +332,9 @@ def counterfactual_page(out: Path, results: Json) -> None:
     warnings = []
     for kind, values in rates.items():
         if kind != "all" and not 0.1 < values["first_option"]["value"] < 0.9:
-            warnings.append(f"the model gives nearly one answer to every {kind} question, so few flips there show no robustness")
+            warnings.append(
+                f"the model gives nearly one answer to every {kind} question, so few flips there prove nothing"
+            )
     if results["tuned"] and results["training_scenes"]:
         warnings.append(
             f"{results['training_scenes']} of the scenes are in train.jsonl; if this model was tuned on them, render "

@@ -144,7 +144,9 @@ def scene_maps(
     grid = figure.add_gridspec(3 + rows, MAPS_PER_ROW, left=0.01, right=0.99, top=0.95, bottom=0.01)
     grid.update(wspace=0.06, hspace=0.25)
     _draw_map(figure.add_subplot(grid[:3, :3], title="true layout, from above"), true, true, names, large=True)
-    _draw_map(figure.add_subplot(grid[:3, 3:6], title=f"map at layer {featured}"), maps[featured], true, names, large=True)
+    _draw_map(
+        figure.add_subplot(grid[:3, 3:6], title=f"map at layer {featured}"), maps[featured], true, names, large=True
+    )
 
     shown = spaced(len(frames), 4)
     side = math.ceil(math.sqrt(len(shown)))

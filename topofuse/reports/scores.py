@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from topofuse.benchmarks.base import EVERYTHING, Benchmark, Item
+from topofuse.benchmarks.base import EVERYTHING, Benchmark
+from topofuse.benchmarks.item import Item
 from topofuse.benchmarks.scoring import chance
 from topofuse.common import files
 from topofuse.common.errors import UserError
@@ -94,7 +95,9 @@ def as_text(results: Json) -> str:
     """The table of a results.json."""
     lines = {"overall": results | {"score": results["overall"]}} | results["averages"] | results["tasks"]
     columns = [column for column in COLUMNS if column in lines["overall"]]
-    table: list[list[object]] = [[results["benchmark"], *(name.replace("_", " ") for name in columns), "unparsed", "items"]]
+    table: list[list[object]] = [
+        [results["benchmark"], *(name.replace("_", " ") for name in columns), "unparsed", "items"]
+    ]
     for name, values in lines.items():
         row: list[object] = [name]
         for column in columns:

@@ -68,7 +68,9 @@ def _object_cues(clip: Clip, objects: PooledObjects, frames: int | None) -> np.n
         )
         scale = np.maximum(count, 1) * max(mask.shape)
         depth = to_camera(centres, pose)[:, 2]
-        by_frame.append(np.stack([x_sum / scale, y_sum / scale, np.full(len(count), time), count / mask.size, depth], 1))
+        by_frame.append(
+            np.stack([x_sum / scale, y_sum / scale, np.full(len(count), time), count / mask.size, depth], 1)
+        )
 
     cues = np.stack(by_frame)  # (S, n, 5)
     weights = np.minimum(cues[..., 3:4], VISIBLE)  # every frame that shows it counts the same, and a glimpse for less
@@ -79,7 +81,9 @@ def _token_cues(grid: Tensor, index: Tensor) -> Tensor:
     """The same five columns for tokens, which are all equally large."""
     tokens = grid.flatten(0, 2)[index]
     slot = index // (grid.shape[1] * grid.shape[2])
-    return torch.column_stack([tokens[:, token_points.IMAGE], slot, torch.ones(len(index)), tokens[:, token_points.DEPTH]])
+    return torch.column_stack(
+        [tokens[:, token_points.IMAGE], slot, torch.ones(len(index)), tokens[:, token_points.DEPTH]]
+    )
 
 
 def _same_tokens(objects: PooledObjects, other: PooledObjects | None) -> Tensor:
@@ -88,7 +92,9 @@ def _same_tokens(objects: PooledObjects, other: PooledObjects | None) -> Tensor:
         return torch.full((len(objects.index), 3), torch.nan)
     own_shape = objects.token_grid.shape[:3]
     places = []
-    for place, own, theirs in zip(torch.unravel_index(objects.index, own_shape), own_shape, other.token_grid.shape, strict=False):
+    for place, own, theirs in zip(
+        torch.unravel_index(objects.index, own_shape), own_shape, other.token_grid.shape, strict=False
+    ):
         places.append(((place + 0.5) * theirs / own).long())
     return other.token_grid[tuple(places)][:, token_points.WORLD]
 
@@ -103,7 +109,9 @@ def _other_rooms(clips: Sequence[Clip], objects: Sequence[PooledObjects]) -> lis
     return points
 
 
-def gather(clips: Sequence[Clip], objects: Sequence[PooledObjects], frames: int | None, device: torch.device) -> Controls:
+def gather(
+    clips: Sequence[Clip], objects: Sequence[PooledObjects], frames: int | None, device: torch.device
+) -> Controls:
     rows: list[np.ndarray | Tensor] = []
     for clip, found in tqdm(zip(clips, objects, strict=True), "locating objects", len(clips), unit="clip", delay=2):
         if (found.index == NO_OBJECT).all():

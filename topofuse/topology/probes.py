@@ -58,7 +58,7 @@ def tally(objects: Tensor, numerator: Tensor, denominator: Tensor) -> Tensor:
 
 
 def r_squared(predicted: Tensor, targets: Tensor, fit: Tensor, test: Tensor) -> Tensor:
-    """The tally of R^2 for predictions (N, m) of the `test` objects' targets (C, n, m), against the `fit` ones' mean."""
+    """R^2 for predictions (N, m) of the `test` objects' targets (C, n, m), against the `fit` ones' mean."""
     total = (targets[test] - targets[fit].mean(0)).square().sum(1)
     error = (targets[test] - predicted).square().sum(1)
     return tally(test, total - error, total)

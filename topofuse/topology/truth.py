@@ -61,19 +61,23 @@ def _numbered_labels(clips: Sequence[Clip], objects: Sequence[PooledObjects]) ->
             for label, value in known[index].items():
                 values[label].add(value)
     if "position" in values:
-        raise UserError('an object\'s label cannot be called "position", which the probe\'s own metrics are named after')
+        raise UserError(
+            "an object's label cannot be called \"position\", which the probe's own metrics are named after"
+        )
 
     numbered = {}
     for label in sorted(values):
         if len(values[label]) > 1:
             number = {value: index for index, value in enumerate(sorted(values[label]))}
             unlabelled = len(number)
-            numbered[label] = [np.array([number.get(row.get(label, ""), unlabelled) for row in rows]) for rows in by_clip]
+            numbered[label] = [
+                np.array([number.get(row.get(label, ""), unlabelled) for row in rows]) for rows in by_clip
+            ]
     return numbered
 
 
 def _centre_by_trajectory(clips: Sequence[Clip], floor: list[np.ndarray], exists: list[np.ndarray]) -> list[np.ndarray]:
-    """Each trajectory index has its own radius. Left in, it would let vectors that only know the index score as a map."""
+    """Each trajectory index has its own radius. Left in, it lets vectors that only know the index score as a map."""
     points = defaultdict(list)
     for clip, xy, keep in zip(clips, floor, exists, strict=True):
         points[clip.trajectory].append(xy[keep])

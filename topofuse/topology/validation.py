@@ -14,7 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from topofuse.benchmarks import synspat
-from topofuse.benchmarks.base import Item
+from topofuse.benchmarks.item import Item
 from topofuse.common import ranks
 from topofuse.common.errors import UserError, explain
 from topofuse.common.json_files import Json
@@ -91,7 +91,9 @@ class Validation:
         skipped = {}
         was_training = model.decoder.training
         model.decoder.eval()
-        for clip in tqdm(ranks.my_share(clips), "validating", unit="clip", delay=5, leave=False, disable=ranks.RANK > 0):
+        for clip in tqdm(
+            ranks.my_share(clips), "validating", unit="clip", delay=5, leave=False, disable=ranks.RANK > 0
+        ):
             try:
                 sample = scene_sample(model.backbone, clip, self.pooling)
                 items = self.held_out.get(clip, [])

@@ -1,0 +1,23 @@
+"""One question of a benchmark, and the score of a reply to it."""
+
+from dataclasses import dataclass
+
+from topofuse.media.references import Media
+
+# A scorer returns the item's score from 0 to 1, and whether it could read the reply.
+Scored = tuple[float, bool]
+
+
+@dataclass(frozen=True)
+class Item:
+    """One question, with what is needed to ask it and to score the reply."""
+
+    id: str
+    task: str
+    scene: str  # confidence intervals resample whole scenes
+    prompt: str
+    answer: str
+    media: Media
+    options: tuple[str, ...] = ()  # the text of A, B, ... in a multiple-choice question
+    labels: tuple[str, ...] = ()  # groups besides the task that the benchmark's averages use
+    blind_guess: str | None = None  # what a guesser that sees no image would reply
