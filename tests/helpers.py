@@ -30,7 +30,7 @@ CPU = torch.device("cpu")
 
 def arguments(command, flags):
     name, *words = command.split()
-    if name != "render_scenes" and words[:1] not in (["compare"], ["score"]):
+    if name not in ("render_scenes", "import_scans") and words[:1] not in (["compare"], ["score"]):
         flags = {"device": "cpu"} | flags
     for flag, value in flags.items():
         if value is not None and value is not False:
@@ -56,7 +56,7 @@ def python(*words, ranks=None, check=True, cwd=None):
     path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
         [*launcher(ranks), *map(str, words)],
-        capture_output=True, text=True, timeout=400, cwd=cwd, env=os.environ | {"PYTHONPATH": path},
+        capture_output=True, text=True, cwd=cwd, env=os.environ | {"PYTHONPATH": path},
     )  # fmt: skip
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

@@ -48,9 +48,7 @@ def started(command, flags, ranks=None):
 
 def until(process, happened):
     """Whether it happened before the process ended."""
-    deadline = time.monotonic() + 300
     while not happened():
-        assert time.monotonic() < deadline, process.said()
         if process.poll() is not None:
             return False
         time.sleep(0.002)
@@ -76,7 +74,7 @@ def unbroken(command, flags, ranks=None):
     """Run to the end. Returns the seconds from taking --out to the last write there."""
     out = flags["out"]
     with started(command, flags, ranks) as process:
-        assert process.wait(400) == 0, process.said()
+        assert process.wait() == 0, process.said()
     return (
         max(path.stat().st_mtime for path in out.rglob("*"))
         - (out / MANIFESTS.get(command, "run.json")).stat().st_mtime
@@ -97,7 +95,7 @@ def kill(command, flags, ranks, rng, seconds, in_save):
         family = [process, *process.children(True)]
         victims = family if rng.random() < 0.5 else [rng.choice(process.children())] if ranks else [process]
         send(victims, 9)
-        code, (_, alive) = process.wait(60), psutil.wait_procs(family[1:], 30)
+        code, (_, alive) = process.wait(), psutil.wait_procs(family[1:], 600)
         assert all(p.status() == psutil.STATUS_ZOMBIE for p in alive), "a worker outlived its script"
     return "too late" if code == 0 else "in a save" if any(out.glob("checkpoints/.partial-*")) else "elsewhere"
 

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-import probe
 import train_dirichlet
 from bench.baselines import stock_inputs
 from helpers import fuse, load, logits, noise, reply, script
@@ -20,6 +19,7 @@ from topofuse.kernels.window_merge import window_merge
 from topofuse.model import checkpoint
 from topofuse.model.inputs import about_clip, about_images, ask_again
 from topofuse.topology import pooling
+from topofuse.topology.pooling import Pooling
 from topofuse.vggt import load_vggt
 
 assert_close = torch.testing.assert_close
@@ -127,7 +127,7 @@ def test_a_lit_cell_reaches_the_same_token_everywhere(vlm, vggt, dinov2, sizes, 
     ]
     assert len(windows[0]) == len(after.vision) == lit.visual.sum()
     assert (windows[1] - windows[0]).norm(dim=1).argmax() == expected
-    covered = pooling.coverage(backbone, masks, 1, lit.layout)
+    covered = pooling.coverage(backbone, masks, [0], lit.layout)
     assert pooling.mask_weights(covered, 0.3)[0].nonzero().tolist() == [[expected]]
 
 
@@ -153,7 +153,7 @@ def test_an_object_gets_weight_at_exactly_the_tokens_that_its_pixels_feed(vlm, c
                 image.paste((255 if kind == "frames" else 1) * lit * (index == frame), box)
                 image.save(folder / kind / f"{index}.png")
         clip = Clip("scene", 0, "train", folder / "frames", ("red cube",), ((0.0, 0.0, 0.0),))
-        sample, seen = pooling.scene_sample(model.backbone, clip, None, "mask", 0.0, "Where?"), []
+        sample, seen = pooling.scene_sample(model.backbone, clip, Pooling("mask", 0.0, None), "Where?"), []
         with model.decoder.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
             model.states(model.collate([sample]))
         return seen[0], sample.objects.weights[0]
@@ -170,7 +170,7 @@ def test_names_are_pooled_at_their_last_tokens(vlm, data):
     backbone, orders = checkpoint.find(vlm).backbone, set()
     for question in read_questions(data, "train")[:12:4]:
         clip = question.clip
-        sample = pooling.scene_sample(backbone, clip, None, "names", 0.3, question.text, question.answer)
+        sample = pooling.scene_sample(backbone, clip, Pooling("names", 0.3, None), question.text, question.answer)
         assert sample.objects.valid.nonzero()[:, 0].tolist() == clip.shown(clip.masks(None))
         assert backbone.tokenizer.decode(sample.ids).count(f".\n{question.text}") == 1
         places = sample.objects.weights.nonzero().tolist()
@@ -188,7 +188,7 @@ def test_the_papers_bands_are_the_defaults_for_its_models(models, family, centre
     config["text_config"] |= dict(hidden_size=3584, num_hidden_layers=28, layer_types=["full_attention"] * 28)
     (folder / "config.json").write_text(json.dumps(config))
     args = train_dirichlet.parse_args(["--model", str(folder), "--data", "d", "--out", "o", "--no-basis"])
-    assert open_source(str(models[family])).backbone.paper_layer is None
+    assert checkpoint.find(models[family]).backbone.paper_layer is None
     if centre is None:
         with pytest.raises(UserError, match="give --lora-layers"):
             train_dirichlet.settle_flags(args)
@@ -206,14 +206,14 @@ def test_the_remote_code_internvl_is_pointed_to_its_hf_checkpoint(tmp_path):
 
 
 def test_roi_maps_are_brightest_where_the_image_looks_like_the_box(vlm, vggt, tmp_path, monkeypatch):
-    build = probe.Vlm
+    build = checkpoint.load
 
     def local_vlm(*arguments):
         model = build(*arguments)
         make_local(*model.backbone.towers(model.stock))
         return model
 
-    monkeypatch.setattr(probe, "Vlm", local_vlm)
+    monkeypatch.setattr(checkpoint, "load", local_vlm)
     monkeypatch.setattr(vggt_module, "load_vggt", lambda *args, **options: make_local(load_vggt(*args, **options)))
     image = Image.new("RGB", (896, 448), "blue")  # two red squares, and the box is on one of them
     image.paste("red", (224, 0, 448, 224))

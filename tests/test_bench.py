@@ -8,6 +8,7 @@ from bench import random_models, report, run, timing
 from helpers import ROOT
 
 
+@pytest.mark.slow
 def test_every_row_of_the_gpu_runs_and_agrees_with_its_baseline(tmp_path):
     parts = [part for part in run.PARTS if part != "scaling"]
     run.main(["--tiny", "--in-process", "--out", str(tmp_path), "--parts", *parts])

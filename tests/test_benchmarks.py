@@ -17,6 +17,7 @@ from topofuse.benchmarks.blink import BLINK_TASKS
 from topofuse.common import weights
 from topofuse.common.errors import UserError
 from topofuse.media import video
+from topofuse.model import checkpoint
 
 CHOOSE = "Answer with the option's letter from the given choices directly."
 ONE_WORD = "Please answer the question using a single word or phrase."
@@ -162,7 +163,7 @@ def test_a_scene_is_decoded_and_encoded_once_and_the_answers_are_the_plain_paths
     vlm, vggt, hub_files, fused, tmp_path, monkeypatch
 ):
     if fused:
-        fuse(load(vlm), vggt).save(tmp_path / "fused", {})
+        checkpoint.save(fuse(load(vlm), vggt), tmp_path / "fused", {})
     calls = []
     for owner, name in (
         (video.Video, "read"),
@@ -187,7 +188,7 @@ def test_the_protocols_settings(models, hub_files, tmp_path):
         args = evaluate.parse_args(
             ["run", f"--model={models.get(family, family)}", f"--benchmark={name}", "--data=d", "--out=o"]
         )
-        backbone = evaluate.open_model(args, benchmarks.BENCHMARKS[name]).backbone
+        backbone = evaluate.apply_protocol(args, benchmarks.BENCHMARKS[name], []).backbone
         return backbone.resize.rule, backbone.clips_as, args.frames, args.max_new_tokens, bool(backbone.system)
 
     assert protocol("qwen35", "vsibench") == ("area:200704-1605632", "images", 32, 16, True)
@@ -195,12 +196,12 @@ def test_the_protocols_settings(models, hub_files, tmp_path):
     assert protocol("qwen25", "mindcube") == ("area:3136-230400", "images", 32, 4096, False)
     assert protocol("qwen25", "synspat") == ("native", "video", None, 16, True)
     for rule, expected in (("crop:140", "crop:140"), ("native", "area:200704-1605632")):
-        load(models["qwen35"], rule).save(tmp_path / rule[:4], {})
+        checkpoint.save(load(models["qwen35"], rule), tmp_path / rule[:4], {})
         assert protocol(tmp_path / rule[:4], "sparbench") == (expected, "images", 32, 100, True)
 
 
 def test_the_controls(smolvlm, vggt, hub_files, tmp_path):
-    fuse(load(smolvlm), vggt).save(tmp_path / "fused", {})
+    checkpoint.save(fuse(load(smolvlm), vggt), tmp_path / "fused", {})
     flags = dict(
         model=tmp_path / "fused",
         benchmark="vsibench",
@@ -236,7 +237,7 @@ def test_missing_and_damaged_media_is_never_scored_and_is_picked_up_once_mended(
     clip.unlink()
     flags = dict(model=smolvlm, benchmark="vsibench", data=data, frames=2, max_new_tokens=2, out=tmp_path / "out")
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"3 of 6 questions.*40000001\.mp4 is missing"):
-        patch.setattr(evaluate, "Vlm", None)
+        patch.setattr(checkpoint, "load", None)
         script("evaluate run", **flags)
     for content in (None, whole[:300]):
         if content:

@@ -4,6 +4,8 @@ import shutil
 import pytest
 
 from helpers import ROOT, python, rows, script, write_rows
+from topofuse.benchmarks import synspat
+from topofuse.benchmarks.item import Item
 from topofuse.common.errors import UserError
 from topofuse.data import answers
 from topofuse.data.scenes import Question, read_questions
@@ -26,7 +28,8 @@ CLOSER = Question(
 )  # fmt: skip
 def test_a_reply_counts_by_the_first_option_it_names(question, reply, choice, score):
     choice = {"yes": 0, "no": 1, "blue sphere": 0, "cyan cube": 1}.get(choice)
-    assert (answers.choice(question, reply), answers.score(question, reply)) == (choice, score)
+    item = Item(question.id, question.kind, "", question.text, question.answer, None, answers.options(question))
+    assert (answers.choice(question, reply), synspat.score(item, reply)[0]) == (choice, score)
 
 
 def test_results_follow_from_the_predictions_and_a_cut_log_resumes(smolvlm, data, tmp_path):

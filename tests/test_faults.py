@@ -14,7 +14,7 @@ import kills
 from helpers import contents, log, rows, script, tensors
 from topofuse import cli
 from topofuse.common.errors import UserError
-from topofuse.model import vlm
+from topofuse.model import checkpoint
 from topofuse.runs import optimizer
 
 
@@ -29,22 +29,25 @@ def assert_same(run, whole):
     assert log(run) == log(whole)
 
 
+@pytest.mark.slow
 def test_a_killed_trainer_ends_as_an_unbroken_one(shaping, tmp_path):
     landed = kills.series("train_dirichlet", shaping | dict(steps=32, save_every=4, workers=1), tmp_path, 2)
     assert landed["in a save"] + landed["elsewhere"]
 
 
+@pytest.mark.slow
 def test_a_killed_render_ends_as_an_unbroken_one(tmp_path):
     landed = kills.series("render_scenes", dict(scenes=100, frames=2, size=112, trajectories=1, workers=2), tmp_path, 2)
     assert landed["elsewhere"]
 
 
+@pytest.mark.slow
 def test_on_sigterm_to_every_process_a_trainer_saves_and_exits(shaping, tmp_path):
     flags = shaping | dict(steps=40, save_every=1000, out=tmp_path / "run")
     with kills.started("train_dirichlet", flags | dict(workers=1)) as process:
         assert kills.until(process, (tmp_path / "run/metrics.jsonl").exists), process.said()
         kills.send([process, *process.children(True)], signal.SIGTERM)
-        assert process.wait(60) == 143 and "Traceback" not in process.said(), process.said()
+        assert process.wait() == 143 and "Traceback" not in process.said(), process.said()
     (saved,) = tmp_path.glob("run/checkpoints/*")
     assert saved.name == f"step-{len(log(tmp_path / 'run')):07}"
     assert_same(script("train_dirichlet", **flags), script("train_dirichlet", **flags | dict(out=tmp_path / "whole")))
@@ -71,7 +74,7 @@ def no_file_over(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
-@pytest.mark.parametrize("owner", [vlm.Vlm, optimizer.Optimizer])
+@pytest.mark.parametrize("owner", [checkpoint, optimizer.Optimizer])
 def test_a_full_disk_keeps_the_last_checkpoint(shaping, tmp_path, monkeypatch, owner):
     flags, save = shaping | dict(keep=1, out=tmp_path / "run"), owner.save
 

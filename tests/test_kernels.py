@@ -384,6 +384,7 @@ def python(*arguments, **variables):
 
 @needs_triton
 @pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.slow
 def test_every_kernel_compiles_with_wide_loads_and_no_spill(capability, tmp_path):
     printed = python("-m", "tests.compile_kernels", capability, TRITON_CACHE_DIR=str(tmp_path))
     compiled = [json.loads(line) for line in printed.splitlines()]

@@ -9,16 +9,19 @@ from PIL import Image
 
 import train_fusion
 from helpers import conversation, rows, script, write_rows
+from topofuse import cli
 from topofuse.common.errors import UserError
 from topofuse.data import conversations
 from topofuse.media.images import spaced
-from topofuse.runs import mix_loader
+from topofuse.model import checkpoint
+from topofuse.model.preprocessing import TRAINING, Preprocessing
+from topofuse.runs import loader
 
 ARGS = train_fusion.parse_args(["--data", "x", "--out", "y"])
 
 
 def read(*sources, seed=0):
-    return conversations.read([conversations.Part.parse(str(source)) for source in sources], seed)
+    return conversations.read([cli.data_source(str(source)) for source in sources], seed)
 
 
 def one(root, record):
@@ -50,10 +53,10 @@ def test_placeholders(published):
 
 @pytest.mark.parametrize("family, opening, tokens", [("qwen25", "", 252), ("qwen35", "<think>\n\n</think>\n\n", 192)])
 def test_the_chat_layout_and_what_is_supervised(models, published, family, opening, tokens):
-    backbone = open_source(str(models[family]), defaults=("paper", "images")).backbone
+    backbone = checkpoint.find(models[family], default=Preprocessing(TRAINING, "images")).backbone
     record = conversation("<image>\nHow far?", 1.8, "Sure?", "Yes.\\n", images=["spar/0.jpg"])
     record["conversations"].insert(0, {"from": "gpt", "value": "dropped"})
-    sample = mix_loader.SampleLoader(backbone, ARGS)(conversations.make_row("a", 1, published, record))
+    sample = loader.ConversationLoader(backbone, ARGS)(conversations.make_row("a", 1, published, record))
     assert backbone.tokenizer.decode(sample.ids) == (
         "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
         f"<|im_start|>user\n<|vision_start|>{'<|image_pad|>' * tokens}<|vision_end|>How far?<|im_end|>\n"
@@ -64,8 +67,8 @@ def test_the_chat_layout_and_what_is_supervised(models, published, family, openi
 
 
 def test_marks_are_painted_before_the_resize(models, published):
-    backbone = open_source(str(models["qwen35"]), defaults=("paper", "images")).backbone
-    frames = mix_loader.SampleLoader(backbone, ARGS)(read(published / "spar.json")[0]).frames
+    backbone = checkpoint.find(models["qwen35"], default=Preprocessing(TRAINING, "images")).backbone
+    frames = loader.ConversationLoader(backbone, ARGS)(read(published / "spar.json")[0]).frames
     red = [x for x in range(512) if frames[1].getpixel((x, 98))[1] < 60]
     assert (red[0] + red[-1]) / 2 == pytest.approx(259, abs=1) and len(red) == pytest.approx(41 * 518 / 1296, abs=2)
     assert frames[0].getpixel((259, 98))[1] > 100
@@ -79,7 +82,7 @@ def test_shares_are_floored_and_drawn_without_replacement(tmp_path):
     assert len(read(f"{write_rows(path, [{}] * 100)},share=0.29")) == 29  # 0.29 * 100 is below 29 in floats
     assert len({row.id for row in read(path, path)}) == 200
     with pytest.raises(argparse.ArgumentTypeError, match="at most 1"):
-        conversations.Part.parse("a.json,share=60")
+        cli.data_source("a.json,share=60")
 
 
 def test_a_file_saved_on_windows_reads_the_same(published, tmp_path):

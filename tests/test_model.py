@@ -15,7 +15,7 @@ from helpers import example, fuse, load, logits, noise, python
 from topofuse.common.errors import UserError
 from topofuse.geometry import three_depths
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.model import decoding
+from topofuse.model import checkpoint, decoding
 from topofuse.model.inputs import about_clip
 
 assert_close = torch.testing.assert_close
@@ -224,7 +224,7 @@ def test_mergers_filled_with_a_half_load_in_a_new_process(models, dinov2, tmp_pa
         model, _ = with_lora(folder, dinov2)
         for parameter in model.fusion.parameters():
             parameter.data.fill_(0.5)
-        model.save(tmp_path / family, {})
+        checkpoint.save(model, tmp_path / family, {})
         expected.append(logits(model))
     code = "import sys, torch, helpers as h; torch.save([h.logits(h.load(p)) for p in sys.argv[2:]], sys.argv[1])"
     python("-c", code, tmp_path / "logits.pt", *(tmp_path / family for family in models))
@@ -232,7 +232,7 @@ def test_mergers_filled_with_a_half_load_in_a_new_process(models, dinov2, tmp_pa
 
 
 def test_a_damaged_checkpoint_is_never_scored_as_the_base_model(smolvlm, dinov2, tmp_path):
-    with_lora(smolvlm, dinov2)[0].save(tmp_path / "good", {})
+    checkpoint.save(with_lora(smolvlm, dinov2)[0], tmp_path / "good", {})
 
     def broken(original, name, change):
         folder = shutil.copytree(original, tmp_path / str(len(list(tmp_path.iterdir()))))
@@ -255,7 +255,7 @@ def test_a_damaged_checkpoint_is_never_scored_as_the_base_model(smolvlm, dinov2,
 
 def test_a_checkpoint_finds_its_base_after_a_move_and_notices_a_swap(smolvlm, tmp_path):
     model, _ = with_lora(shutil.copytree(smolvlm, tmp_path / "a/base"))
-    model.save(tmp_path / "a/tuned", {})
+    checkpoint.save(model, tmp_path / "a/tuned", {})
     alone = shutil.copytree(tmp_path / "a/tuned", tmp_path / "alone")
     assert torch.equal(logits(load(alone)), logits(model))
     (tmp_path / "a").rename(tmp_path / "b")
@@ -285,7 +285,7 @@ def test_a_frame_goes_through_the_tower_once_unless_something_changed(smolvlm, t
     tuned = load(smolvlm)
     tuned.unfreeze_decoder()
     tuned.stock.lm_head.weight.data += 1
-    tuned.save(tmp_path / "tuned", {})
+    checkpoint.save(tuned, tmp_path / "tuned", {})
     assert misses(smolvlm, noise(2)) == 2
     assert misses(smolvlm, noise(3)) == 1
     assert misses(tmp_path / "tuned", noise(3)) == 0

@@ -10,7 +10,7 @@ import pytest
 
 from helpers import ROOT, python
 
-SCRIPTS = ["render_scenes", "probe", "train_dirichlet", "train_fusion", "evaluate"]
+SCRIPTS = ["render_scenes", "import_scans", "probe", "train_dirichlet", "train_fusion", "evaluate"]
 
 
 def test_pyproject_lists_the_requirements():
@@ -19,6 +19,7 @@ def test_pyproject_lists_the_requirements():
     assert declared == [line for line in listed if line and not line.startswith("#")]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("hatchling") or not (ROOT / ".git").exists(), reason="needs a clone")
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_an_installed_copy_runs(kind, tmp_path):

@@ -25,10 +25,12 @@ from topofuse.data.scenes import read_questions
 from topofuse.model import checkpoint
 from topofuse.reports import stats
 from topofuse.runs import activations
-from topofuse.topology import pooling
-from topofuse.topology.basis import identity_basis, remove_basis
-from topofuse.topology.maps import map_metrics
-from topofuse.topology.probes import PENALTIES, Truth, ridge
+from topofuse.topology import pooling, steering
+from topofuse.topology.basis import fit_basis, remove_basis
+from topofuse.topology.maps import map_metrics, recovered_map
+from topofuse.topology.pooling import Pooling
+from topofuse.topology.probes import PENALTIES, ridge
+from topofuse.topology.truth import GroundTruth
 
 
 def test_pooling_averages_over_the_frames_in_which_an_object_passes(smolvlm):
@@ -36,7 +38,7 @@ def test_pooling_averages_over_the_frames_in_which_an_object_passes(smolvlm):
     first[:10, :15], first[10:12, :10], first[10:, 10:] = 1, 2, 3  # object 2 covers a fifth of one cell
     second[10:, :10] = 1
     masks, backbone = [Image.fromarray(first), Image.fromarray(second)], checkpoint.find(smolvlm).backbone
-    weights = pooling.mask_weights(pooling.coverage(backbone, masks, 3, Layout(2, (2, 2))), 0.3)
+    weights = pooling.mask_weights(pooling.coverage(backbone, masks, range(3), Layout(2, (2, 2))), 0.3)
     expected = [[1 / 3, 1 / 6, 0, 0, 0, 0, 1 / 2, 0], [0] * 8, [0, 0, 0, 1, 0, 0, 0, 0]]
     torch.testing.assert_close(weights, torch.tensor(expected))
 
@@ -82,7 +84,8 @@ def planted(shuffled, scenes=150):
     pooled = 4 * torch.randn(8, 64)[color] + 2 * torch.randn(3, 64)[shape] + coords[..., :2] @ code
     coords = coords.roll(1, 0) if shuffled else coords
     valid, trajectory = torch.ones(scenes, 6, dtype=torch.bool), torch.arange(scenes) // 75
-    return pooled + 0.05 * torch.randn(scenes, 6, 64), Truth(valid, color, shape, coords, coords[..., :2], trajectory)
+    truth = GroundTruth(valid, {"color": color, "shape": shape}, coords, coords[..., :2], coords[..., 2:], trajectory)
+    return pooled + 0.05 * torch.randn(scenes, 6, 64), truth
 
 
 FOLD = torch.arange(150) % 6 - 1
@@ -92,7 +95,7 @@ def scored(pooled, truth, method="prototypes", rank=9):
     def bases(fit):
         return {
             "raw": None,
-            "spatial": identity_basis(pooled[fit], truth.color[fit], truth.shape[fit], method, rank),
+            "spatial": fit_basis(pooled[fit], truth.identity(fit), truth.position[fit], method, rank),
         }
 
     return probe.score_layer(pooled, truth, FOLD, bases)
@@ -117,12 +120,12 @@ def test_removing_identity_uncovers_a_planted_map_and_invents_none():
 
 def test_the_two_bases():
     pooled, truth = planted(False)
-    arguments = pooled.flatten(0, 1), truth.color.flatten(), truth.shape.flatten()
-    prototypes, logistic = (identity_basis(*arguments, method, None) for method in ("prototypes", "logistic"))
+    arguments = pooled.flatten(0, 1), truth.identity(truth.valid), truth.position[truth.valid]
+    prototypes, logistic = (fit_basis(*arguments, method, None) for method in ("prototypes", "logistic"))
     assert prototypes.shape == (64, 23) and logistic.shape == (64, 9)
     torch.testing.assert_close(logistic.T @ logistic, torch.eye(9))
     x = arguments[0].double().numpy()
-    for labels in arguments[1:]:  # without its directions, a classifier's scores no longer depend on the vector
+    for labels in arguments[1]:  # without its directions, a classifier's scores no longer depend on the vector
         classifier = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=2000)).fit(x, labels)
         after = classifier.decision_function(remove_basis(arguments[0], logistic).double().numpy())
         assert after.std(0).max() < 0.01 * classifier.decision_function(x).std(0).min()
@@ -140,7 +143,7 @@ def test_a_recovered_map_undoes_rotation_mirror_and_scale():
     torch.manual_seed(0)
     true = torch.randn(6, 2)
     assert np.allclose(
-        probe.recovered_map(7 * true @ torch.linalg.qr(torch.randn(20, 2)).Q.T + 50, true.numpy()), true, atol=1e-4
+        recovered_map(7 * true @ torch.linalg.qr(torch.randn(20, 2)).Q.T + 50, true.numpy()), true, atol=1e-4
     )
 
 
@@ -189,9 +192,11 @@ def test_the_script_pools_every_layer_and_writes_its_files(probed, smolvlm, data
     assert page.count('src="data:image/png') == page.count("src=") == 5 and "What was found" in page
 
     model, question = load(smolvlm), read_questions(data, "val")[0]
-    sample = pooling.scene_sample(model.backbone, question.clip, None, "mask", 0.1, question.text, question.answer)
+    sample = pooling.scene_sample(
+        model.backbone, question.clip, Pooling("mask", 0.1, None), question.text, question.answer
+    )
     _, states = model(model.collate([sample]), [4])
-    torch.testing.assert_close(activations.read(probed, [question.clip], 4), sample.objects.weights @ states[4])
+    torch.testing.assert_close(activations.read_layer(probed, [question.clip], 4), sample.objects.weights @ states[4])
 
 
 def test_the_probe_resumes_in_a_moved_folder_and_notices_changed_frames(probed, smolvlm, data, tmp_path):
@@ -257,9 +262,9 @@ def test_steering_moves_the_readout_by_the_push_when_the_layers_pass_it_on(smolv
     for direction, expected in (("axis", 1), ("null", 0)):
         effects = report["effects"][direction]
         assert [point["value"] for point in effects["slope_by_layer"]] == pytest.approx([expected] * 4, abs=1e-3)
-        assert (
-            effects["off_axis_slope"]["value"] == pytest.approx(0, abs=1e-3) and effects["margin_slope"]["value"] == 0
-        )
+        assert effects["off_axis_slope"]["value"] == pytest.approx(0, abs=1e-3)
+        # Equal rows of one matrix product may round differently. Through real layers this slope is over 1e-3.
+        assert effects["margin_slope"]["value"] == pytest.approx(0, abs=1e-5)
     with pytest.raises(UserError, match="another model"):
         script("probe steer", **flags | {"model": smolvlm})
 
@@ -268,11 +273,10 @@ def test_steering_reaches_the_answer_through_real_layers(probed, smolvlm, data, 
     script(
         "probe steer", model=smolvlm, data=data, probe=probed, scenes=2, objects=1, axis="right", layer=1, out=tmp_path
     )
-    assert all(
-        np.all(row["margin"]) and "to the right of" in row["question"] for row in rows(tmp_path / "trials.jsonl")
-    )
+    assert all("to the right of" in row["question"] for row in rows(tmp_path / "trials.jsonl"))
+    assert abs(read(tmp_path, "results.json")["effects"]["axis"]["margin_slope"]["value"]) > 1e-3
     clip = read_questions(data, "val")[0].clip  # trajectory 0 starts on the +x axis and looks back along it
-    assert "in front of" in probe.steering_question(clip, "x", 0, 1) and "right of" in probe.steering_question(
+    assert "in front of" in steering.steering_question(clip, "x", 0, 1) and "right of" in steering.steering_question(
         clip, "y", 0, 1
     )
 

@@ -11,7 +11,7 @@ from bench import random_models
 from helpers import example, load, logits, python, reply, rows, script
 from topofuse.common.errors import UserError
 from topofuse.fusion import FusionConfig, Merger
-from topofuse.runs import training
+from topofuse.runs.checkpoints import Checkpoints
 
 
 def count(module):
@@ -29,8 +29,8 @@ def test_full_size_parameter_counts():
 
 
 def test_train_save_load_in_a_new_process_and_generate(models, vggt, published, data, tmp_path, monkeypatch):
-    trained, finish = [], training.Run.finish
-    monkeypatch.setattr(training.Run, "finish", lambda run, model: trained.append(model) or finish(run, model))
+    trained, finish = [], Checkpoints.finish
+    monkeypatch.setattr(Checkpoints, "finish", lambda run, model: trained.append(model) or finish(run, model))
     flags = dict(geometry=vggt, merger_width=16, resize="crop:140", steps=4, batch_size=6, micro_batch=3, lr=1e-2)
     flags |= dict(
         data=[published / name for name in ("spar.json", "hound.json", "own.jsonl")], activation_checkpointing=True

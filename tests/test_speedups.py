@@ -1,6 +1,5 @@
 """Cached, packed and sorted paths against the plain one, and what makes the cache miss."""
 
-import argparse
 import json
 import os
 import shutil
@@ -32,11 +31,12 @@ from topofuse.common.errors import UserError
 from topofuse.data.scenes import read_questions
 from topofuse.geometry import Encoder
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.model import frozen_layers
+from topofuse.model import checkpoint, frozen_layers
 from topofuse.model.cache import GIB, TensorCache
 from topofuse.model.packing import pack
 from topofuse.runs import loader
 from topofuse.topology import pooling
+from topofuse.topology.pooling import Pooling
 
 
 def with_lora(model, first=2, checkpointing=False):
@@ -50,7 +50,7 @@ def with_lora(model, first=2, checkpointing=False):
 def asked(model, data, pool="mask"):
     """Four questions about one clip, and one about another."""
     return [
-        pooling.scene_sample(model.backbone, q.clip, None, pool, 0.05, q.text, q.answer)
+        pooling.scene_sample(model.backbone, q.clip, Pooling(pool, 0.05, None), q.text, q.answer)
         for q in read_questions(data, "train")[:5]
     ]
 
@@ -124,8 +124,8 @@ def test_other_weights_frames_resolution_dtype_or_band_miss(models, dinov2, tmp_
         frozen_layers.FrozenLayers(model, first).collate([example(model, seed=seed)])
         return bool(computed)
 
-    with_lora(load(base), first=0).save(tmp_path / "adapted", {})
-    fuse(load(base), dinov2).save(tmp_path / "fused", {})
+    checkpoint.save(with_lora(load(base), first=0), tmp_path / "adapted", {})
+    checkpoint.save(fuse(load(base), dinov2), tmp_path / "fused", {})
     rewired = shutil.copytree(base, tmp_path / "rewired")
     config = json.loads((rewired / "config.json").read_text())
     config["text_config"]["rope_parameters"]["rope_theta"] = 100.0
@@ -139,14 +139,13 @@ def test_other_weights_frames_resolution_dtype_or_band_miss(models, dinov2, tmp_
 
 
 def test_what_cannot_be_exact_falls_back_and_says_so(models, dinov2, capsys):
-    args = argparse.Namespace(lora_layers=[2], no_frozen_cache=False, max_tokens=10**6)
     dropping, stretching = load(models["smolvlm"]), load(models["internvl"])
     dropping.decoder.config.attention_dropout = 0.1
     stretching.decoder.config.rope_parameters["rope_type"] = "dynamic"
     fused = fuse(load(models["qwen25"]), dinov2).requires_grad_(False)
     for model, reason in ((dropping, "dropout"), (stretching, "RoPE"), (fused, "geometry is added after layer 2")):
-        assert frozen_layers.collator(model, args) == model.collate and reason in capsys.readouterr().out
-    frozen_layers.collator(load(models["qwen35"]), args)
+        assert frozen_layers.collator(with_lora(model), 10**6) == model.collate and reason in capsys.readouterr().out
+    frozen_layers.collator(with_lora(load(models["qwen35"])), 10**6)
     assert "cached vision features" in capsys.readouterr().out
 
 
@@ -213,7 +212,7 @@ def test_a_pack_stays_within_the_token_limit_and_qwen35_refuses_to_pack(models, 
 def test_dealing_evens_out_lengths_and_keeps_each_step_whole(pack):
     table = [SimpleNamespace(id=str(i), clip=i // 3, length=(i // 3 * 37) % 101) for i in range(96)]
     for world, micro_batch in ((1, 1), (4, 1), (2, 3), (8, 2)):
-        plan = loader.Plan(table, None, argparse.Namespace(seed=0, batch_size=24, pack=pack, micro_batch=micro_batch))
+        plan = loader.Plan(table, None, loader.Batching(8, 24, micro_batch, pack, 1000, seed=0, workers=0))
         assert Counter(row.id for step in range(5, 9) for row in plan.drawn(step)) == Counter(row.id for row in table)
         drawn = plan.drawn(2)
         assert len({row.clip for row in drawn}) == 8 or not pack
@@ -226,7 +225,7 @@ def test_dealing_evens_out_lengths_and_keeps_each_step_whole(pack):
 
 
 def test_geometry_layers_are_shared_between_ablations(smolvlm, vggt, dinov2, tmp_path, monkeypatch):
-    calls = counting(monkeypatch, GeometryEncoder, "__call__")
+    calls = counting(monkeypatch, Encoder, "__call__")
 
     def encoded(geometry, pairs, **options):
         calls.clear()

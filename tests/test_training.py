@@ -32,9 +32,13 @@ from helpers import (
     write_rows,
 )
 from topofuse.common.errors import UserError
-from topofuse.runs import optimizer, training
+from topofuse.runs import optimizer
+from topofuse.runs.checkpoints import Checkpoints
 
-needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+
+def needs_deepspeed(test):
+    absent = not importlib.util.find_spec("deepspeed")
+    return pytest.mark.slow(pytest.mark.skipif(absent, reason="needs DeepSpeed")(test))
 
 
 def test_the_defaults_are_the_papers():
@@ -54,8 +58,8 @@ def test_the_defaults_are_the_papers():
 
 def test_a_trainer_overfits_and_its_output_gives_the_same_logits_in_a_new_process(trainer, data, tmp_path, monkeypatch):
     name, flags = trainer
-    trained, finish = [], training.Run.finish
-    monkeypatch.setattr(training.Run, "finish", lambda run, model: trained.append(model) or finish(run, model))
+    trained, finish = [], Checkpoints.finish
+    monkeypatch.setattr(Checkpoints, "finish", lambda run, model: trained.append(model) or finish(run, model))
     few = subset(data, tmp_path / "few", 4)
     run = script(name, **flags | dict(data=few, out=tmp_path / "run", steps=100, lr=3e-3, micro_batch=4, frames=1))
     assert log(run)[-1].get("cross_entropy", log(run)[-1]["loss"]) < 0.1 < 3 < log(run)[0]["loss"]
@@ -347,6 +351,7 @@ def test_zero2_resumes_exactly_and_refuses_another_launch(two_ranks, tmp_path):
         assert log(tmp_path / case) == log(root / "zero" / case)
 
 
+@pytest.mark.slow
 def test_ranks_that_do_not_divide_the_batch_are_refused(smolvlm, data, probed, tmp_path):
     name, words = arguments("train_dirichlet", dict(model=smolvlm, data=data, probe=probed, out=tmp_path, batch_size=5))
     done = python(ROOT / f"{name}.py", *words, ranks=2, check=False)

@@ -186,7 +186,7 @@ class DepthAnything(Encoder):
 BUILT_IN: tuple[type[Encoder], ...] = (Dinov2, DepthAnything, Vggt)
 
 
-def own_encoders(base: type = Encoder) -> list[type[Encoder]]:
+def own_encoders(base: Any = Encoder) -> list[type[Encoder]]:
     """The other encoder classes that this program has defined or imported, the newest first."""
     found = []
     for cls in reversed(base.__subclasses__()):

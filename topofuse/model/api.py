@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL.Image import Image
@@ -47,7 +48,7 @@ def _check_count(name: str, value: object) -> None:
 
 def _read_media(media: MediaArgument, frames: int) -> tuple[list[Image], bool]:
     """The images or a clip's frames, and whether they are a clip's."""
-    items = list(media) if isinstance(media, list | tuple) else [media]
+    items: list[Any] = list(media) if isinstance(media, list | tuple) else [media]
     if not items or not all(isinstance(item, str | os.PathLike | Image) for item in items):
         raise UserError(f"media must be a path, a PIL image or a list of these, not {media!r:.80}")
     limits.check_sample("media", len(items))

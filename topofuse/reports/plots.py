@@ -28,13 +28,15 @@ def training_curves(panels: Mapping[str, tuple[Sequence[Json], str]], path: Path
     """A panel for each title, showing one field of some rows against their step."""
     columns = min(len(panels), 5)
     lines = math.ceil(len(panels) / columns)
-    figure = Figure((3 * columns, 2.8 * lines), layout="constrained")
+    figure = Figure((3 * columns, 2.8 * lines))
+    # Fixed margins, since working them out would take longer than a small model's checkpoint does.
+    figure.subplots_adjust(0.25 / columns, 0.18 / lines, 0.99, 1 - 0.15 / lines, wspace=0.35, hspace=0.5)
     for number, (title, (rows, field)) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(lines, columns, number)
         rows = [row for row in rows if row.get(field) is not None]
         style = "-" if len(rows) > 60 else "."
         axes.plot([row["step"] for row in rows], [row[field] for row in rows], style)
-        axes.set_title(title.replace("_", " "), parse_math=False)
+        axes.set_title(title.replace("_", " "), parse_math=False, y=1)
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     save(figure, path)

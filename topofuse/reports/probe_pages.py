@@ -332,9 +332,7 @@ def counterfactual_page(out: Path, results: Json) -> None:
     warnings = []
     for kind, values in rates.items():
         if kind != "all" and not 0.1 < values["first_option"]["value"] < 0.9:
-            warnings.append(
-                f"the model gives nearly one answer to every {kind} question, so few flips there prove nothing"
-            )
+            warnings.append(f"the model gives nearly one answer to every {kind} question, so few flips prove nothing")
     if results["tuned"] and results["training_scenes"]:
         warnings.append(
             f"{results['training_scenes']} of the scenes are in train.jsonl; if this model was tuned on them, render "

@@ -123,7 +123,7 @@ def check_batching(batching: Batching, backbone: Backbone) -> None:
             f"--batch-size {batching.batch_size} is global, and {ranks.WORLD} ranks do not divide it; use {nearest}"
         )
     if batching.pack and backbone.recurrent:
-        raise UserError(f"--pack: no mask separates questions in the linear attention of {backbone.name}; leave it out")
+        raise UserError(f"--pack: no mask parts questions in the linear attention of {backbone.name}; leave it out")
 
 
 def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:

@@ -64,7 +64,7 @@ def fit_readout(
         raise UserError("too few training objects are valid to fit a position probe")
 
     index = 0 if axis in ("x", "right") else 1
-    weights = []
+    weights: list[Tensor] = []
     r2 = torch.nan
     for vectors in layers:
         layer_weights, bias = ridge(vectors[fit], targets[fit].to(vectors.device))
