@@ -31,7 +31,7 @@ def _instances(names: Sequence[str]) -> dict[str, list[int]]:
     by_words: dict[str, list[int]] = {}
     for index, name in enumerate(names):
         by_words.setdefault(_words(name), []).append(index)
-    endings = set()
+    endings: set[str] = set()
     for words in by_words:
         parts = words.split()
         endings.update(" ".join(parts[start:]) for start in range(1, len(parts)))

@@ -20,7 +20,7 @@ SAMPLES = 32  # most frames of a scan that are looked at
 WIDTH = 64  # pixels along the longer side of a thinned-out frame
 LEAST_PIXELS = 12  # of those, for an object or an overlap to count
 LOW = 0.3  # A score below this always gets a warning.
-SUSPECT = 0.75  # A score below this gets one if undoing a mistake mends it.
+SUSPECT = 0.66  # A score below this gets one if undoing a mistake mends it.
 MENDED = 0.25  # An undone mistake is named if it raises the score by this much.
 USUAL_DEPTH = (0.2, 50.0)  # metres, for a scan's median
 USUAL_SIZE = (0.02, 30.0)  # metres, for the median of the boxes' longest sides
@@ -33,6 +33,7 @@ class Sample:
     """A frame as the files gave it, thinned out to (h, w) pixels."""
 
     image_size: tuple[int, int]  # (width, height) before thinning
+    exif_turns: int  # clockwise quarter turns, from what a viewer shows to the pixels that were calibrated
     size: tuple[int, int]  # (w, h)
     intrinsics: np.ndarray  # (3, 3), in the thinned-out pixels
     world_to_camera: np.ndarray
@@ -48,6 +49,7 @@ def sample_of(shot: Shot) -> Sample:
     size = (max(round(shot.size[0] * scale), 1), max(round(shot.size[1] * scale), 1))
     return Sample(
         image_size=shot.size,
+        exif_turns=shot.turns,
         size=size,
         intrinsics=rescaled(shot.intrinsics, shot.size, size),
         world_to_camera=shot.world_to_camera,
@@ -58,7 +60,7 @@ def sample_of(shot: Shot) -> Sample:
 
 def diagnose(scan: Scan, samples: Sequence[Sample]) -> list[str]:
     """The warnings about one scan. One mistake upsets several checks, so only the first that fails speaks."""
-    for check in (_check_intrinsics, _check_lengths, _check_fit, _check_depth_scale, _check_up):
+    for check in CHECKS:
         warning = check(scan, samples)
         if warning:
             return [warning]
@@ -84,7 +86,7 @@ def _sightings(samples: Sequence[Sample], objects: Sequence[Thing]) -> Iterator[
         if sample.mask is None:
             continue
         pixels = np.bincount(sample.mask.ravel())[1:]
-        for index in np.flatnonzero(pixels >= LEAST_PIXELS):
+        for index in np.flatnonzero(pixels >= LEAST_PIXELS).tolist():
             yield sample, objects[index], sample.mask == index + 1
 
 
@@ -134,7 +136,7 @@ def _depth_in_boxes(samples: Sequence[Sample], objects: Sequence[Thing]) -> floa
                 inside = (enter <= sample.depth) & (sample.depth <= leave)
                 fractions.append(inside[in_view].mean())
         if fractions:
-            filled.append(max(fractions) > 0.25)
+            filled.append(max(fractions) > 0.1)  # Real objects fill little of their boxes, and hide each other.
     return float(np.mean(filled)) if filled else None
 
 
@@ -205,20 +207,22 @@ def _wrong_unit(scan: Scan, factor: float) -> str:
     return f"depth_unit should be about {scan.depth_unit * factor:.2g}, or poses and objects are not in metres"
 
 
-def _likely_cause(scan: Scan, samples: Sequence[Sample], measure: Measure, score: float) -> str | None:
+def _likely_cause(scan: Scan, samples: Sequence[Sample], measure: Measure, score: float) -> str:
+    """The mistakes whose undoing mends this score, or an empty text."""
     trials: dict[str, list[Sample]] = {}
     for sample in samples:
         for cause, mended in _undone(scan, sample).items():
             trials.setdefault(cause, []).append(mended)
 
-    best = None
-    to_beat = max(score + MENDED, 0.5)
+    scores = {}
     for cause, mended_samples in trials.items():
         mended_score = measure(mended_samples, scan.objects)
-        if mended_score is not None and mended_score > to_beat:
-            best = cause
-            to_beat = mended_score + 0.02  # The commoner mistakes come first, and win a near-tie.
-    return best
+        if mended_score is not None and mended_score > max(score + MENDED, 0.5):
+            scores[cause] = mended_score
+
+    # Two mistakes can look the same, above all in a single view. The commoner one is named first.
+    best = [cause for cause in scores if scores[cause] > max(scores.values()) - 0.02]
+    return "; or ".join(best[:2])
 
 
 # --- Checks, each of which returns a warning or None ---
@@ -256,15 +260,20 @@ def _check_lengths(scan: Scan, samples: Sequence[Sample]) -> str | None:
     return None
 
 
+def _check_usual_mistakes(scan: Scan, samples: Sequence[Sample]) -> str | None:
+    for symptom, measure in MEASURES.items():
+        score = measure(samples, scan.objects)
+        if score is not None and score < SUSPECT:
+            cause = _likely_cause(scan, samples, measure, score)
+            if cause:
+                return f"{symptom}. Likely cause: {cause}"
+    return None
+
+
 def _check_fit(scan: Scan, samples: Sequence[Sample]) -> str | None:
     for symptom, measure in MEASURES.items():
         score = measure(samples, scan.objects)
-        if score is None or score >= SUSPECT:
-            continue
-        cause = _likely_cause(scan, samples, measure, score)
-        if cause:
-            return f"{symptom}. Likely cause: {cause}"
-        if score < LOW:
+        if score is not None and score < LOW:
             return f"{symptom}. No usual mistake explains it: check that poses, objects and files belong together"
     return None
 
@@ -292,7 +301,7 @@ def _check_up(scan: Scan, samples: Sequence[Sample]) -> str | None:
     if scan.up_is_known:
         return None
     poses = np.stack([frame.world_to_camera for frame in scan.frames])  # (n, 4, 4)
-    turns = shots.turns_to_upright(scan.frames)
+    turns = (samples[0].exif_turns + shots.turns_to_upright(scan.frames)) % 4
     if np.median(np.abs(poses[:, 2, 2])) > shots.STEEP:
         symptom = "the cameras look straight up or down. If they did not"
     elif turns:
@@ -310,3 +319,6 @@ def _check_up(scan: Scan, samples: Sequence[Sample]) -> str | None:
     if turns == 2:
         warning += ", or that the cameras have OpenGL's axes"
     return warning
+
+
+CHECKS = (_check_intrinsics, _check_lengths, _check_usual_mistakes, _check_depth_scale, _check_up, _check_fit)

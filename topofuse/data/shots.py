@@ -53,6 +53,8 @@ def load(scan: Scan, frame: Frame) -> Shot:
             _check_proportions(frame.depth, depth, shot.size)
         else:
             depth = _in_view_of(shot, depth, frame.depth_intrinsics)
+        if depth.shape[1] > shot.size[0]:
+            depth = resized(depth, shot.size)
         shot = replace(shot, depth=depth)
     if frame.mask is not None:
         mask = _indices(frame.mask, scan)
@@ -106,10 +108,12 @@ def _check_proportions(path: object, values: np.ndarray, size: tuple[int, int]) 
 
 def _in_view_of(shot: Shot, depth: np.ndarray, depth_intrinsics: np.ndarray) -> np.ndarray:
     """Depth from a second camera in the same place, resampled to the image's field of view."""
+    scale = min(depth_intrinsics[0, 0] / shot.intrinsics[0, 0], 1)  # This keeps the size of the depth's pixels.
+    size = (max(round(scale * shot.size[0]), 1), max(round(scale * shot.size[1]), 1))
+    to_source = depth_intrinsics @ np.linalg.inv(rescaled(shot.intrinsics, shot.size, size))
+    columns = np.floor(to_source[0, 0] * (np.arange(size[0]) + 0.5) + to_source[0, 2]).astype(int)
+    rows = np.floor(to_source[1, 1] * (np.arange(size[1]) + 0.5) + to_source[1, 2]).astype(int)
     height, width = depth.shape
-    to_source = depth_intrinsics @ np.linalg.inv(rescaled(shot.intrinsics, shot.size, (width, height)))
-    columns = np.floor(to_source[0, 0] * (np.arange(width) + 0.5) + to_source[0, 2]).astype(int)
-    rows = np.floor(to_source[1, 1] * (np.arange(height) + 0.5) + to_source[1, 2]).astype(int)
     bordered = np.pad(depth, 1)  # What the depth camera does not see reads from this border of zeros.
     return bordered[rows.clip(-1, height) + 1][:, columns.clip(-1, width) + 1]
 

@@ -31,6 +31,7 @@ FRAMES = 3  # of each scan's first clip
 NAMES = 24  # in one panel
 PANEL = (4.0, 3.0)  # inches
 CAPTION = 1.0  # inches
+CAPTION_LINES = 6
 SIDE = 400  # most pixels along a drawn frame
 COLOURS = np.delete(colormaps["tab10"](np.arange(10))[:, :3], 7, axis=0)  # Grey would not show as a mask.
 
@@ -65,7 +66,7 @@ def draw(entries: Sequence[tuple[Path, Sequence[str]]], path: Path) -> None:
     for number, (folder, caption) in enumerate(entries):
         left = number % across * panels * PANEL[0]
         top = height - number // across * row_height
-        text = _wrapped(caption, columns=int(14 * panels * PANEL[0]))
+        text = _wrapped(caption, columns=int(15 * panels * PANEL[0]))
         figure.text((left + 0.1) / width, (top - 0.1) / height, text, va="top", fontsize=8, parse_math=False)
 
         scene = scenes[number]
@@ -77,10 +78,13 @@ def draw(entries: Sequence[tuple[Path, Sequence[str]]], path: Path) -> None:
 
 
 def _wrapped(caption: Sequence[str], columns: int) -> str:
-    lines = []
-    for line in caption:
-        lines += textwrap.wrap(line, columns, max_lines=3)
-    return "\n".join(lines[:6])
+    """As many of the caption's entries as fit whole."""
+    lines: list[str] = []
+    for entry in caption:
+        wrapped = textwrap.wrap(entry, columns, max_lines=3)
+        if len(lines) + len(wrapped) <= CAPTION_LINES:
+            lines += wrapped
+    return "\n".join(lines)
 
 
 def _views(clip: Path, cameras: Json) -> list[View]:
