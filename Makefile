@@ -4,7 +4,7 @@ READY := .venv/.ready
 # The install compiles nothing, so without stored bytecode every process would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo study bench test test-pretrained kills lint
+.PHONY: demo study bench test test-all test-pretrained kills lint
 
 demo: $(READY)
 	PYTHON=$(BIN)/python bash recipes/demo.sh out/demo
@@ -17,6 +17,10 @@ bench: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# The tests that `make test` leaves out: ZeRO-2, kills, kernel compilation, packaging, and the real models.
+test-all: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "slow or pretrained"
 
 # Downloads SmolVLM and DINOv2, checks the adapter on them, and runs the demo at its smallest.
 test-pretrained: $(READY)

@@ -142,13 +142,13 @@ def apply_protocol(args: argparse.Namespace, benchmark: Benchmark, items: Sequen
 
     args.frames = args.frames or benchmark.frames
     if args.max_new_tokens is None:
+        args.max_new_tokens = benchmark.max_new_tokens
         # A reply about scenes repeats an option, which may be long. One baseline writes its map ahead of any reply.
         to_repeat = items if args.benchmark == "synspat" else []
         writes_map = spec.flags.get("baseline") == "cogmap"
-        room = synspat.reply_tokens(to_repeat, spec.backbone.tokenizer, writes_map)
-        args.max_new_tokens = (
-            max(benchmark.max_new_tokens, room) if to_repeat or writes_map else benchmark.max_new_tokens
-        )
+        if to_repeat or writes_map:
+            room = synspat.reply_tokens(to_repeat, spec.backbone.tokenizer, writes_map)
+            args.max_new_tokens = max(benchmark.max_new_tokens, room)
     return spec
 
 
@@ -309,9 +309,8 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     if ranks.RANK == 0:
         predictions = {name: row["prediction"] for name, row in rows.items() if name not in skipped}
         protocol = describe_protocol(args, benchmark, spec.backbone)
-        report(
-            args, manifest | {"protocol": protocol, "revision": revision, "skipped": skipped}, everything, predictions
-        )
+        record = manifest | {"protocol": protocol, "revision": revision, "skipped": skipped}
+        report(args, record, everything, predictions)
 
 
 def report(args: argparse.Namespace, record: Json, everything: list[Item], predictions: dict[str, str]) -> None:
@@ -405,9 +404,8 @@ def compare(args: argparse.Namespace) -> None:
     # Each run's figures, on the same resamples of the scenes.
     resampled = {}
     for folder, result in results.items():
-        rows = [
-            row for _, row in json_files.read_rows(folder / "predictions.jsonl") if row["id"] not in result["skipped"]
-        ]
+        logged = json_files.read_rows(folder / "predictions.jsonl")
+        rows = [row for _, row in logged if row["id"] not in result["skipped"]]
         scenes = len({row["scene"] for row in rows})
         values = [row["score"] for row in rows]
         resampled[folder] = scores.figures(BENCHMARKS[first["benchmark"]], rows, values, stats.resamples(scenes))
@@ -446,9 +444,8 @@ def ask(args: argparse.Namespace, device: torch.device) -> None:
         args.model, device, args.dtype, args.resize, args.cache_dir, clips_as=args.clips_as, cache_size=args.cache_size
     )
     replies = model.ask(args.media, args.questions, args.frames, args.max_new_tokens)
-    ranks.say(
-        "\n\n".join(f"Q: {question}\nA: {reply}" for question, reply in zip(args.questions, replies, strict=True))
-    )
+    exchanges = [f"Q: {question}\nA: {reply}" for question, reply in zip(args.questions, replies, strict=True)]
+    ranks.say("\n\n".join(exchanges))
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -266,6 +266,7 @@ def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> No
     if held_out and done == 0:
         validate(0, model, validation, log)
     for step in loader.steps(rows, partial(load_sample, model.backbone, args), batching, done):
+        answer_tokens = max(step.answer_tokens, 1)  # a step may have no question at all
         scenes_counted = step.total(ratio_count)  # those with three valid objects
         for micro in step.micro_batches:
             torch.manual_seed(micro.seed)
@@ -285,9 +286,7 @@ def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> No
             # Each term is a mean over the whole global batch: of answer tokens, or of scenes. A pack stands for several
             # questions, so its ratio counts once for each. Whatever is in `terms` is logged and plotted.
             terms = {}
-            terms["cross_entropy"] = F.cross_entropy(logits, batch.targets, reduction="sum") / max(
-                step.answer_tokens, 1
-            )
+            terms["cross_entropy"] = F.cross_entropy(logits, batch.targets, reduction="sum") / answer_tokens
             terms["ratio"] = (ratios * batch.questions).sum() / max(scenes_counted, 1)
             loss = terms["cross_entropy"] + args.lambda_dir * terms["ratio"]
 

@@ -16,17 +16,25 @@ from topofuse.model.inputs import Sample
 from topofuse.model.vlm import Vlm
 
 
+# By `model_type`, the processor's option that keeps an image in one piece.
+NO_TILING = {"idefics3": {"do_image_splitting": False}, "internvl": {"crop_to_patches": False}}
+
+
 def stock_inputs(backbone: Backbone, images: Sequence[Image], question: str) -> Any:
     """The processor's output for a question, with tiling off and the right video settings."""
-    video, processor, family = backbone.clips_as == "video", backbone.processor, backbone.config.model_type
+    processor = backbone.processor
+    family = backbone.config.model_type
+    video = backbone.clips_as == "video"
+    messages = []
+    if backbone.system:
+        messages.append({"role": "system", "content": [{"type": "text", "text": backbone.system}]})
     media = [{"type": "video"}] if video else [{"type": "image"}] * len(images)
-    messages = [{"role": "system", "content": [{"type": "text", "text": backbone.system}]}] * bool(backbone.system)
-    asked = {"role": "user", "content": [*media, {"type": "text", "text": question}]}
+    messages.append({"role": "user", "content": [*media, {"type": "text", "text": question}]})
     thinking = {"enable_thinking": False} if family == "qwen3_5" else {}
-    text = processor.apply_chat_template([*messages, asked], add_generation_prompt=True, **thinking)
+    text = processor.apply_chat_template(messages, add_generation_prompt=True, **thinking)
     if not video:
-        tiling = {"idefics3": {"do_image_splitting": False}, "internvl": {"crop_to_patches": False}}.get(family, {})
-        return processor(text=text, images=[images], return_tensors="pt", **tiling)
+        return processor(text=text, images=[images], return_tensors="pt", **NO_TILING.get(family, {}))
+
     options: dict[str, object] = {"do_sample_frames": False}
     if family.startswith("qwen"):
         options["video_metadata"] = [dict(fps=2, total_num_frames=len(images), frames_indices=list(range(len(images))))]

@@ -18,40 +18,57 @@ SCALING = {"render": "Rendering", "probe": "Probing", "train": "Dirichlet traini
 
 
 def seconds(timed: Json) -> str:
-    return f"{timed['median']:.3g}" + f" ({timed['p20']:.3g}-{timed['p80']:.3g})" * (timed["runs"] > 1)
+    text = f"{timed['median']:.3g}"
+    if timed["runs"] > 1:
+        text += f" ({timed['p20']:.3g}-{timed['p80']:.3g})"
+    return text
 
 
 def cells(row: Json) -> list[str]:
-    ours, baseline = row["ours"], row.get("baseline")
+    ours = row["ours"]
+    baseline = row.get("baseline")
     if not baseline:
         return ["", seconds(ours), "", f"{ours['peak_gb']:.1f}", ""]
+
     more = []
     if "cold_mean" in row:
-        more = [f"cold {baseline['median'] / row['cold_mean']:.1f}x", f"{row['cache_mb_per_clip']:.1f} MB a clip"]
-    more += [f"{row['share_of_copy']:.0%} of a copy"] if "share_of_copy" in row else []
-    more += [f"{row['ratio_to_compiled']:.2f}x compiled"] if "compiled" in row else []
+        more.append(f"cold {baseline['median'] / row['cold_mean']:.1f}x")
+        more.append(f"{row['cache_mb_per_clip']:.1f} MB a clip")
+    if "share_of_copy" in row:
+        more.append(f"{row['share_of_copy']:.0%} of a copy")
+    if "compiled" in row:
+        more.append(f"{row['ratio_to_compiled']:.2f}x compiled")
     peaks = f"{ours['peak_gb']:.1f} / {baseline['peak_gb']:.1f}"
     return [f"{row['ratio']:.1f}x", seconds(ours), seconds(baseline), peaks, ", ".join(more)]
 
 
-def markdown(setting: str, results: Json) -> str:
-    rows = results.get("rows", {})
+def speed_table(setting: str, rows: Json) -> list[list[str]]:
     table = [["Work", "Target", "Measured", "Seconds", "Baseline's seconds", "Peak GB, ours / baseline", "Also"]]
     for name, (title, on_cpu, on_gpu) in ROWS.items():
-        if target := on_cpu if setting == "cpu" else on_gpu:
-            table.append([title, target, *(cells(rows[name]) if name in rows else ["not measured", *[""] * 4])])
-    text = tables.markdown(table if rows else [line[:3] for line in table])
-    scaling = [["Script", "Scenes", "Seconds", "Growth", "Peak GB"]]
+        target = on_cpu if setting == "cpu" else on_gpu
+        if target and name in rows:
+            table.append([title, target, *cells(rows[name])])
+    return table
+
+
+def scaling_table(rows: Json) -> list[list[str]]:
+    table = [["Script", "Scenes", "Seconds", "Growth", "Peak GB"]]
     for name, title in SCALING.items():
-        if sizes := list(rows.get(f"scaling_{name}", {}).values()):
-            small, large = sizes
-            scaling.append([
-                title, f"{small['scenes']}, {large['scenes']}", f"{seconds(small)}, {seconds(large)}",
-                f"{large['median'] / small['median']:.1f}x", f"{small['peak_gb']:.2f}, {large['peak_gb']:.2f}",
-            ])  # fmt: skip
-    if scaling[1:]:
-        text += f"\n{tables.markdown(scaling)}"
-    if rows:
-        versions = ", ".join(f"{name} {results['versions'][name]}" for name in ("torch", "transformers", "peft"))
-        text += f"\n{results['hardware']}; {versions}.\n"
-    return text
+        if f"scaling_{name}" not in rows:
+            continue
+        small, large = rows[f"scaling_{name}"].values()
+        scenes = f"{small['scenes']}, {large['scenes']}"
+        growth = f"{large['median'] / small['median']:.1f}x"
+        peaks = f"{small['peak_gb']:.2f}, {large['peak_gb']:.2f}"
+        table.append([title, scenes, f"{seconds(small)}, {seconds(large)}", growth, peaks])
+    return table
+
+
+def markdown(setting: str, results: Json) -> str:
+    """The rows that were measured, and on what."""
+    rows = results.get("rows")
+    if not rows:
+        return ""
+    parts = [tables.markdown(table) for table in (speed_table(setting, rows), scaling_table(rows)) if len(table) > 1]
+    versions = ", ".join(f"{name} {results['versions'][name]}" for name in ("torch", "transformers", "peft"))
+    return "\n".join([*parts, f"{results['hardware']}; {versions}.\n"])

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,15 @@ def script(command, **flags):
     with outputs.HELD:
         importlib.import_module(name).main(words)
     return flags.get("out")
+
+
+def copy_of(source, path, monkeypatch):
+    """Save a script, so that `script` runs it under the file's name until the test ends."""
+    path.write_text(source)
+    module = types.ModuleType(path.stem)
+    module.__file__ = str(path)
+    monkeypatch.setitem(sys.modules, path.stem, module)
+    exec(compile(source, path, "exec"), vars(module))
 
 
 def launcher(ranks=None):

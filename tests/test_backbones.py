@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import train_dirichlet
 from bench.baselines import stock_inputs
 from helpers import fuse, load, logits, noise, reply, script
+from tiny import TRAITS
 from topofuse import vggt as vggt_module
 from topofuse.common.errors import UserError
 from topofuse.data.scenes import Clip, read_questions
@@ -26,13 +27,12 @@ assert_close = torch.testing.assert_close
 
 
 @torch.no_grad()
-def check_against_stock(model, images):
+def check_against_stock(model, images, traits):
     inputs, tokenizer = stock_inputs(model.backbone, images, "Which is closer?"), model.backbone.tokenizer
     prompt = about_clip(model.backbone, images, "Which is closer?")
     taught = about_clip(model.backbone, images, "Which is closer?", "the red cube")
     assert prompt.ids.tolist() == taught.ids[~taught.answer].tolist() == inputs["input_ids"][0].tolist()
-    endings = " the red cube<end_of_utterance>\n", "the red cube<|im_end|>\n", "the red cube<|im_end|>"
-    assert tokenizer.decode(taught.ids[taught.answer]) in endings
+    assert tokenizer.decode(taught.ids[taught.answer]) == f"{traits.before_answer}the red cube{traits.end_of_turn}"
     assert_close(logits(model, taught)[0], model.stock(**inputs).logits[0, -1], atol=2e-4, rtol=1e-4)
 
     stock = model.stock.generate(**inputs, do_sample=False, repetition_penalty=1.0, max_new_tokens=6)
@@ -44,8 +44,8 @@ def check_against_stock(model, images):
 @pytest.mark.parametrize("clips_as", ["images", None])
 def test_ids_logits_and_replies_equal_the_stock_path(vlm, clips_as):
     model = load(vlm, clips_as=clips_as)
-    assert model.backbone.clips_as == (clips_as or ("images" if vlm.name == "smolvlm" else "video"))
-    check_against_stock(model, noise(5, (96, 65), seed=1))
+    assert model.backbone.clips_as == (clips_as or ("video" if TRAITS[vlm.name].takes_video else "images"))
+    check_against_stock(model, noise(5, (96, 65), seed=1), TRAITS[vlm.name])
 
 
 @torch.no_grad()
@@ -58,7 +58,7 @@ def test_images_of_their_own_sizes_equal_the_stock_path(vlm):
 
 @pytest.mark.pretrained
 def test_the_real_smolvlm_equals_its_stock_path():
-    check_against_stock(load("HuggingFaceTB/SmolVLM-256M-Instruct"), noise(1))
+    check_against_stock(load("HuggingFaceTB/SmolVLM-256M-Instruct"), noise(1), TRAITS["smolvlm"])
 
 
 def test_special_tokens_in_text_are_refused(vlm):
@@ -138,9 +138,9 @@ def test_an_object_gets_weight_at_exactly_the_tokens_that_its_pixels_feed(vlm, c
     model = load(vlm, clips_as=clips_as)
     make_local(*model.backbone.towers(model.stock))
     # Frames at the size that the tower takes, so that no resampling smears the object into a neighbouring cell.
-    side = {"smolvlm": 64, "qwen35": 128, "onevision": 104}.get(vlm.name, 112)
+    side = TRAITS[vlm.name].side
     x, y = (value * side // 112 for value in corner)
-    margin = 3 * (vlm.name == "smolvlm")  # whose processor resamples regardless
+    margin = 3 if TRAITS[vlm.name].always_resamples else 0
     box = (x // 8 * 8 + margin, y // 8 * 8 + margin) if margin else (x, y)
     box += (box[0] + (2 if margin else 20), box[1] + (2 if margin else 20))
 

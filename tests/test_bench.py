@@ -14,7 +14,7 @@ def test_every_row_of_the_gpu_runs_and_agrees_with_its_baseline(tmp_path):
     run.main(["--tiny", "--in-process", "--out", str(tmp_path), "--parts", *parts])
     results = json.loads((tmp_path / "tiny.json").read_text())
     assert results["rows"].keys() == report.ROWS.keys()
-    assert "not measured" not in report.markdown("gpu", results)
+    assert len(report.speed_table("gpu", results["rows"])) == 1 + len(report.ROWS)
 
 
 def test_outputs_that_differ_give_no_row():
@@ -34,6 +34,5 @@ def test_the_full_size_models_fit_the_small_processors(name):
 @pytest.mark.parametrize("setting", ["cpu", "gpu"])
 def test_the_docs_show_the_recorded_figures(setting):
     path = ROOT / f"bench/results/{setting}.json"
-    assert report.markdown(setting, json.loads(path.read_text()) if path.exists() else {}) in (
-        ROOT / "docs/speed.md"
-    ).read_text(encoding="utf-8")
+    table = report.markdown(setting, json.loads(path.read_text()) if path.exists() else {})
+    assert f"<!-- {setting} -->\n{table}<!-- end -->" in (ROOT / "docs/speed.md").read_text(encoding="utf-8")

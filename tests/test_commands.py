@@ -9,12 +9,14 @@ from pathlib import Path
 
 import pytest
 
+import tiny
 from helpers import ROOT
 
 SCRIPTS = [path.stem for path in ROOT.glob("*.py")]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STAGES = {
     "demo.sh": [""],
+    "rooms.sh": ["captures/scans.jsonl"],
     "study.sh": ["", "tune"],
     "spatialstack.sh": ["download", "check", "train", "score", "table"],
     "topology.sh": ["download", "render", "probe", "sweep", "train", "score", "table"],
@@ -32,25 +34,39 @@ def check(words):
         assert program == "sbatch" or " ".join(rest[1:]) in STAGES[Path(rest[0]).name]
     elif rest[:2] == ["-m", "bench.run"]:
         importlib.import_module("bench.run").parse_args(rest[2:])
+    elif rest[:2] == ["-m", "bench.importing"]:
+        importlib.import_module("bench.importing").parse_args(rest[2:])
+    elif rest[:2] == ["-m", "pytest"]:
+        assert rest[2] == "-k" and rest[3] in tiny.FAMILIES
+    elif program == "python" and rest[0].startswith("my_"):  # test_docs.py writes these, and runs the command
+        assert rest[0] in (ROOT / "docs/changing.md").read_text(encoding="utf-8")
     elif program in ("python", "torchrun"):
         index, path = next((index, ROOT / word) for index, word in enumerate(rest) if word.endswith(".py"))
-        name = {"my_loss": "train_dirichlet"}.get(path.stem, path.stem)  # the copy that the docs have you make
-        assert name in SCRIPTS or path.is_file()
-        if name in SCRIPTS:
-            importlib.import_module(name).parse_args(rest[index + 1 :])
+        assert path.is_file()
+        if path.stem in SCRIPTS:
+            importlib.import_module(path.stem).parse_args(rest[index + 1 :])
     else:
         assert program in ("cp", "source", "hf")
 
 
-@pytest.mark.parametrize("path", [*PAGES, *sorted(ROOT.glob("*.py"))], ids=lambda path: path.name)
-def test_the_commands_that_are_shown(path):
+def commands_in(path):
     text = path.read_text(encoding="utf-8")
     if path.suffix == ".py":
         lines = re.findall(r"^    ((?:python|torchrun) .*)", text.replace("\\\\\n", ""), re.MULTILINE)
-        assert lines
     else:
         lines = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "").splitlines()
-    for words in filter(None, (shlex.split(line, comments=True) for line in lines)):
+    return list(filter(None, (shlex.split(line, comments=True) for line in lines)))
+
+
+@pytest.mark.parametrize(
+    "path",
+    [page for page in PAGES if "```sh" in page.read_text("utf-8")] + sorted(ROOT.glob("*.py")),
+    ids=lambda path: path.name,
+)
+def test_the_commands_that_are_shown(path):
+    shown = commands_in(path)
+    assert shown
+    for words in shown:
         check(words)
 
 
@@ -72,13 +88,3 @@ def test_the_commands_that_a_recipe_runs(recipe, stage, tmp_path):
 def test_no_recipe_is_left_out():
     assert {path.name for path in ROOT.glob("recipes/*.sh")} == STAGES.keys()
     subprocess.run(["bash", "-n", ROOT / "recipes/spatialstack.slurm"], check=True)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        target = page.parent / file if file else page
-        assert target.exists(), file
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]

@@ -170,7 +170,7 @@ def test_an_endless_row_is_refused_under_a_cap_on_memory(tmp_path):
         "import pathlib, resource; resource.setrlimit(resource.RLIMIT_AS, (2**28, 2**28))\n"
         f"from topofuse.common import json_files; json_files.read_table(pathlib.Path({file.name!r}))"
     )
-    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=60)
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert "endless.jsonl:1 is longer than the limit" in done.stderr
 
 

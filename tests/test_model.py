@@ -192,23 +192,13 @@ def test_the_ratio_alone_reaches_lora_up_to_its_layer_and_no_further(vlm):
     assert model.decoder.embed_tokens.weight.grad is None
 
 
-ATTENTION = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"]
-LINEAR_ATTENTION = ["linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.out_proj"]
-ADAPTED = {
-    "smolvlm": [f"model.text_model.layers.{layer}.{name}" for layer in (0, 3) for name in ATTENTION],
-    **{
-        family: [f"model.language_model.layers.{layer}.{name}" for layer in (0, 3) for name in ATTENTION]
-        for family in ("qwen25", "internvl", "onevision")
-    },
-    "qwen35": [f"model.language_model.layers.0.{name}" for name in LINEAR_ATTENTION]
-    + [f"model.language_model.layers.3.{name}" for name in ATTENTION],
-}
-
-
 def test_exactly_the_listed_modules_are_adapted(vlm):
     model, parameters = with_lora(vlm, layers=[0, 3])
     adapted = [name for name, module in model.stock.named_modules() if hasattr(module, "lora_A")]
-    assert sorted(adapted) == sorted(ADAPTED[vlm.name]) and len(parameters) == 2 * len(adapted)
+    traits = tiny.TRAITS[vlm.name]
+    by_layer = zip((0, 3), traits.adapted, strict=True)
+    expected = [f"{traits.decoder}.layers.{layer}.{name}" for layer, names in by_layer for name in names]
+    assert sorted(adapted) == sorted(expected) and len(parameters) == 2 * len(adapted)
     model = load(vlm)
     model.backbone.lora_targets = lambda layer: ["mlp.up_proj", "self_attn.qkv"]
     with pytest.raises(UserError, match=r"match nothing.*layers\.0\.self_attn\.qkv"):

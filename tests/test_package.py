@@ -37,3 +37,13 @@ def test_an_installed_copy_runs(kind, tmp_path):
     for words in [render, imports] if kind == "sdist" else [render]:
         subprocess.run([sys.executable, *words], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
     assert (tmp_path / "data/val.jsonl").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("editables"), reason="needs the package editables")
+def test_an_editable_install_runs_the_scripts_as_modules(tmp_path):
+    python("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", tmp_path, "-e", ROOT)
+    code = "import runpy, site; site.addsitedir('.'); runpy.run_module('topofuse.probe', run_name='__main__')"
+    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    shown = subprocess.check_output([sys.executable, "-c", code, "--help"], cwd=tmp_path, env=clean, text=True)
+    assert "counterfactual" in shown

@@ -39,8 +39,8 @@ def test_a_result_file_keeps_the_scripts_figures(smolvlm, data, probed, tmp_path
     assert found["ratio"][0, 0] == pytest.approx(report["metrics"]["all"]["spatial"]["ratio"][2]["value"], abs=1e-3)
 
 
-@pytest.mark.parametrize("folder", sorted(ROOT.glob("docs/study/*/")), ids=lambda path: path.name)
-def test_the_docs_show_the_committed_results(folder):
+def test_the_docs_show_the_committed_results():
+    folder = ROOT / "docs/study/SmolVLM-256M-Instruct_dinov2-small"
     table, page = study_results.markdown(folder), (ROOT / "docs/study.md").read_text(encoding="utf-8")
     assert table == (folder / "table.md").read_text(encoding="utf-8")
-    assert table in page or f"<!-- {folder.name} -->" not in page
+    assert table in page

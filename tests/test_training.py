@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import itertools
 import json
 import math
 import shutil
@@ -291,6 +292,46 @@ def test_two_zero2_ranks_end_on_the_weights_of_one_process(two_ranks, case):
     assert [row["grad_norm"] for row in zero] == pytest.approx([row["grad_norm"] for row in plain], rel=0.03)
 
 
+def assert_same_up_to_rounding(run, plain, steps=4, lr=1e-4):
+    """Every weight must agree to 2% of one Adam step, plus what rounding alone can do to it.
+
+    Adam divides a gradient by its own size. So one that is hardly above the rounding of the whole gradient, whose norm
+    is clipped to 1, moves its weight by whole steps that depend on the order of a sum.
+    """
+    state = torch.load(plain / f"checkpoints/step-{steps:07}/optimizer/plain.pt")
+    found = tensors(run)
+    assert found.keys() == tensors(plain).keys()
+    for name, expected in tensors(plain).items():
+        allowed = torch.full_like(expected, 0.02 * lr)
+        for number, master in enumerate(state["masters"]):
+            if number in state["adam"]["state"] and torch.equal(master, expected):
+                size = (state["adam"]["state"][number]["exp_avg_sq"] / (1 - 0.999**steps)).sqrt()
+                noise = (torch.finfo(torch.float32).eps / size).clamp(max=1)
+                allowed += steps * lr * noise * (size > 0)
+                break
+        assert ((found[name] - expected).abs() <= allowed).all(), name
+
+
+@needs_deepspeed
+@pytest.mark.parametrize("fault", ["one step has the wrong sign", "one small tensor is 30% off in one step"])
+def test_that_comparison_catches_a_wrong_gradient(two_ranks, tmp_path, monkeypatch, fault):
+    root, cases = two_ranks
+    step = optimizer.Optimizer.step
+    calls = itertools.count(1)
+
+    def faulty(self, lr):
+        if next(calls) == 2:
+            reached = [parameter for parameter in self.parameters if parameter.grad is not None]
+            for parameter in [min(reached, key=torch.numel)] if "small" in fault else reached:
+                parameter.grad *= 0.7 if "small" in fault else -1
+        return step(self, lr)
+
+    monkeypatch.setattr(optimizer.Optimizer, "step", faulty)
+    script(cases["mixed"][0], out=tmp_path, **cases["mixed"][1])
+    with pytest.raises(AssertionError, match="safetensors/"):
+        assert_same_up_to_rounding(tmp_path, root / "plain/mixed")
+
+
 @needs_deepspeed
 def test_a_rank_with_a_text_only_or_skipped_sample_neither_hangs_nor_drifts(two_ranks):
     plain, zero = (two_ranks[0] / how / "mixed" for how in ("plain", "zero"))
@@ -299,7 +340,7 @@ def test_a_rank_with_a_text_only_or_skipped_sample_neither_hangs_nor_drifts(two_
             lone in row["samples"] and any(n[:4] in ("spar", "houn") or n == "own.jsonl:2" for n in row["samples"])
             for row in log(zero)
         )
-    torch.testing.assert_close(tensors(zero), tensors(plain), atol=2e-6, rtol=0)  # 2% of one Adam step
+    assert_same_up_to_rounding(zero, plain)
     assert [row["grad_norm"] for row in log(zero)] == pytest.approx([row["grad_norm"] for row in log(plain)], rel=1e-4)
     assert [row["skipped"] for row in log(zero)] == [row["skipped"] for row in log(plain)]
 

@@ -1,6 +1,7 @@
 """Tiny random-weight instances of the real model and processor classes, saved as model folders."""
 
 import zlib
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from render_scenes import COLORS, RELATIONS, SHAPES
 
 LAYERS = 6
+ATTENTION = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj")
+LINEAR_ATTENTION = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.out_proj")
 TEXT = dict(
     hidden_size=32, intermediate_size=64, num_hidden_layers=LAYERS, num_attention_heads=2, num_key_value_heads=1,
     initializer_range=0.1,
@@ -182,6 +185,35 @@ def onevision():
 FAMILIES = {"smolvlm": smolvlm, "qwen25": qwen25, "qwen35": qwen35, "internvl": internvl, "onevision": onevision}
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What the tests expect of a family's tiny model."""
+
+    side: int  # of a square frame that reaches the tower without being resampled
+    end_of_turn: str = "<|im_end|>\n"  # what follows an answer, and is learnt with it
+    before_answer: str = ""
+    takes_video: bool = True
+    always_resamples: bool = False  # whether the processor blurs a frame of that side too
+    decoder: str = "model.language_model"
+    adapted: tuple = (ATTENTION, ATTENTION)  # the modules that get LoRA, in layers 0 and 3
+
+
+TRAITS = {
+    "smolvlm": Traits(
+        side=64,
+        end_of_turn="<end_of_utterance>\n",
+        before_answer=" ",
+        takes_video=False,
+        always_resamples=True,
+        decoder="model.text_model",
+    ),
+    "qwen25": Traits(side=112),
+    "qwen35": Traits(side=128, adapted=(LINEAR_ATTENTION, ATTENTION)),
+    "internvl": Traits(side=112),
+    "onevision": Traits(side=104, end_of_turn="<|im_end|>"),
+}
+
+
 def save_vlm(family, folder, seed=0):
     torch.manual_seed(seed)
     config, processor = FAMILIES[family]()
@@ -199,6 +231,26 @@ def save_dinov2(folder):
     torch.manual_seed(0)
     config = hf.Dinov2Config(hidden_size=12, num_hidden_layers=4, num_attention_heads=2, patch_size=14, image_size=56)
     hf.Dinov2Model(config).save_pretrained(folder)
+    return folder
+
+
+def save_depth_anything(folder):
+    torch.manual_seed(0)
+    backbone = hf.Dinov2Config(
+        hidden_size=12, num_hidden_layers=4, num_attention_heads=2, patch_size=14, image_size=56,
+        out_indices=[1, 2, 3, 4], reshape_hidden_states=False,
+    )  # fmt: skip
+    config = hf.DepthAnythingConfig(
+        backbone_config=backbone, reassemble_hidden_size=12, neck_hidden_sizes=[4] * 4, fusion_hidden_size=4
+    )
+    hf.DepthAnythingForDepthEstimation(config).save_pretrained(folder)
+    return folder
+
+
+def save_vit(folder):
+    torch.manual_seed(0)
+    config = hf.ViTConfig(hidden_size=12, intermediate_size=16, num_hidden_layers=4, num_attention_heads=2)
+    hf.ViTForImageClassification(config).save_pretrained(folder)
     return folder
 
 

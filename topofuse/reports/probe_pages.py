@@ -275,8 +275,8 @@ def steer_page(out: Path, results: Json) -> None:
     else:
         verdict = "this does not show that the answer uses the direction"
     findings = [
-        f"{results['trials']} objects in {results['scenes']} held-out scenes were pushed along {results['axis']} at the "
-        f"input of layer {results['layer']}, whose probe has a held-out R² of {tables.cell(results['probe_r2'])}.",
+        f"{results['trials']} objects in {results['scenes']} held-out scenes were pushed along {results['axis']} at "
+        f"the input of layer {results['layer']}, whose probe has a held-out R² of {tables.cell(results['probe_r2'])}.",
         f"Per unit of push, the readout at that layer's output moves by {at_first}. Most of that is by construction. "
         f"At layer {results['layers'][-1]}, with a probe fitted there, it moves by {at_last}.",
         f"The answer's logit margin moves by {against(along['margin_slope'], control['margin_slope'])}: {verdict}.",

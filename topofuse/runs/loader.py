@@ -80,7 +80,7 @@ class Step:
 
 
 class ConversationLoader:
-    """A row of a training mix as a sample. The rows of a pack come one after another, so the last frames decoded are kept."""
+    """A row of a training mix as a sample. A pack's rows come one after another, so the last frames are kept."""
 
     def __init__(self, backbone: Backbone, sampling: FrameSampling) -> None:
         self.backbone = backbone
@@ -123,7 +123,8 @@ def check_batching(batching: Batching, backbone: Backbone) -> None:
             f"--batch-size {batching.batch_size} is global, and {ranks.WORLD} ranks do not divide it; use {nearest}"
         )
     if batching.pack and backbone.recurrent:
-        raise UserError(f"--pack: no mask parts questions in the linear attention of {backbone.name}; leave it out")
+        problem = f"no mask keeps questions apart in the linear attention of {backbone.name}"
+        raise UserError(f"--pack: {problem}; leave it out")
 
 
 def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
