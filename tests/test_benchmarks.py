@@ -168,7 +168,7 @@ def test_a_scene_is_decoded_and_encoded_once_and_the_answers_are_the_plain_paths
     for owner, name in (
         (video.Video, "read"),
         (type(load(vlm).backbone), "encode"),
-        (geometry.GeometryEncoder, "__call__"),
+        (geometry.Encoder, "__call__"),
     ):
         original = getattr(owner, name)
         monkeypatch.setattr(

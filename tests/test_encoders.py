@@ -26,6 +26,7 @@ def depth_anything(tmp_path_factory):
 def test_depth_anything_gives_its_blocks_outputs_under_its_own_normalisation(depth_anything):
     encoder = geometry.open_encoder(Weights.find(depth_anything))
     encoder.load(torch.device("cpu"), torch.float32, last_layer=3)
+    assert encoder.model.config._attn_implementation == "sdpa"
     (frame,) = noise(1, (84, 56))
 
     stock = transformers.AutoModelForDepthEstimation.from_pretrained(depth_anything)
@@ -42,7 +43,7 @@ def test_a_model_fused_with_depth_anything_opens_again(smolvlm, depth_anything, 
     assert type(model.geometry) is geometry.DepthAnything and model.fusion.mergers[0].down.weight.any()
 
 
-def test_a_users_encoder_is_never_replaced_by_the_built_in_one_for_its_weights(smolvlm, dinov2, tmp_path, monkeypatch):
+def test_a_users_encoder_is_never_replaced_by_the_built_in_one_for_its_weights(smolvlm, dinov2, tmp_path):
     class Mirrored(geometry.Dinov2):
         @classmethod
         def recognises(cls, weights):
@@ -58,7 +59,7 @@ def test_a_users_encoder_is_never_replaced_by_the_built_in_one_for_its_weights(s
     assert torch.equal(logits(load(tmp_path / "run")), logits(model))
     assert (logits(model) - logits(fuse(load(smolvlm), dinov2))).abs().max() > 1e-3
 
-    monkeypatch.setattr(Mirrored, "__name__", "Another")
+    Mirrored.__name__ = "Another"
     with pytest.raises(UserError, match="encoder Mirrored; define or import that class"):
         load(tmp_path / "run")
 

@@ -108,7 +108,7 @@ def test_edited_scene_files_that_would_mislead_are_refused(smolvlm, data, tmp_pa
         script("probe counterfactual", **flags)
     for table, message in [
         ([first, rest[-1] | {"scene_id": first["scene_id"]}], "its own trajectory"),
-        ([first | {"object_names": [], "object_coords": []}], "is empty"),
+        ([first | {"object_names": [], "object_coords": []}], "0 of the first 1 clips have three objects"),
         (rows(data / "val.jsonl"), "in both train.jsonl and val.jsonl"),
     ]:
         write_rows(copy / "train.jsonl", table)

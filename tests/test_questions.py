@@ -79,6 +79,13 @@ def test_a_count_needs_a_complete_list_and_every_instance_shown():
     assert not asked("count", things, complete=False) and not asked("count", things, {0: 0, 1: 0, 3: 0})
 
 
+def test_an_object_that_is_listed_twice_counts_once():
+    box = Box(np.zeros(3), np.ones(3), np.eye(3))
+    beside = Box(np.array([2.0, 0, 0]), np.ones(3), np.eye(3))
+    printers = [Thing("printer", each.centre, each) for each in (box, beside, box, beside)]
+    assert Room(printers).categories == {"printer": [0, 1]} and Room(printers[::2]).unique == [0]
+
+
 def test_a_distance_is_between_boxes_that_do_not_nearly_touch():
     assert list(asked("distance", [thing("a", 0, 0, 1), thing("b", 4, 5, 1)]).values()) == ["5.0"]
     assert not asked("distance", [thing("a", 0, 0, 1), thing("b", 1.1, 0, 1)])
@@ -237,7 +244,8 @@ def test_the_rules_give_vsibench_s_answers(vsibench):
             agreed["within 0.1"] += abs(float(ours) - float(truth)) < 0.11
     print(total, agreed)
     assert [total[kind] for kind in NAMES] == [564, 951, 830, 693, 954]
-    for kind, least in zip([*NAMES, "within 0.1"], [560, 951, 537, 693, 954, 771], strict=True):
+    # The published tallies give 560 of the counts. Three more rows have a box too many, or two too few.
+    for kind, least in zip([*NAMES, "within 0.1"], [557, 951, 537, 693, 954, 771], strict=True):
         assert agreed[kind] >= least, kind
 
 

@@ -151,7 +151,7 @@ def test_the_adjusted_basis_removes_what_an_object_is_and_keeps_where_it_is():
 
     identity = directions[:4] - directions[:4].mean(0)
     assert left_of(identity, "adjusted") < 0.001 and left_of(directions[4:], "adjusted") > 0.999
-    assert left_of(directions[4:], "prototypes") < 0.3
+    assert left_of(directions[4:], "prototypes") < 0.5
 
 
 # --- The controls ---

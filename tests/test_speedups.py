@@ -154,9 +154,12 @@ def test_the_scripts_train_the_same_with_and_without_the_cache(trainer, tmp_path
     flags |= dict(lora_layers="2-4", cache_dir=tmp_path / "cache") | ({"lora": True} if "fusion" in name else {})
     plain = script(name, out=tmp_path / "plain", no_frozen_cache=True, **flags)
     assert not (tmp_path / "cache").exists()
+    calls = [counting(monkeypatch, *at) for at in ((SmolVlm, "encode"), (Encoder, "__call__"))]  # part of the key
     cold = script(name, out=tmp_path / "cold", **flags)
     assert "--cache-dir will need about" in capsys.readouterr().out
-    calls = [counting(monkeypatch, *at) for at in ((SmolVlm, "encode"), (Encoder, "__call__"))]
+    assert calls[0]
+    for counted in calls:
+        counted.clear()
     warm = script(name, out=tmp_path / "warm", **flags)
     assert calls == [[], []]
     for path in sorted((tmp_path / "cache").rglob("*.safetensors")):  # a flipped bit in each; the header stays whole

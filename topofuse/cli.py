@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar
 
 from topofuse.common import limits
 from topofuse.common.errors import UserError, explain
-from topofuse.data.conversations import Part
+from topofuse.data import conversations
 from topofuse.media.resize import check_rule
 from topofuse.runs.outputs import Flags
 
@@ -168,7 +168,7 @@ def resize(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error).removeprefix("--resize ")) from error
 
 
-def data_source(text: str) -> Part:
+def data_source(text: str) -> conversations.Part:
     """PATH[,root=FOLDER][,share=0.6]"""
     path, *rest = re.split(r",(root|share)=", text)
     options = dict(zip(rest[::2], rest[1::2], strict=True))
@@ -176,7 +176,7 @@ def data_source(text: str) -> Part:
     if not re.fullmatch(r"(\d*\.)?\d+", share) or not 0 < Fraction(share) <= 1:
         raise argparse.ArgumentTypeError(f"share must be above 0 and at most 1, as in share=0.6; got {text!r}")
     root = Path(options.get("root", Path(path).parent))
-    return Part(Path(path).expanduser(), root.expanduser(), Fraction(share))
+    return conversations.Part(Path(path).expanduser(), root.expanduser(), Fraction(share))
 
 
 def arms(texts: list[str]) -> dict[str, list[Path]]:

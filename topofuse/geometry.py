@@ -175,7 +175,9 @@ class DepthAnything(Encoder):
         return weights.config().get("model_type") == "depth_anything"
 
     def load_model(self, last_layer: int) -> nn.Module:
-        return self.weights.load(transformers.AutoModelForDepthEstimation, self.device, self.dtype).backbone
+        attention = {"": "eager", "backbone_config": "sdpa"}  # the wrapper, which has no attention, refuses SDPA
+        model_class = transformers.AutoModelForDepthEstimation
+        return self.weights.load(model_class, self.device, self.dtype, attn_implementation=attention).backbone
 
     def encode(self, images: Tensor, layers: Sequence[int]) -> list[Tensor]:
         # Its `feature_maps` are normalised, and only of some layers. Its `hidden_states` are the blocks' own outputs.

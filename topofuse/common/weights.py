@@ -98,13 +98,13 @@ class Weights:
     def load(self, model_class: Any, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
         """A frozen stock model. transformers would fill a missing tensor at random; here that is an error."""
         self.tensor_files()  # downloads the tensors, or refuses a folder that has none
+        options = {"attn_implementation": "sdpa"} | options
         folder = None if "state_dict" in options else self.folder  # transformers takes one or the other
         try:
             model, report = model_class.from_pretrained(
                 folder,
                 dtype=dtype,
                 device_map=device,
-                attn_implementation="sdpa",
                 use_safetensors=True,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that the report lists them, and we can name one below
