@@ -48,7 +48,7 @@ SIZES = (0.4, 0.6, 0.8)  # radius or half-edge
 FLOOR = 4.0  # Objects stay within [-FLOOR, FLOOR] in x and y.
 GAP = 0.2  # least distance between two objects, edge to edge
 NEAR_TIE = 0.3  # No question turns on a smaller difference than this.
-ANCHORS = {
+ANCHORS: dict[str, list[tuple[float, ...]]] = {
     "circle8": [(2.4 * math.cos(k * math.pi / 4), 2.4 * math.sin(k * math.pi / 4)) for k in range(8)],
     "grid3x3": list(itertools.product((-1.6, 0.0, 1.6), repeat=2)),
 }

@@ -15,7 +15,6 @@ from topofuse.backbones.base import Backbone
 from topofuse.model.inputs import Sample
 from topofuse.model.vlm import Vlm
 
-
 # By `model_type`, the processor's option that keeps an image in one piece.
 NO_TILING = {"idefics3": {"do_image_splitting": False}, "internvl": {"crop_to_patches": False}}
 

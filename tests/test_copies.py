@@ -220,7 +220,7 @@ def test_other_names_or_cameras_make_another_probe(smolvlm, data, probed, tmp_pa
         scene = json.loads(path.read_text())
         scene["trajectories"][0]["world_to_camera"].reverse()
         path.write_text(json.dumps(scene))
-    with pytest.raises(UserError, match="different run.*--data holds other content"):
+    with pytest.raises(UserError, match=r"different run.*--data holds other content"):
         script("probe layers", model=smolvlm, data=changed, out=out, threshold=0.1, basis_rank=4)
     assert contents(out) == contents(probed)
 

@@ -124,7 +124,7 @@ def test_directions_and_their_margins(degrees, easy, medium, hard):
 
 
 def test_appearance_order_must_not_turn_on_a_glimpse():
-    things = [thing(name, 0, 0) for name in ("bed", "cup", "tv", "sink", "cup")]
+    things = [thing(name, x, 0) for x, name in enumerate(("bed", "cup", "tv", "sink", "cup"))]
     shown = {0: 3, 1: 9, 2: 0, 3: 6, 4: 1}
     assert set(asked("appearance_order", things, shown, frames=10).values()) == {"tv, cup, bed, sink"}
     assert not asked("appearance_order", things, shown, glimpses={3: 3}, frames=10)
@@ -247,6 +247,19 @@ def test_the_rules_give_vsibench_s_answers(vsibench):
     # The published tallies give 560 of the counts. Three more rows have a box too many, or two too few.
     for kind, least in zip([*NAMES, "within 0.1"], [557, 951, 537, 693, 954, 771], strict=True):
         assert agreed[kind] >= least, kind
+
+
+def test_rooms_with_vsibench_s_own_tallies_give_its_counts(vsibench):
+    scenes = {}
+    for path in VSIBENCH.glob("*_meta_info_val.json"):
+        scenes |= json.loads(path.read_text())
+    agreed = 0
+    for row in map(json.loads, (VSIBENCH / "questions.jsonl").read_text().splitlines()):
+        if row["question_type"] == "object_counting":
+            name = re.search(NAMES["object_counting"], row["question"])[1]
+            things = [thing(name, x, 0) for x in range(scenes[row["scene_name"]]["object_counts"].get(name, 0))]
+            agreed += list(asked("count", things).values()) == [row["ground_truth"]]
+    assert agreed >= 560
 
 
 def test_the_stove_of_41069025(vsibench):
