@@ -36,6 +36,7 @@ from topofuse.common.errors import UserError
 from topofuse.data import boxes, layouts, raycast, shots
 from topofuse.data.layouts import arkitscenes
 from topofuse.data.scans import Frame
+from topofuse.data.scenes import by_clip, read_questions
 from topofuse.data.splits import validation_places
 from topofuse.data.vsibench_rooms import room_in
 from topofuse.reports import scan_sheet
@@ -443,6 +444,14 @@ def test_a_file_as_windows_saves_it(reference, scan, tmp_path):
     text = json.dumps(scan | {"note": "küche", "group": None}, ensure_ascii=False).replace("image/", "image\\\\")
     (tmp_path / "scans.jsonl").write_bytes(f"\r\n{text}\r\n\r\n".encode("utf-8-sig"))
     assert contents(run_import("plain", tmp_path / "scans.jsonl", tmp_path / "out", *MANY)) == contents(reference)
+
+
+def test_an_accent_or_a_capital_makes_no_other_place_or_category(scan, tmp_path):
+    scan["objects"][-1]["name"] = "Chair"
+    out = import_plain(tmp_path, scan | {"group": "k\u00fcche"}, scan | {"id": "other", "group": "ku\u0308che"})
+    clips = by_clip(read_questions(out, "train"))
+    assert [clip.place for clip in clips] == ["k\u00fcche"] * 2
+    assert next(iter(clips)).labels()[-2:] == [{"category": "chair"}] * 2
 
 
 def test_a_failed_write_stops_the_import_and_blames_no_scan(scan, tmp_path, monkeypatch):

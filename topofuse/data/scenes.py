@@ -145,7 +145,7 @@ class Clip:
             if given and not isinstance(given, dict):
                 raise UserError(f'{self.scene_file}: an object\'s "labels" must be like {{"category": "chair"}}')
             if given:
-                labels.append({key: as_id(value) for key, value in given.items()})
+                labels.append({key: as_id(value).casefold() for key, value in given.items()})
             elif all_solids:
                 color, shape = name.split()
                 labels.append({"color": color, "shape": shape})

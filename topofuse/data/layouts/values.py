@@ -1,6 +1,7 @@
 """Numbers, names and folders, as the readers of all layouts take them from files."""
 
 import math
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
@@ -52,7 +53,8 @@ def label(value: object, what: str) -> str:
     """An id or a name, which may be written as a number."""
     if isinstance(value, bool) or not isinstance(value, str | int | float) or not str(value).strip():
         raise UserError(f"{what} is missing, empty or not text")
-    return " ".join(json_files.as_id(value).split())
+    composed = unicodedata.normalize("NFC", json_files.as_id(value))  # An accent can be written in two ways.
+    return " ".join(composed.split())
 
 
 def records(value: object, what: str) -> list[json_files.Json]:
