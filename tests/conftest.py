@@ -14,6 +14,20 @@ pytest.register_assert_rewrite("helpers")
 
 import tiny  # noqa: E402
 from helpers import conversation, noise, script, write_rows, write_video  # noqa: E402
+from topofuse.reports import plots, probe_pages  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def no_curves(request, monkeypatch):
+    """Drawing curves takes as long as a tiny run does, so only the tests that are marked `draws` do it."""
+
+    def blank(lines, names, chance, path, *_, **__):
+        Image.new("L", (1, 1)).save(path)
+        return path
+
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr(plots, "training_curves", lambda panels, path: None)
+        monkeypatch.setattr(probe_pages, "curves", blank)
 
 
 @pytest.fixture(scope="session")

@@ -83,6 +83,8 @@ def test_folders_that_they_wrote_resume(stored, released, whose):
     assert (stored / "probe/index.html").is_file()
 
 
+@pytest.mark.draws
+@pytest.mark.slow
 def test_their_other_commands_give_what_todays_do(smolvlm, dinov2, released, tmp_path, monkeypatch, capsys):
     def everything(run, root):
         small = dict(scenes=8, frames=1, size=112, trajectories=1, questions=2, counterfactuals=2, workers=1)

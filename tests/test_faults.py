@@ -30,6 +30,7 @@ def assert_same(run, whole):
 
 
 @pytest.mark.slow
+@pytest.mark.draws
 def test_a_killed_trainer_ends_as_an_unbroken_one(shaping, tmp_path):
     landed = kills.series("train_dirichlet", shaping | dict(steps=32, save_every=4, workers=1), tmp_path, 2)
     assert landed["in a save"] + landed["elsewhere"]
@@ -42,6 +43,7 @@ def test_a_killed_render_ends_as_an_unbroken_one(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.draws
 def test_on_sigterm_to_every_process_a_trainer_saves_and_exits(shaping, tmp_path):
     flags = shaping | dict(steps=40, save_every=1000, out=tmp_path / "run")
     with kills.started("train_dirichlet", flags | dict(workers=1)) as process:

@@ -51,6 +51,7 @@ def test_a_stored_run_gives_its_logits_and_resumes(stored, name):
     torch.testing.assert_close(tensors(run), weights, atol=2e-4, rtol=0)
 
 
+@pytest.mark.draws
 def test_stored_scenes_probes_and_results_feed_the_scripts(stored):
     script(
         "probe layers", **commands(stored)["probe layers"] | dict(activations=stored / "probe", out=stored / "again")

@@ -208,6 +208,7 @@ def test_exactly_the_listed_modules_are_adapted(vlm):
 # --- Saved models ---
 
 
+@pytest.mark.slow
 def test_mergers_filled_with_a_half_load_in_a_new_process(models, dinov2, tmp_path):
     expected = []
     for family, folder in models.items():

@@ -28,6 +28,7 @@ def test_full_size_parameter_counts():
         assert count(Merger(FusionConfig([(11, 0)]), 2048, 2560)) == 44_048_896
 
 
+@pytest.mark.slow
 def test_train_save_load_in_a_new_process_and_generate(models, vggt, published, data, tmp_path, monkeypatch):
     trained, finish = [], Checkpoints.finish
     monkeypatch.setattr(Checkpoints, "finish", lambda run, model: trained.append(model) or finish(run, model))

@@ -94,6 +94,7 @@ def test_the_clips_of_one_place_share_a_fold(rooms):
     assert len(folds) == 6 and sorted(fold for _, fold in folds) == [-1, -1, 0, 1, 2, 3]
 
 
+@pytest.mark.draws
 def test_a_single_room_gets_what_needs_no_fitting_and_a_map_with_names(smolvlm, scans, tmp_path, monkeypatch):
     drawn = []
     draw = probe_plots.scene_maps
@@ -241,6 +242,7 @@ def test_a_token_is_at_the_median_point_of_its_pixels(smolvlm, unlabelled):
         assert np.allclose(found, np.quantile(points, 0.5, axis=1, method="lower"), atol=1e-3)
 
 
+@pytest.mark.draws
 def test_scans_with_no_labels_are_probed_and_shaped_on_tokens(smolvlm, unlabelled, tmp_path):
     flags = dict(model=smolvlm, data=unlabelled, pool="tokens")
     report = read(script("probe layers", out=tmp_path / "probe", **flags | QUICK))

@@ -57,6 +57,8 @@ def test_the_defaults_are_the_papers():
     assert [optimizer.learning_rate(step, b) for step in (1, 6, 104, 200)] == pytest.approx(expected)
 
 
+@pytest.mark.draws
+@pytest.mark.slow
 def test_a_trainer_overfits_and_its_output_gives_the_same_logits_in_a_new_process(trainer, data, tmp_path, monkeypatch):
     name, flags = trainer
     trained, finish = [], Checkpoints.finish

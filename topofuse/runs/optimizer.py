@@ -68,6 +68,8 @@ class Optimizer:
         os.environ.setdefault("DS_ACCELERATOR", self.parameters[0].device.type)
         import deepspeed
 
+        # On a CPU DeepSpeed would first compile a shared-memory extension, for minutes. Gloo serves without it.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         config = {
             "train_micro_batch_size_per_gpu": 1,  # only for DeepSpeed's own sample counter
             "gradient_clipping": MAX_GRAD_NORM,
