@@ -41,6 +41,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--merge", action="store_true", help="also write OUT/merged/, a stock checkpoint; works on a finished run too")
     add("--eval-every", type=cli.COUNT, default=100, help="steps between measurements on val.jsonl; 0 for none")
     add("--eval-scenes", type=cli.POSITIVE, default=50, help="most scenes to measure on")
+    cli.add_dry_run_flags(add)
 
     add = parser.add_argument_group("method").add_argument
     add("--lambda-dir", type=cli.number(float, 0), default=1.0, help="weight of the ratio")
@@ -79,15 +80,16 @@ from topofuse.data.cameras import floor_axes, project
 from topofuse.data.scenes import Clip, Question, by_clip, check_apart, data_digests, read_questions
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
 from topofuse.model import checkpoint, frozen_layers
+from topofuse.model.batch import Batch
 from topofuse.model.cache import TensorCache
 from topofuse.model.inputs import Sample
 from topofuse.model.preprocessing import Preprocessing
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
-from topofuse.runs import activations, loader, outputs
+from topofuse.runs import activations, dry_run, loader, memory, outputs
 from topofuse.runs.checkpoints import RUN_MANIFEST, Checkpoints, Saving, has_finished
 from topofuse.runs.log import TrainingLog
-from topofuse.runs.optimizer import Optimizer, Schedule, learning_rate
+from topofuse.runs.optimizer import Optimizer, Schedule, check_zero2, learning_rate
 from topofuse.topology.pooling import Pooling, check_depth, ratio_count, scene_sample
 from topofuse.topology.validation import Validation, collapse
 
@@ -130,7 +132,8 @@ def settle_flags(args: argparse.Namespace) -> ModelSpec:
     report = activations.read_report(args.probe) if args.probe else {}
     probed = report.get("extraction", {})
     asked = Preprocessing(args.resize, args.clips_as)
-    spec = checkpoint.find(args.model, asked, default=Preprocessing(probed.get("resize"), probed.get("clips_as")))
+    default = Preprocessing(probed.get("resize"), probed.get("clips_as"))
+    spec = checkpoint.find(args.model, asked, default, backbone_only=args.dry_run and not report)
     if report:
         check_probe(args, report, spec)
     if args.merge and spec.fusion:
@@ -233,6 +236,31 @@ def read_data(args: argparse.Namespace, backbone: Backbone) -> tuple[list[Questi
 # --- Training ---
 
 
+def rehearse(args: argparse.Namespace) -> None:
+    """--dry-run: check every clip, and trace a step on the longest."""
+
+    def add_adapters(model: Vlm, _: bool) -> None:
+        model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
+
+    def loss(model: Vlm, batch: Batch) -> Tensor:
+        logits, states = model(batch, args.loss_layers)
+        total = F.cross_entropy(logits, batch.targets)
+        objects = batch.objects
+        for state in states.values():
+            total = total + pooled_dirichlet_ratio(state, objects.weights, objects.coords, objects.valid).sum()
+        return total
+
+    spec = settle_flags(args)
+    batching = cli.fill(loader.Batching, args)
+    loader.check_batching(batching, spec.backbone)
+    setup = memory.on_a_gpu(batching, args.dtype, args.ranks, args.activation_checkpointing, lora=True)
+    rows, _ = read_data(args, spec.backbone)
+    lengths = dry_run.check_scenes(spec.backbone, rows, args.frames, batching, args.out, cli.record(args))
+    load = partial(load_sample, spec.backbone, args)
+    estimator = memory.Estimator(memory.Trainer(spec, add_adapters, loss), lengths, load, batching)
+    dry_run.add_memory(args.out, estimator, setup)
+
+
 def validate(step: int, model: Vlm, validation: Validation, log: TrainingLog) -> None:
     measured = validation.measure(model)
     log.add_validation(step, measured, warning=collapse(log.first_validation() or measured, measured))
@@ -240,6 +268,7 @@ def validate(step: int, model: Vlm, validation: Validation, log: TrainingLog) ->
 
 def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> None:
     # Read the data, and refuse what does not fit, before any weights load.
+    check_zero2()
     batching = cli.fill(loader.Batching, args)
     loader.check_batching(batching, spec.backbone)
     rows, held_out = read_data(args, spec.backbone)
@@ -304,6 +333,10 @@ def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> No
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
+    if args.dry_run:
+        if ranks.RANK == 0:
+            rehearse(args)
+        return
     with ranks.joined(args.device) as device:
         args.dtype = pick_dtype(args.dtype, device)
         spec = settle_flags(args)

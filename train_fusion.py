@@ -16,6 +16,7 @@ Axes: M answer tokens, V the vocabulary.
 
 import argparse
 import math
+from functools import partial
 from pathlib import Path
 
 from topofuse import cli
@@ -42,7 +43,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--out", type=Path, required=True, help="folder to write")
     add("--frame-interval", type=cli.number(float, 1e-3), default=2.0, help="seconds of video for each frame")
     add("--min-frames", type=cli.number(int, 1, 1024), default=4, help="per video; the most is --frames, by default 8")
-    add("--dry-run", action="store_true", help="check the data and write OUT/dry-run/; loads no weights")
+    cli.add_dry_run_flags(add)
 
     add = parser.add_argument_group("method").add_argument
     add(
@@ -57,6 +58,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         help="add geometry layer G after decoder layer D, or with -1 before layer 0 (default for VGGT: 11:0 17:1 23:2)",
     )
     add("--merger-width", type=cli.number(int, 1, 65536), help="of each merger's hidden layer (default: 4096)")
+    add(
+        "--merger-norm",
+        choices=["rms", "layer"],
+        help="the paper's RMSNorm, or the released code's LayerNorm (default: a fused model's, else rms)",
+    )
     add("--lora", action="store_true", help="train adapters instead of the whole decoder")
     add("--lora-layers", type=cli.layers, help="with --lora, e.g. 13-21 (default: all)")
     cli.add_lora_flags(add)
@@ -90,24 +96,31 @@ from topofuse.data.scenes import Question, data_digests
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import Encoder, open_encoder, three_depths
 from topofuse.model import checkpoint, frozen_layers
+from topofuse.model.batch import Batch
 from topofuse.model.cache import TensorCache
 from topofuse.model.preprocessing import TRAINING, Preprocessing
 from topofuse.model.spec import ModelSpec
-from topofuse.runs import dry_run, loader, outputs
+from topofuse.model.vlm import Vlm
+from topofuse.runs import dry_run, loader, memory, outputs
 from topofuse.runs.checkpoints import RUN_MANIFEST, Checkpoints, Saving, has_finished
 from topofuse.runs.log import TrainingLog
-from topofuse.runs.optimizer import Optimizer, Schedule, learning_rate
+from topofuse.runs.optimizer import Optimizer, Schedule, check_zero2, learning_rate
 
 # --- Which geometry goes where ---
 
 
 def check_same_fusion(args: argparse.Namespace, encoder: Encoder, config: FusionConfig) -> None:
     """A model that is fused already goes on training its own mergers, so the flags must not ask for others."""
-    same = args.pairs in (None, config.pairs) and args.merger_width in (None, config.width)
+    same = (
+        args.pairs in (None, config.pairs)
+        and args.merger_width in (None, config.width)
+        and args.merger_norm in (None, config.norm)
+    )
     if same and args.geometry:
         same = args.geometry != "none" and Weights.find(args.geometry).digest == encoder.weights.digest
     if not same:
-        raise UserError(f"--model {args.model} is fused already; leave out --geometry, --pairs and --merger-width")
+        flags = "--geometry, --pairs, --merger-width and --merger-norm"
+        raise UserError(f"--model {args.model} is fused already; leave out {flags}")
 
 
 def plan_fusion(args: argparse.Namespace, spec: ModelSpec) -> tuple[Encoder, FusionConfig] | None:
@@ -120,12 +133,14 @@ def plan_fusion(args: argparse.Namespace, spec: ModelSpec) -> tuple[Encoder, Fus
 
     decoder_layers = [layer for _, layer in args.pairs] if args.pairs else [0, 1, 2]
     spec.backbone.check_layers("--pairs", decoder_layers)  # ahead of the encoder's download
-    encoder = open_encoder(Weights.find(args.geometry or VGGT))
+    name = args.geometry or VGGT
+    is_known = args.dry_run and name == VGGT and not Path(name).is_dir()
+    encoder = open_encoder(Weights.unfetched(name) if is_known else Weights.find(name))
     pairs = args.pairs or list(zip(three_depths(encoder.depth), decoder_layers, strict=True))
     deepest = max(layer for layer, _ in pairs)
     if deepest >= encoder.depth:
         raise UserError(f"--pairs names layer {deepest} of {encoder.weights}, which has 0-{encoder.depth - 1}")
-    return encoder, FusionConfig(pairs, width=args.merger_width or FusionConfig.width)
+    return encoder, FusionConfig(pairs, width=args.merger_width or FusionConfig.width, norm=args.merger_norm or "rms")
 
 
 def input_digests(spec: ModelSpec, rows: list[Row], encoder: Encoder | None) -> dict[str, str]:
@@ -143,40 +158,64 @@ def input_digests(spec: ModelSpec, rows: list[Row], encoder: Encoder | None) -> 
 # --- Training ---
 
 
-def train(args: argparse.Namespace, device: torch.device) -> None:
-    # Read the data, and refuse what does not fit, before any weights load.
+def read_run(args: argparse.Namespace) -> tuple[list[Row], ModelSpec, tuple[Encoder, FusionConfig] | None]:
+    """The data, the model and its fusion. What does not fit is refused here, before any weights load."""
     rows = conversations.read(args.data, args.seed)
     if args.steps is None:
         args.steps = math.ceil(len(rows) / args.batch_size)
-    sampling = cli.fill(FrameSampling, args)
-    batching = cli.fill(loader.Batching, args)
     asked = Preprocessing(args.resize, clips_as="images")
     spec = checkpoint.find(args.model, asked, default=Preprocessing(TRAINING), backbone_only=args.dry_run)
-    if args.dry_run:
-        ranks.first(lambda: dry_run.check(spec.backbone, rows, sampling, batching, args.out, cli.record(args)))
-        return
-    loader.check_batching(batching, spec.backbone)
-    conversations.check_sources(rows, sampling)
+    loader.check_batching(cli.fill(loader.Batching, args), spec.backbone)
+    if not args.dry_run:  # which lists every row's faults
+        conversations.check_sources(rows, cli.fill(FrameSampling, args))
     if args.lora_layers is None:
         args.lora_layers = list(range(spec.backbone.depth))
     spec.backbone.check_layers("--lora-layers", args.lora_layers)
-    encoder, config = plan_fusion(args, spec) or (None, None)
+    return rows, spec, plan_fusion(args, spec)
 
+
+def make_trainable(args: argparse.Namespace, plan: tuple[Encoder, FusionConfig] | None, model: Vlm, lora: bool) -> None:
+    """The decoder, or its adapters, and the mergers train. The tower, its projector and the geometry encoder do not."""
+    if lora:
+        model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
+    else:
+        model.unfreeze_decoder()
+    if plan:
+        fusion = model.fusion or model.add_fusion(*plan)
+        fusion.requires_grad_(True)
+
+
+def rehearse(args: argparse.Namespace) -> None:
+    """--dry-run: check every row, and trace a step on the longest."""
+
+    def loss(model: Vlm, batch: Batch) -> torch.Tensor:
+        return F.cross_entropy(model(batch)[0], batch.targets)
+
+    rows, spec, plan = read_run(args)
+    sampling = cli.fill(FrameSampling, args)
+    batching = cli.fill(loader.Batching, args)
+    setup = memory.on_a_gpu(batching, args.dtype, args.ranks, args.activation_checkpointing, args.lora)
+    lengths = dry_run.check(spec.backbone, rows, sampling, batching, args.out, cli.record(args))
+    trainer = memory.Trainer(spec, partial(make_trainable, args, plan), loss)
+    load = loader.ConversationLoader(spec.backbone, sampling)
+    dry_run.add_memory(args.out, memory.Estimator(trainer, lengths, load, batching), setup)
+
+
+def train(args: argparse.Namespace, device: torch.device) -> None:
+    check_zero2()
+    rows, spec, plan = read_run(args)
+    sampling = cli.fill(FrameSampling, args)
+    batching = cli.fill(loader.Batching, args)
+    encoder = plan[0] if plan else None
     manifest = outputs.claim_together(args.out, RUN_MANIFEST, cli.record(args), input_digests(spec, rows, encoder))
     if has_finished(args.out):
         return
 
-    # The decoder (or its adapters) and the mergers train. The tower, its projector and the geometry encoder do not.
     cache = TensorCache(memory_bytes=0) if args.no_frozen_cache else TensorCache(args.cache_dir, args.cache_size)
     model = checkpoint.load(spec, device, args.dtype, cache)
     torch.manual_seed(args.seed)
-    if args.lora:
-        model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
-    else:
-        model.unfreeze_decoder()
-    if encoder and config:
-        fusion = model.fusion or model.add_fusion(encoder, config)
-        fusion.requires_grad_(True)
+    make_trainable(args, plan, model, args.lora)
+    if encoder:
         ranks.say(f"fusing {type(encoder).__name__} from {encoder.weights}")
     optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
     schedule = cli.fill(Schedule, args)
@@ -205,6 +244,10 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
+    if args.dry_run:
+        if ranks.RANK == 0:
+            rehearse(args)
+        return
     with ranks.joined(args.device) as device:
         args.dtype = pick_dtype(args.dtype, device)
         train(args, device)

@@ -16,7 +16,11 @@ from topofuse.model.inputs import Sample
 from topofuse.model.vlm import Vlm
 
 # By `model_type`, the processor's option that keeps an image in one piece.
-NO_TILING = {"idefics3": {"do_image_splitting": False}, "internvl": {"crop_to_patches": False}}
+NO_TILING = {
+    "idefics3": {"do_image_splitting": False},
+    "smolvlm": {"do_image_splitting": False},
+    "internvl": {"crop_to_patches": False},
+}
 
 
 def stock_inputs(backbone: Backbone, images: Sequence[Image], question: str) -> Any:
@@ -35,7 +39,7 @@ def stock_inputs(backbone: Backbone, images: Sequence[Image], question: str) -> 
         return processor(text=text, images=[images], return_tensors="pt", **NO_TILING.get(family, {}))
 
     options: dict[str, object] = {"do_sample_frames": False}
-    if family.startswith("qwen"):
+    if family.startswith("qwen") or family == "smolvlm":
         options["video_metadata"] = [dict(fps=2, total_num_frames=len(images), frames_indices=list(range(len(images))))]
     else:
         stills = processor.image_processor

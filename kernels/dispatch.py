@@ -1,5 +1,6 @@
 """The choice between a Triton kernel and its PyTorch reference, and the checks that all kernels share."""
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
@@ -21,13 +22,19 @@ def jit(kernel: Callable[..., Any]) -> Any:
     return triton.jit(kernel) if HAS_TRITON else kernel
 
 
+@functools.cache
+def triton_runs_on(device: torch.device) -> bool:
+    """Triton supports NVIDIA's GPUs from the A100's generation on."""
+    return HAS_TRITON and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def use_triton(backend: Backend, first: Tensor, *others: Tensor | None) -> bool:
     if backend not in ("auto", "triton", "torch"):
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', not {backend!r}")
     if any(other is not None and other.device != first.device for other in others):
         raise ValueError("all tensors must be on one device")
     if backend != "triton":
-        return backend == "auto" and first.is_cuda and HAS_TRITON
+        return backend == "auto" and triton_runs_on(first.device)
     if not HAS_TRITON:
         raise ValueError("backend='triton' needs the triton package")
     if not first.is_cuda and not triton.knobs.runtime.interpret:

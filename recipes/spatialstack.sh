@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # SpatialStack at the paper's scale, one stage at a time. docs/scale.md explains each.
-#   bash recipes/spatialstack.sh download|check|train|score|table        variables: DATA, OUT, MODEL, LAUNCH
+#   bash recipes/spatialstack.sh download|check|train|score|table        variables: DATA, OUT, MODEL, LAUNCH, RANKS
 set -euo pipefail
 root=$(dirname "$0")/..
 data=${DATA:-data}
@@ -35,10 +35,11 @@ download)  # 334 GB, and as much again unpacked
     ln -sfn ../aweb/ScanNet/videos/train "$data/vsi590k/scannet"
     ;;
 check)
-    python "$root/train_fusion.py" --model "$model" --data "${mix[@]}" --out "$out" --dry-run --workers 16
+    python "$root/train_fusion.py" --model "$model" --data "${mix[@]}" --out "$out" --dry-run --workers 16 \
+        --ranks "${RANKS:-32}"
     ;;
-train)
-    "${launch[@]}" "$root/train_fusion.py" --model "$model" --data "${mix[@]}" --out "$out" --workers 4
+train) # With exec, a scheduler's signal reaches torchrun, and the job step lasts until the ranks have saved.
+    exec "${launch[@]}" "$root/train_fusion.py" --model "$model" --data "${mix[@]}" --out "$out" --workers 4
     ;;
 score)
     for benchmark in $benchmarks; do

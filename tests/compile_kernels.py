@@ -35,7 +35,8 @@ def compile_all(capability):
         hidden, geometry = (torch.zeros(s, dtype=dtype, requires_grad=True) for s in ((1, 500, 3584), (384, 3584)))
         scene = torch.zeros(1, n, 500), torch.zeros(1, n, 3), torch.ones(1, n, dtype=torch.bool)
         for out in (
-            window_merge._WindowMerge.apply(tokens, weight, 24, 32, 2, 5, 1e-6),
+            window_merge._WindowMerge.apply(tokens, weight, None, 24, 32, 2, 5, 1e-6, False),
+            window_merge._WindowMerge.apply(tokens, weight, weight, 24, 32, 2, 5, 1e-6, True),
             scatter_add._ScatterAdd.apply(hidden, geometry, torch.ones(1, 500, dtype=torch.bool)),
             dirichlet._PooledRatio.apply(hidden, *scene, torch.zeros(3584, 23), tau),
         ):

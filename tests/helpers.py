@@ -83,10 +83,10 @@ def load(folder, resize=None, dtype="float32", cache_dir=None, clips_as=None):
     return checkpoint.load(checkpoint.find(folder, Preprocessing(resize, clips_as)), CPU, dtype, TensorCache(cache_dir))
 
 
-def fuse(model, geometry, pairs=((1, 0), (2, 1), (3, 2)), trained=True):
+def fuse(model, geometry, pairs=((1, 0), (2, 1), (3, 2)), trained=True, norm="rms"):
     torch.manual_seed(0)
     model.backbone.clips_as = "images"
-    fusion = model.add_fusion(open_encoder(Weights.find(geometry)), FusionConfig(list(pairs), width=16))
+    fusion = model.add_fusion(open_encoder(Weights.find(geometry)), FusionConfig(list(pairs), width=16, norm=norm))
     for parameter in fusion.parameters() if trained else []:
         torch.nn.init.normal_(parameter, std=0.3)
     return model

@@ -33,7 +33,12 @@ def check_against_stock(model, images, traits):
     taught = about_clip(model.backbone, images, "Which is closer?", "the red cube")
     assert prompt.ids.tolist() == taught.ids[~taught.answer].tolist() == inputs["input_ids"][0].tolist()
     assert tokenizer.decode(taught.ids[taught.answer]) == f"{traits.before_answer}the red cube{traits.end_of_turn}"
-    assert_close(logits(model, taught)[0], model.stock(**inputs).logits[0, -1], atol=2e-4, rtol=1e-4)
+
+    given = []
+    with model.decoder.rotary_emb.register_forward_pre_hook(lambda _, inputs: given.append(inputs)):
+        assert_close(logits(model, taught)[0], model.stock(**inputs).logits[0, -1], atol=2e-4, rtol=1e-4)
+    if given[0][1:]:  # Some decoders pass their positions by keyword, and those only count.
+        assert torch.equal(given[0][1][..., : len(prompt.ids)], given[1][1])
 
     stock = model.stock.generate(**inputs, do_sample=False, repetition_penalty=1.0, max_new_tokens=6)
     expected = tokenizer.decode(stock[0, len(prompt.ids) :], skip_special_tokens=True)
@@ -59,6 +64,24 @@ def test_images_of_their_own_sizes_equal_the_stock_path(vlm):
 @pytest.mark.pretrained
 def test_the_real_smolvlm_equals_its_stock_path():
     check_against_stock(load("HuggingFaceTB/SmolVLM-256M-Instruct"), noise(1), TRAITS["smolvlm"])
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("clips_as, frames", [("images", 1), ("video", 3)])
+def test_the_real_smolvlm2_equals_its_stock_path(clips_as, frames):
+    model = load("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", clips_as=clips_as)
+    check_against_stock(model, noise(frames), TRAITS["smolvlm2"])
+
+
+@pytest.mark.parametrize("family", ["qwen25", "qwen3vl", "qwen35"])
+def test_a_video_under_the_processors_cap_on_pixels_equals_the_stock_path(models, tmp_path, family):
+    folder = shutil.copytree(models[family], tmp_path / "model")
+    settings = json.loads((folder / "processor_config.json").read_text())
+    settings["video_processor"] |= {"cap_pixels_per_frame": True, "max_video_tokens": 40}
+    (folder / "processor_config.json").write_text(json.dumps(settings))
+    model = load(folder)
+    assert model.backbone.layout((1280, 720), 3, video=True).cells <= 40
+    check_against_stock(model, noise(3, (1280, 720)), TRAITS[family])
 
 
 def test_special_tokens_in_text_are_refused(vlm):

@@ -106,6 +106,36 @@ def test_merge_equals_float64(backend, dtype, frames, grid, s, skip, width):
     check_merge(backend, tokens, randn(width, dtype=dtype), grid, s, skip)
 
 
+@dtypes
+@pytest.mark.parametrize("layout", [None, "sliced"])
+@pytest.mark.parametrize("frames, grid, skip, width", [(2, (5, 7), 5, 37), (1, (2, 2), 0, 64), (1, (2, 3), 1, 4099)])
+def test_merge_with_layer_norm_equals_float64(backend, dtype, layout, frames, grid, skip, width):
+    h, w = grid
+
+    def maths(tokens, weight, bias):
+        normed = torch.nn.functional.layer_norm(tokens, (width,), weight, bias, 1e-6)
+        cells = itertools.product(range(frames), range(h // 2), range(w // 2), range(2), range(2))
+        return torch.stack([normed[f, skip + (2 * r + i) * w + 2 * c + j] for f, r, c, i, j in cells]).view(
+            -1, 4 * width
+        )
+
+    def kernel(tokens, weight, bias):
+        return window_merge(tokens, weight, grid, skip=skip, backend=backend, norm="layer", bias=bias)
+
+    inputs = [randn(frames, skip + h * w, width, dtype=dtype) + 3, randn(width, dtype=dtype), randn(width, dtype=dtype)]
+    check(kernel, maths, [strided(tensor, layout) for tensor in inputs] if layout else inputs, layout)
+
+
+def test_layer_norm_survives_a_large_mean_and_needs_no_bias(backend):
+    tokens = randn(1, 4, 48) + 1000
+    out = window_merge(tokens, torch.ones_like(tokens[0, 0]), (2, 2), backend=backend, norm="layer")
+    expected = torch.nn.functional.layer_norm(tokens.double(), (48,), eps=1e-6).view(1, -1)
+    torch.testing.assert_close(out.double(), expected, atol=2e-3, rtol=0)
+    for wrong in (dict(norm="batch"), dict(bias=randn(47))):
+        with pytest.raises(ValueError, match=next(iter(wrong))):
+            window_merge(tokens, randn(48), (2, 2), backend=backend, **wrong)
+
+
 @layouts
 def test_merge_strided(backend, layout):
     check_merge(backend, strided(randn(2, 13, 9), layout), strided(randn(9), layout), (3, 4), skip=1, upstream=layout)

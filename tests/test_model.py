@@ -63,10 +63,13 @@ def layer_loop(model, batch):
         return hidden
 
     hidden = model.backbone.embed(model.stock, batch.ids)
-    hidden[batch.visual] = batch.vision
+    hidden[batch.visual], *deep_levels = batch.vision.split(32, 1)
     hidden, rotary, outputs = add(hidden, -1), decoder.rotary_emb(hidden, batch.positions), []
     for index, layer in enumerate(decoder.layers):
-        hidden = add(layer(hidden, position_embeddings=rotary, attention_mask=None), index)
+        hidden = layer(hidden, position_embeddings=rotary, attention_mask=None)
+        if index < len(deep_levels):
+            hidden[batch.visual] += deep_levels[index]
+        hidden = add(hidden, index)
         outputs.append(hidden)
     return outputs, model.stock.lm_head(decoder.norm(hidden)).flatten(0, 1)[batch.predictors]
 

@@ -1,6 +1,7 @@
 """The Qwen backbones from training to generation, the ablation flags, and the papers' full sizes."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 
 from bench import random_models
 from helpers import example, load, logits, python, reply, rows, script
+from topofuse.backbones.linear_attention import gated_delta_rule
 from topofuse.common.errors import UserError
 from topofuse.fusion import FusionConfig, Merger
 from topofuse.runs.checkpoints import Checkpoints
@@ -90,3 +92,47 @@ def test_pairs_outside_either_model_are_refused(smolvlm, vggt, data, tmp_path):
     for pair, message in (("4:0", "has 0-3"), ("1:6", "layers 0-5")):
         with pytest.raises(UserError, match=message):
             script("train_fusion", model=smolvlm, geometry=vggt, pairs=[pair], data=data, out=tmp_path)
+
+
+@pytest.mark.parametrize("length", [1, 64, 150])
+def test_linear_attention_equals_its_recurrence_in_float64(length):
+    torch.manual_seed(length)
+    q, k = torch.randn(2, 2, length, 2, 8)
+    inputs = [q, k, torch.randn(2, length, 4, 6), -torch.rand(2, length, 4) / 4, torch.rand(2, length, 4)]
+    inputs.append(torch.randn(2, 4, 8, 6))
+
+    def recurrence(q, k, v, g, beta, state):
+        q, k = (
+            x.repeat_interleave(2, 2) / (x.square().sum(3, True) + 1e-6).sqrt().repeat_interleave(2, 2) for x in (q, k)
+        )
+        outputs = []
+        for t in range(length):
+            state = state * g[:, t, :, None, None].exp()
+            write = beta[:, t, :, None] * (v[:, t] - torch.einsum("bhk,bhkv->bhv", k[:, t], state))
+            state = state + k[:, t, :, :, None] * write[:, :, None]
+            outputs.append(torch.einsum("bhk,bhkv->bhv", q[:, t], state) / 8**0.5)
+        return torch.stack(outputs, 1), state
+
+    results = []
+    for function, dtype in ((gated_delta_rule, torch.float32), (recurrence, torch.float64)):
+        leaves = [x.to(dtype).clone().requires_grad_() for x in inputs]
+        out, state = function(*leaves)
+        results.append([out, state, *torch.autograd.grad(out.sin().sum() + state.sin().sum(), leaves)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4, check_dtype=False)
+
+
+@torch.no_grad()
+def test_our_linear_attention_equals_transformers_own_and_stays_in_our_model(models):
+    stock = hf.AutoModelForImageTextToText.from_pretrained(models["qwen35"])
+    ids = torch.randint(20, 300, (2, 100), generator=torch.Generator().manual_seed(0))
+    ours = load(models["qwen35"]).stock(input_ids=ids).logits
+    assert sys.modules[type(stock).__module__].torch_chunk_gated_delta_rule is not gated_delta_rule
+    torch.testing.assert_close(ours, stock(input_ids=ids).logits, atol=2e-4, rtol=1e-4)
+
+
+def test_qwen3vl_without_its_deep_levels_would_be_wrong(models):
+    model = load(models["qwen3vl"])
+    batch = model.collate([example(model)])
+    whole = model(batch)[0]
+    batch.vision = batch.vision[:, :32]
+    assert (model(batch)[0] - whole).abs().max() > 0.05

@@ -11,7 +11,7 @@ from helpers import example, fuse, load, logits, noise, rows, script
 from topofuse.common.errors import UserError
 
 PARTS = {"norm": "geo_ln.weight", "up.weight": "geo_mlp.0.weight", "up.bias": "geo_mlp.0.bias",
-         "down.weight": "geo_mlp.2.weight", "down.bias": "geo_mlp.2.bias"}  # fmt: skip
+         "down.weight": "geo_mlp.2.weight", "down.bias": "geo_mlp.2.bias", "norm_bias": "geo_ln.bias"}  # fmt: skip
 SETTINGS = dict(
     use_geometry_encoder=True, geometry_encoder_type="vggt", geometry_encoder_path="/data/models/VGGT-1B",
     reference_frame="first", feature_fusion_method="deepstack_language_add", fusion_num_layers=1,
@@ -38,10 +38,10 @@ QWEN25 = dict(
 )  # fmt: skip
 
 
-def write(folder, base, vggt, spelling=None, pairs=((1, 0), (2, 1), (3, 2)), edit=None, **settings):
+def write(folder, base, vggt, spelling=None, pairs=((1, 0), (2, 1), (3, 2)), edit=None, norm="layer", **settings):
     """Returns the folder, in two shards, and the model that it should load as."""
     names = USUAL | (spelling or {})
-    model = fuse(load(base, "area:200704-1605632" if base.name == "qwen35" else "crop:518"), vggt, pairs)
+    model = fuse(load(base, "area:200704-1605632" if base.name == "qwen35" else "crop:518"), vggt, pairs, norm=norm)
     model.decoder.layers[0].mlp.up_proj.weight.data *= 2  # the decoder was tuned too
     tensors = {names["decoder"] + key: value for key, value in model.decoder.state_dict().items()}
     tensors |= {names["tower"] + key: value for key, value in model.stock.model.visual.state_dict().items()}
@@ -79,7 +79,9 @@ def test_every_spelling_loads_to_the_same_logits(models, vggt, tmp_path, spellin
 
 
 def test_the_qwen25_layout_with_two_blocks_on_one_layer(models, vggt, tmp_path):
-    folder, expected = write(tmp_path / "released", models["qwen25"], vggt, QWEN25, [(0, 1), (3, 1), (2, 0)])
+    folder, expected = write(
+        tmp_path / "released", models["qwen25"], vggt, QWEN25, [(0, 1), (3, 1), (2, 0)], norm="rms"
+    )
     assert torch.equal(one_image(load(folder)), one_image(expected))
 
 
@@ -91,6 +93,7 @@ FUSION = "model.language_feature_fusion.fusion_layers."
     [
         (lambda t: t.pop(FUSION + "1.0.geo_mlp.2.bias"), r"missing tensors .*fusion_layers\.1\.0\.geo_mlp\.2\.bias"),
         (lambda t: [t.pop(key) for key in list(t) if FUSION in key], "missing tensors .* and 10 more"),
+        (lambda t: t.pop(FUSION + "1.0.geo_ln.bias"), r"missing tensors .*fusion_layers\.1\.0\.geo_ln\.bias"),
         (lambda t: t.update({FUSION + "0.0.gate": torch.ones(1)}), r"unexpected tensors .*0\.0\.gate"),
         (lambda t: t.update({FUSION[6:] + "0.0.geo_ln.weight": torch.ones(128)}), "geo_ln.weight .* different values"),
         (lambda t: t.pop("model.language_model.norm.weight"), r"missing tensors model\.language_model\.norm\.weight"),
@@ -148,5 +151,8 @@ def test_it_works_in_every_script(models, vggt, data, tmp_path):
     )  # the evaluation resize would put long samples over the limit
     tuned = load(script("train_fusion", lr=1e-2, lora=True, out=tmp_path / "tuned", **shared))
     assert not torch.equal(tuned.fusion.mergers[0].up.weight, expected.fusion.mergers[0].up.weight)
-    with pytest.raises(UserError, match="fused already"):
-        script("train_fusion", geometry="none", out=tmp_path / "refused", **shared)
+    assert tuned.fusion.config.norm == "layer"
+    assert not torch.equal(tuned.fusion.mergers[0].norm_bias, expected.fusion.mergers[0].norm_bias)
+    for other in (dict(geometry="none"), dict(merger_norm="rms")):
+        with pytest.raises(UserError, match="fused already"):
+            script("train_fusion", out=tmp_path / "refused", **shared | other)

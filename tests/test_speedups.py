@@ -31,8 +31,9 @@ from topofuse.common.errors import UserError
 from topofuse.data.scenes import read_questions
 from topofuse.geometry import Encoder
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.model import checkpoint, frozen_layers
+from topofuse.model import checkpoint, decoding, frozen_layers
 from topofuse.model.cache import GIB, TensorCache
+from topofuse.model.inputs import ask_again
 from topofuse.model.packing import pack
 from topofuse.runs import loader
 from topofuse.topology import pooling
@@ -269,3 +270,20 @@ def test_runs_that_share_a_store_see_whole_entries_and_keep_to_its_limit_togethe
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, [TensorCache(tmp_path, 300_000 / GIB, 0) for _ in range(4)]))
     assert 200_000 < sum(on_disk(tmp_path).values()) <= 300_000
+
+
+def test_questions_behind_a_prefix_share_its_keys_and_values(vlm):
+    model = load(vlm)
+    shown = example(model, answer=None)
+    prompts = [ask_again(model.backbone, shown, f"Is the {color} cube near?") for color in ("red", "blue", "cyan") * 3]
+    sizes = []
+
+    def watch(_, inputs, options, output):
+        cache = options.get("cache", options.get("past_key_values"))
+        sizes.append(cache.layers[3].keys.shape)
+
+    with model.decoder.layers[3].register_forward_hook(watch, with_kwargs=True):
+        replies = decoding.generate_shared(model, prompts, 3, batch_size=5)
+    assert replies == [decoding.generate(model, [prompt], 3)[0] for prompt in prompts]
+    most = shown.cut + 5 * (max(len(prompt.ids) for prompt in prompts) - shown.cut + 2)
+    assert all(size[0] == 1 and size[2] <= most for size in sizes)

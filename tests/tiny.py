@@ -1,5 +1,6 @@
 """Tiny random-weight instances of the real model and processor classes, saved as model folders."""
 
+import importlib.util
 import zlib
 from dataclasses import dataclass
 
@@ -31,11 +32,12 @@ QWEN_IMAGE = (
     "{% set IMAGE = '<|vision_start|><|image_pad|><|vision_end|>' %}"
     "{% set VIDEO = '<|vision_start|><|video_pad|><|vision_end|>' %}"
 )
-QWEN25_TEMPLATE = QWEN_IMAGE + (
-    "{{ '<|im_start|>system\\nYou are a helpful assistant.<|im_end|>\\n' if messages[0].role != 'system' else '' }}"
+CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}" + PARTS + "{{ '<|im_end|>\\n' }}{% endfor %}"
     "{{ '<|im_start|>assistant\\n' if add_generation_prompt else '' }}"
 )
+QWEN25_SYSTEM = "{{ '<|im_start|>system\\nYou are a helpful assistant.<|im_end|>\\n' if messages[0].role != 'system' }}"
+QWEN25_TEMPLATE = QWEN_IMAGE + QWEN25_SYSTEM + CHATML
 # It thinks unless told not to, trims each message, and gives only a final answer the empty think block.
 QWEN35_TEMPLATE = QWEN_IMAGE + (
     "{% set EMPTY = '<think>\\n\\n</think>\\n\\n' %}{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}"
@@ -94,6 +96,21 @@ def smolvlm():
     return config, hf.Idefics3Processor(images, words, image_seq_len=64, chat_template=SMOLVLM_TEMPLATE)
 
 
+def smolvlm2():
+    """As in the published checkpoint, the template drops videos, and a video's frames are resized less."""
+    older, processor = smolvlm()
+    words = processor.tokenizer
+    sizes = dict(max_image_size={"longest_edge": 64})
+    config = hf.SmolVLMConfig(
+        text_config=older.text_config.to_dict(),
+        vision_config=older.vision_config.to_dict() | dict(model_type="smolvlm_vision"),
+        scale_factor=2, image_token_id=3, pad_token_id=1, tie_word_embeddings=False,
+    )  # fmt: skip
+    images = hf.SmolVLMImageProcessor(size={"longest_edge": 128}, **sizes)
+    videos = hf.SmolVLMVideoProcessor(size={"longest_edge": 64}, **sizes)
+    return config, hf.SmolVLMProcessor(images, words, videos, 64, SMOLVLM_TEMPLATE)
+
+
 def qwen_parts(extra=()):
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
     words = tokenizer([*special, "<|video_pad|>", *extra], pad_token="<|endoftext|>", eos_token="<|im_end|>")
@@ -143,6 +160,23 @@ def qwen35():
     )
 
 
+def qwen3vl():
+    words, ids, text = qwen_parts()
+    rope = dict(rope_type="default", rope_theta=1e4, mrope_section=[4, 2, 2], mrope_interleaved=True)
+    config = hf.Qwen3VLConfig(
+        text_config=text | dict(head_dim=16, rope_parameters=rope),
+        vision_config=dict(
+            hidden_size=16, intermediate_size=32, depth=4, num_heads=2, out_hidden_size=32, num_position_embeddings=16,
+            deepstack_visual_indexes=[0, 1, 2], initializer_range=0.1,
+        ),
+        tie_word_embeddings=False, **ids,
+    )  # fmt: skip
+    _, shared = qwen35()
+    return config, hf.Qwen3VLProcessor(
+        shared.image_processor, words, shared.video_processor, chat_template=QWEN_IMAGE + CHATML
+    )
+
+
 def qwen2_parts(extra, **roles):
     words = tokenizer(
         ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *extra],
@@ -182,7 +216,17 @@ def onevision():
     return config, hf.LlavaOnevisionProcessor(images, words, videos, 49, "full", ONEVISION_TEMPLATE)
 
 
-FAMILIES = {"smolvlm": smolvlm, "qwen25": qwen25, "qwen35": qwen35, "internvl": internvl, "onevision": onevision}
+FAMILIES = {
+    "smolvlm": smolvlm,
+    "smolvlm2": smolvlm2,
+    "qwen25": qwen25,
+    "qwen3vl": qwen3vl,
+    "qwen35": qwen35,
+    "internvl": internvl,
+    "onevision": onevision,
+}
+if not importlib.util.find_spec("num2words"):  # an existing environment may lack it, and that processor needs it
+    del FAMILIES["smolvlm2"]
 
 
 @dataclass(frozen=True)
@@ -207,7 +251,15 @@ TRAITS = {
         always_resamples=True,
         decoder="model.text_model",
     ),
+    "smolvlm2": Traits(
+        side=64,
+        end_of_turn="<end_of_utterance>\n",
+        before_answer=" ",
+        always_resamples=True,
+        decoder="model.text_model",
+    ),
     "qwen25": Traits(side=112),
+    "qwen3vl": Traits(side=128),
     "qwen35": Traits(side=128, adapted=(LINEAR_ATTENTION, ATTENTION)),
     "internvl": Traits(side=112),
     "onevision": Traits(side=104, end_of_turn="<|im_end|>"),

@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 _moved.install()
 
 # A wheel has the scripts inside the package. A checkout has them beside it, where `python -m topofuse.probe` must find
-# them too.
+# them too. So must `kernels`, where a clone has turned its symlink into a text file.
 _package = os.path.dirname(os.path.abspath(__file__))
-if os.path.islink(os.path.join(_package, "kernels")):
+_kernels = os.path.join(_package, "kernels")
+if os.path.islink(_kernels) or os.path.isfile(_kernels):
     __path__.append(os.path.dirname(_package))
 
 

@@ -32,6 +32,7 @@ FREE_FLAGS = {
     "max_skipped",
     "micro_batch",
     "no_frozen_cache",
+    "ranks",
     "save_every",
     "workers",
 }
@@ -245,6 +246,11 @@ def add_max_skipped(add: AddFlag) -> None:
     add("--max-skipped", type=FRACTION, default=0.25, help="stop if more than this fraction has to be skipped")
 
 
+def add_dry_run_flags(add: AddFlag) -> None:
+    add("--dry-run", action="store_true", help="check the data, and estimate the memory of a GPU; loads no weights")
+    add("--ranks", type=POSITIVE, help="with --dry-run, the GPUs to plan for (default: torchrun's, else one)")
+
+
 def add_lora_flags(add: AddFlag) -> None:
     add("--lora-rank", type=number(int, 1, 4096), default=16, help="rank of each adapter")
     add("--lora-alpha", type=POSITIVE, default=32, help="an adapter's output is scaled by alpha / rank")
@@ -271,7 +277,7 @@ def add_training_flags(parser: argparse.ArgumentParser, **recipe: object) -> Non
     add(
         "--activation-checkpointing",
         action=argparse.BooleanOptionalAction,
-        help="recompute decoder layers to save memory (default: only for a whole decoder on a GPU)",
+        help="recompute decoder layers to save memory (default: on a GPU)",
     )
     add("--workers", type=COUNT, default=2, help="processes per rank that load samples ahead of the step")
     add("--keep", type=POSITIVE, default=2, help="newest checkpoints to keep")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ class FusionConfig:
     pairs: list[tuple[int, int]]  # (geometry layer, decoder layer whose output gets it); -1 is before layer 0
     merge: int = 2  # s: a window of s x s patches belongs to one visual token
     width: int = 4096  # of the mergers' hidden layer
+    norm: Literal["rms", "layer"] = "rms"  # of each patch: the paper's RMSNorm, or the released code's LayerNorm
 
     def patch_grid(self, token_grid: tuple[int, int]) -> tuple[int, int]:
         """The one rule that aligns the two encoders: the patches (h, w) under a frame's grid of visual tokens."""
@@ -38,6 +40,7 @@ class Merger(nn.Module):
     def __init__(self, config: FusionConfig, geometry_width: int, decoder_width: int) -> None:
         super().__init__()
         self.norm = nn.Parameter(torch.ones(geometry_width))
+        self.norm_bias = nn.Parameter(torch.zeros(geometry_width)) if config.norm == "layer" else None
         self.up = nn.Linear(config.merge**2 * geometry_width, config.width)
         self.down = nn.Linear(config.width, decoder_width)
         nn.init.zeros_(self.down.weight)  # so that step 0 is exactly the base model
@@ -64,9 +67,9 @@ class Fusion(nn.Module):
         def add(index: int, hidden: Tensor) -> Tensor:
             merger = self.mergers[index]
             assert isinstance(merger, Merger)
-            s = self.config.merge
             # Eq. 1-6: each visual token's window of patches, normalised and side by side.
-            parts = [window_merge(x.tokens[index], merger.norm, x.grid, merge=s, skip=x.skip) for x in batch]
+            merge = partial(window_merge, merge=self.config.merge, norm=self.config.norm, bias=merger.norm_bias)
+            parts = [merge(x.tokens[index], merger.norm, x.grid, skip=x.skip) for x in batch]
             windows = parts[0] if len(parts) == 1 else torch.cat(parts)  # (N, s*s*C)
             return masked_scatter_add(hidden, merger(windows), visual)  # Eq. 9-10
 

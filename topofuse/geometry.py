@@ -8,6 +8,7 @@ Axes: S frames, (h, w) patches of a frame, C the encoder's width.
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,13 +16,14 @@ import torch
 import transformers
 from PIL import Image
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchvision.transforms.v2.functional import normalize, pil_to_tensor
 
 from topofuse import vggt
 from topofuse.common import files, json_files
 from topofuse.common.code import code_digest, settings_of
 from topofuse.common.errors import UserError
-from topofuse.common.weights import Weights
+from topofuse.common.weights import VGGT, Weights
 
 
 def three_depths(depth: int) -> list[int]:
@@ -74,7 +76,8 @@ class Encoder(ABC):
     def cache_key(self) -> str:
         """Everything but the pixels that decides the features: the weights, the settings and the code."""
         classes = [type(self), *map(type, self.model.modules())]
-        return files.digest(self.weights.digest, self.weights.config(), settings_of(self), code_digest(classes))
+        weights = None if self.device.type == "meta" else self.weights.digest  # a dry run may not have them
+        return files.digest(weights, self.weights.config(), settings_of(self), code_digest(classes))
 
     @torch.no_grad()
     def __call__(
@@ -112,22 +115,29 @@ class Vggt(Encoder):
 
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights)
-        sizes = vggt.read_sizes(weights, vggt.aggregator_tensors(weights.tensor_files()))
-        self.depth = sizes.depth
-        self.width = 2 * sizes.width  # the outputs of a frame block and a global block, side by side
+        self.sizes = vggt.Sizes()  # the published model's are known without its 5 GB
+        if weights.hub_id != VGGT:
+            self.sizes = vggt.read_sizes(weights, vggt.aggregator_tensors(weights.tensor_files()))
+        self.depth = self.sizes.depth
+        self.width = 2 * self.sizes.width  # the outputs of a frame block and a global block, side by side
 
     @classmethod
     def recognises(cls, weights: Weights) -> bool:
-        return bool(vggt.aggregator_tensors(weights.tensor_files()))
+        return weights.hub_id == VGGT or bool(vggt.aggregator_tensors(weights.tensor_files()))
 
     def load_model(self, last_layer: int) -> nn.Module:
+        if self.device.type == "meta":
+            return vggt.without_values(replace(self.sizes, depth=last_layer + 1), self.dtype)
         return vggt.load_vggt(self.weights, device=self.device, dtype=self.dtype, last_layer=last_layer)
 
     def normalise(self, images: Tensor) -> Tensor:
         return images  # the aggregator does this itself
 
     def encode(self, images: Tensor, layers: Sequence[int]) -> list[Tensor]:
-        return self.model(images, layers)
+        # cuDNN plans anew for each shape, so it is off elsewhere. Here shapes are few, and it is the fastest.
+        backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+        with sdpa_kernel([*backends, SDPBackend.MATH]):
+            return self.model(images, layers)
 
 
 class Dinov2(Encoder):

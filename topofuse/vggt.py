@@ -271,6 +271,16 @@ def _read_weights(
     return tensors
 
 
+def without_values(sizes: Sizes, dtype: torch.dtype) -> Vggt:
+    """The model on the meta device, with the dtypes that `load_vggt` gives it."""
+    with torch.device("meta"):
+        model = Vggt(sizes)
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            module.to(dtype)
+    return model
+
+
 def load_vggt(
     path_or_hub_id: str | Path | Weights = VGGT,
     *,

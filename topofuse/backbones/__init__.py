@@ -3,15 +3,17 @@
 from topofuse.backbones.base import Backbone
 from topofuse.backbones.internvl import InternVl
 from topofuse.backbones.onevision import OneVision
-from topofuse.backbones.qwen import Qwen25Vl, Qwen35
-from topofuse.backbones.smolvlm import SmolVlm
+from topofuse.backbones.qwen import Qwen3Vl, Qwen25Vl, Qwen35
+from topofuse.backbones.smolvlm import SmolVlm, SmolVlm2
 from topofuse.common.errors import UserError
 from topofuse.common.weights import Weights
 
 # By the `model_type` in a model's config.json.
 BACKBONES: dict[str, type[Backbone]] = {
     "idefics3": SmolVlm,
+    "smolvlm": SmolVlm2,
     "qwen2_5_vl": Qwen25Vl,
+    "qwen3_vl": Qwen3Vl,
     "qwen3_5": Qwen35,
     "internvl": InternVl,
     "llava_onevision": OneVision,
@@ -22,6 +24,9 @@ def open_backbone(weights: Weights) -> Backbone:
     config = weights.config()
     if not config:
         raise UserError(f"--model {weights} holds neither a model (config.json) nor a training run (run.json)")
+    if quantized := config.get("quantization_config"):
+        method = quantized.get("quant_method", "bitsandbytes")
+        raise UserError(f"--model {weights} is quantized ({method}), which is not read; use its unquantized checkpoint")
     family = config.get("model_type")
     if family == "internvl_chat":
         advice = "use its -hf checkpoint, such as OpenGVLab/InternVL3-8B-hf"

@@ -68,6 +68,7 @@ class Backbone(ABC):
     system: str | None = None  # the system turn that opens every conversation
     takes_video = True
     recurrent = False  # some layers carry a state, which padding in the middle of a sequence would disturb
+    deep_levels = 0  # the first decoder layers, after which the model adds more of its tower's features (DeepStack)
     seen = 1.0  # the fraction of a view's width and height that the tower's patches cover
     evaluation_resize = "native"  # what SpatialStack scored this family with
     paper_centre: int | None = None  # of the topology paper's band, in this family's 7B or 8B model
@@ -81,7 +82,13 @@ class Backbone(ABC):
             self.processor = AutoProcessor.from_pretrained(weights.folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise UserError(f"{weights} lacks the files of its processor; copy them from the base model") from error
+        except ImportError as error:
+            raise UserError(f"{weights}: {' '.join(str(error).split())}") from error
         self.tokenizer = self.processor.tokenizer
+        if not self.tokenizer.encode("sofa", add_special_tokens=False):  # it was built from its special tokens alone
+            raise UserError(
+                f"{weights} has no vocabulary that transformers reads; copy tokenizer.json from the base model"
+            )
         if not (self.processor.chat_template or self.tokenizer.chat_template):
             raise UserError(f"{weights} has no chat template; copy it from the base model")
 
@@ -109,6 +116,10 @@ class Backbone(ABC):
         """What the tower, the geometry encoder and the pooling all stretch to their own grids."""
         return self.resize(images, Image.Resampling.NEAREST if masks else Image.Resampling.BICUBIC)
 
+    def chat_template(self, video: bool) -> str | None:
+        """None stands for the tokenizer's."""
+        return self.processor.chat_template
+
     @abstractmethod
     def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:
         """The tokens that this many views of this (width, height) become."""
@@ -119,7 +130,7 @@ class Backbone(ABC):
 
     @abstractmethod
     def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
-        """Frames through the tower and projector: (slots, cells, D)."""
+        """Frames through the tower and projector: (slots, cells, D), with D more channels for each deep level."""
 
     def visual(self, ids: Tensor, layout: Layout) -> Tensor:
         """Which tokens are cells of a slot: bool (T,)."""

@@ -1,19 +1,36 @@
-"""Qwen2.5-VL and Qwen3.5."""
+"""Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
-from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as smart_resize_video
 from transformers.vision_utils import get_vision_window_index
 
 from topofuse.backbones.base import VIDEO_FPS, Backbone, Frames, Layout
 from topofuse.common.errors import UserError
+from topofuse.common.weights import Weights
+
+
+def _process_video(processor: Any, frames: Any, area: tuple[int, int]) -> Any:
+    size = {"shortest_edge": area[0], "longest_edge": area[1]}
+    return processor([frames], size=size, do_sample_frames=False, return_tensors="pt")
+
+
+@lru_cache(maxsize=64)
+def _video_patches(backbone: Backbone, size: tuple[int, int], frames: int, area: tuple[int, int]) -> list[int]:
+    """The rows and columns of patches that a clip becomes.
+
+    They depend on the processor's settings and on its version. So it is asked, about frames that have no pixels.
+    """
+    width, height = size
+    blank = torch.empty(max(frames, 2), 3, height, width, dtype=torch.uint8, device="meta")
+    return _process_video(backbone.processor.video_processor, blank, area)["video_grid_thw"][0, 1:].tolist()
 
 
 class Qwen(Backbone):
-    """What both Qwen families share. An image is stretched to whole tokens of 2 x 2 patches, and M-RoPE gives each
+    """What the Qwen families share. An image is stretched to whole tokens of 2 x 2 patches, and M-RoPE gives each
     token its row and column. In a video, two frames share each slot, and an odd last frame is repeated."""
 
     tower_paths = ("model.visual",)
@@ -35,18 +52,17 @@ class Qwen(Backbone):
         processor = self.processor.video_processor if video else self.processor.image_processor
         return processor.size["shortest_edge"], processor.size["longest_edge"]  # these "edges" are pixel counts
 
-    def _fit(self, size: tuple[int, int], frames: int, video: bool) -> tuple[int, int]:
-        """The (height, width) to which the processor resizes a view of this (width, height)."""
-        width, height = size
-        return smart_resize(height, width, self.token_side, *self._area(frames, video))
-
     def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:
-        stride = 2 if video else 1
+        width, height = size
+        area = self._area(frames, video)
         try:
-            height, width = self._fit(size, frames + frames % stride, video)
+            if video:
+                rows, columns = _video_patches(self, size, frames, area)
+                return Layout(frames, (rows // self.merge, columns // self.merge), video, stride=2)
+            height, width = smart_resize(height, width, self.token_side, *area)
         except ValueError as error:
             raise UserError(f"an image of {size[0]} x {size[1]} pixels: {error}") from error
-        return Layout(frames, (height // self.token_side, width // self.token_side), video, stride)
+        return Layout(frames, (height // self.token_side, width // self.token_side))
 
     def expand(self, prompt: str, layout: Layout) -> str:
         if layout.video:
@@ -66,24 +82,27 @@ class Qwen(Backbone):
         grids = [(layout.slots, *layout.grid)] if layout.video else [(1, *grid) for grid in layout.grids]
         return torch.tensor(grids, dtype=torch.long).view(-1, 3) * torch.tensor([1, self.merge, self.merge])
 
-    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+    def _run_tower(self, model: Any, frames: Frames, layout: Layout) -> Any:
         frames = list(frames)
-        if len(frames) % layout.stride:
-            frames.append(frames[-1])
         least, most = self._area(len(frames), layout.video)
-        size = {"shortest_edge": least, "longest_edge": most}
         if layout.video:
-            inputs = self.processor.video_processor([frames], size=size, do_sample_frames=False, return_tensors="pt")
+            if len(frames) == 1:  # a processor repeats an odd last frame itself, unless it is the only one
+                frames *= 2
+            inputs = _process_video(self.processor.video_processor, frames, (least, most))
             pixels = inputs["pixel_values_videos"]
             grids = inputs["video_grid_thw"]
         else:
+            size = {"shortest_edge": least, "longest_edge": most}
             inputs = self.processor.image_processor(frames, size=size, return_tensors="pt")
             pixels = inputs["pixel_values"]
             grids = inputs["image_grid_thw"]
         if not torch.equal(grids[0], self._patch_grids(layout)[0]):
             raise UserError("this model's processor and its config disagree about the patch size")
-        features = model.model.get_image_features(pixels.to(model.device), grids.to(model.device)).pooler_output
-        return torch.cat(features).unflatten(0, (-1, layout.cells))
+        (tower,) = self.towers(model)
+        return tower(pixels.to(model.device, model.dtype), grid_thw=grids.to(model.device), return_dict=True)
+
+    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+        return self._run_tower(model, frames, layout).pooler_output.unflatten(0, (-1, layout.cells))
 
     def visual(self, ids: Tensor, layout: Layout) -> Tensor:
         return ids == (self.config.video_token_id if layout.video else self.config.image_token_id)
@@ -114,20 +133,17 @@ class Qwen25Vl(Qwen):
         return super().patch_map(state.unflatten(0, (len(order), -1))[order.argsort()], layout)
 
 
-class Qwen35(Qwen):
-    recurrent = True
-    evaluation_resize = "area:200704-1605632"  # more pixels than it was trained with
+class Qwen3(Qwen):
+    """What Qwen3-VL and Qwen3.5 share: their processor."""
+
+    evaluation_resize = "area:200704-1605632"  # SpatialStack's for Qwen3.5: more pixels than it was trained with
 
     def _area(self, frames: int, video: bool) -> tuple[int, int]:
         least, most = super()._area(frames, video)
         if video and self.resize.area:  # ours are for one frame, and this processor bounds all frames together
-            return least * frames, most * frames
+            padded = frames + frames % 2
+            return least * padded, most * padded
         return least, most
-
-    def _fit(self, size: tuple[int, int], frames: int, video: bool) -> tuple[int, int]:
-        if not video:
-            return super()._fit(size, frames, video)
-        return smart_resize_video(frames, size[1], size[0], 2, self.token_side, *self._area(frames, video))
 
     def expand(self, prompt: str, layout: Layout) -> str:
         if not layout.video:
@@ -140,6 +156,24 @@ class Qwen35(Qwen):
             second = min(first + 1, layout.frames - 1)
             video += f"<{(first + second) / 2 / VIDEO_FPS:.1f} seconds>{slot}"
         return prompt.replace(placeholder, video)
+
+
+class Qwen3Vl(Qwen3):
+    """Three blocks of its tower have projectors of their own, whose output is added after the first decoder layers."""
+
+    system = None  # as in its chat template
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(weights)
+        self.deep_levels = len(self.config.vision_config.deepstack_visual_indexes)
+
+    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+        output = self._run_tower(model, frames, layout)
+        return torch.cat([output.pooler_output, *output.deepstack_features], 1).unflatten(0, (-1, layout.cells))
+
+
+class Qwen35(Qwen3):
+    recurrent = True
 
     def lora_targets(self, layer: int) -> list[str]:
         """Three layers in four have linear attention, whose q, k and v share one projection. Its output gate, z, is

@@ -1,11 +1,13 @@
-"""SmolVLM, which transformers calls Idefics3."""
+"""SmolVLM, which transformers calls Idefics3, and SmolVLM2."""
 
 import math
+from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
+from transformers.models.smolvlm import processing_smolvlm
 
-from topofuse.backbones.base import Backbone, Frames, Layout
+from topofuse.backbones.base import VIDEO_FPS, Backbone, Frames, Layout
 
 
 class SmolVlm(Backbone):
@@ -18,15 +20,50 @@ class SmolVlm(Backbone):
 
     def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:
         side = math.isqrt(self.processor.image_seq_len)
-        return Layout(frames, (side, side))
+        return Layout(frames, (side, side), video)
+
+    @property
+    def _whole_image_tag(self) -> str:
+        return self.processor.global_image_tag
 
     def expand(self, prompt: str, layout: Layout) -> str:
         p = self.processor
-        image = p.fake_image_token + p.global_image_tag + p.image_token * layout.cells + p.fake_image_token
+        image = p.fake_image_token + self._whole_image_tag + p.image_token * layout.cells + p.fake_image_token
         return prompt.replace(p.image_token, image)
 
     def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
-        inputs = self.processor.image_processor([list(frames)], do_image_splitting=False, return_tensors="pt")
+        if layout.video:
+            inputs = self.processor.video_processor([list(frames)], do_sample_frames=False, return_tensors="pt")
+        else:
+            inputs = self.processor.image_processor([list(frames)], do_image_splitting=False, return_tensors="pt")
         tower, connector = self.towers(model)
         pixels = inputs["pixel_values"][0].to(model.device, model.dtype)  # (S, 3, H, W)
         return connector(tower(pixels).last_hidden_state)
+
+
+class SmolVlm2(SmolVlm):
+    """The same network. A video is a sentence about its length, and then each frame as an image behind its time."""
+
+    takes_video = True
+
+    @property
+    def _whole_image_tag(self) -> str:
+        return self.processor.global_image_token
+
+    def chat_template(self, video: bool) -> str | None:
+        # The checkpoints' own template drops videos, so the stock processor swaps in this one.
+        return processing_smolvlm.DEFAULT_CHAT_TEMPLATE if video else super().chat_template(video)
+
+    def expand(self, prompt: str, layout: Layout) -> str:
+        if layout.video:
+            seconds = [frame // VIDEO_FPS for frame in range(layout.frames)]
+            video = processing_smolvlm.DEFAULT_VIDEO_INTRO.format(
+                frame_count=processing_smolvlm.num2words(layout.frames), video_duration=timedelta(seconds=seconds[-1])
+            )
+            for second in seconds:
+                video += processing_smolvlm.FRAME_TIMESTAMP_MESSAGE.format(
+                    timestamp=f"{second // 60:02}:{second % 60:02}"
+                )
+                video += self.processor.image_token
+            prompt = prompt.replace(self.processor.video_token, video + processing_smolvlm.DEFAULT_MEDIA_OUTTRO)
+        return super().expand(prompt, layout)

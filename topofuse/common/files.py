@@ -68,7 +68,7 @@ def sync(*paths: Path) -> None:
     """Wait until these files are on the disk, so that they survive a crash of the machine as well as of the process."""
     for path in paths:
         if path.is_file():
-            with path.open("rb") as file:
+            with path.open("r+b" if os.name == "nt" else "rb") as file:  # Windows syncs only what it may write
                 os.fsync(file.fileno())
 
 

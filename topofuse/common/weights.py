@@ -1,5 +1,6 @@
 """Folders of pretrained weights, given by path or by Hugging Face id, and how a checkpoint refers to them."""
 
+import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,8 @@ from typing import Any
 
 import huggingface_hub
 import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError, HFValidationError, OfflineModeIsEnabled
 from safetensors import SafetensorError
 
 from topofuse.common import files, json_files
@@ -16,19 +19,42 @@ from topofuse.common.json_files import Json
 from topofuse.common.tensors import check_keys
 
 VGGT = "facebook/VGGT-1B"
+MOVED_VARIABLE = "TOPOFUSE_WEIGHTS"  # lists folders in which to look for the weights that a checkpoint names
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 # These and *.safetensors are all that is downloaded of a model, so no code and no pickle is ever fetched.
 SETTINGS_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+
+
+def _why_not_downloaded(hub_id: str, error: BaseException) -> str:
+    """The hub's client wraps its errors in each other, so all the causes are looked at."""
+    causes = [error]
+    while causes[-1].__cause__:
+        causes.append(causes[-1].__cause__)
+    reason = (str(causes[-1]).strip() or type(causes[-1]).__name__).splitlines()[0]
+    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+
+    if any(isinstance(cause, GatedRepoError) for cause in causes):
+        return f"{hub_id} is gated: accept its terms on its Hugging Face page, and log in with `hf auth login`"
+    if statuses & {401, 403}:
+        advice = "check the name; if it is private or gated, log in with `hf auth login`"
+        return f"{hub_id} is not a folder, and the hub refused it: {advice}"
+    if 404 in statuses or isinstance(causes[-1], HFValidationError | OfflineModeIsEnabled):
+        return f"{hub_id} is not a folder, and the hub did not supply it: {reason}"
+    return f"{hub_id} is not a folder, and its download failed ({reason}); run it again, and it carries on"
 
 
 def download(hub_id: str, revision: str | None, patterns: list[str], kind: str = "model") -> Path:
     """Fetch the matching files of a Hugging Face model or dataset. Returns their folder, named after its revision."""
     try:
         folder = huggingface_hub.snapshot_download(hub_id, repo_type=kind, revision=revision, allow_patterns=patterns)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(f"{hub_id} is not a folder, and the hub did not supply it: {reason}") from error
+    except Exception as error:  # a dropped connection raises classes of the transport's own, which vary by release
+        raise UserError(_why_not_downloaded(hub_id, error)) from error
     return Path(folder)
+
+
+def _moved_folders() -> list[Path]:
+    return [Path(name).expanduser() for name in os.environ.get(MOVED_VARIABLE, "").split(os.pathsep) if name]
 
 
 @dataclass(frozen=True)
@@ -46,10 +72,19 @@ class Weights:
         """The folder of this name if there is one, and otherwise the Hugging Face model with this id."""
         if Path(name).is_dir():
             return cls(Path(name))
-        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)):
+        if not HUB_ID.fullmatch(str(name)):
             raise UserError(f"{name} is neither a folder nor a hub id of the form owner/name")
         hub_id = str(name)
         return cls(download(hub_id, revision, SETTINGS_FILES), hub_id)
+
+    @classmethod
+    def unfetched(cls, hub_id: str) -> "Weights":
+        """Stands for a model whose sizes are known by its id, in a dry run. Nothing is asked of the hub."""
+        return cls(Path(hub_id), hub_id)
+
+    @property
+    def is_fetched(self) -> bool:
+        return any(self.folder.glob("model*.safetensors"))
 
     @cached_property
     def complete(self) -> Path:
@@ -84,19 +119,45 @@ class Weights:
     @classmethod
     def follow(cls, reference: Json, seen_from: Path) -> "Weights":
         """The weights that a stored `reference` names. A folder is accepted only if its tensors are unchanged."""
+        folders = [seen_from / path for path in reference.get("paths", [])]
+        if "digest" in reference:
+            folders += _moved_folders()
+        for found in map(cls, folders):
+            if found.is_fetched and reference.get("digest") in (None, found.digest):
+                return found
         if "hub_id" in reference:
             return cls.find(reference["hub_id"], reference["revision"])
-        for path in reference["paths"]:
-            found = cls(seen_from / path)
-            has_tensors = any(found.folder.glob("model*.safetensors"))
-            if has_tensors and reference.get("digest") in (None, found.digest):
-                return found
         raise UserError(
-            f"{seen_from} needs the weights that were in {reference['paths'][-1]}; they are gone or changed"
+            f"{seen_from} needs the weights that were in {reference['paths'][-1]}; they are gone or changed. "
+            f"If they have moved, set {MOVED_VARIABLE} to their new folder"
         )
+
+    @classmethod
+    def named_by(cls, adapter: "Weights", name: str, revision: str | None) -> "Weights":
+        """The base of another trainer's adapter. No digest was stored, so a moved one is known by its folder's name."""
+        moved = _moved_folders()
+        for folder in moved:
+            if folder.name == Path(name).name:
+                return cls.find(folder)
+        if name and Path(name).is_dir():
+            return cls(Path(name))
+        if len(moved) == 1:
+            return cls.find(moved[0])
+        if HUB_ID.fullmatch(name):
+            return cls.find(name, revision)
+        raise UserError(f"{adapter} is an adapter for {name!r}, which is not here; set {MOVED_VARIABLE} to its folder")
+
+    def _without_values(self, model_class: Any, dtype: torch.dtype) -> Any:
+        """The model's shapes alone, from its config."""
+        config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        with torch.device("meta"):
+            build = getattr(model_class, "from_config", None) or model_class._from_config
+            return build(config, dtype=dtype).requires_grad_(False).eval()
 
     def load(self, model_class: Any, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
         """A frozen stock model. transformers would fill a missing tensor at random; here that is an error."""
+        if device.type == "meta":
+            return self._without_values(model_class, dtype)
         self.tensor_files()  # downloads the tensors, or refuses a folder that has none
         options = {"attn_implementation": "sdpa"} | options
         folder = None if "state_dict" in options else self.folder  # transformers takes one or the other

@@ -1,5 +1,6 @@
 """Images, frame folders and videos as lists of upright RGB frames."""
 
+import importlib.util
 from pathlib import Path
 
 from topofuse.common.errors import UserError
@@ -18,7 +19,9 @@ def open_frames(path: Path | Blob) -> Frames:
         if path.suffix.lower() in IMAGE_SUFFIXES:
             return Animation(path)
 
-    from topofuse.media.video import open_video  # only a video needs PyAV to be installed
+    if not importlib.util.find_spec("av"):  # only a video needs it
+        raise UserError(f"reading the video {path} needs PyAV; `pip install av`")
+    from topofuse.media.video import open_video
 
     return open_video(path)
 

@@ -21,6 +21,7 @@ from topofuse.common.tensors import open_tensors
 
 Entry = dict[str, Tensor]
 GIB = 2**30
+MEMORY_BYTES = GIB // 2  # of the device's, by default
 
 
 def _checksum(key: str, entry: Entry) -> str:
@@ -54,7 +55,7 @@ def _read_entry(path: Path, key: str, device: torch.device) -> Entry:
 class TensorCache:
     """Keeps `memory_bytes` of the most recent entries in memory and, if given a `folder`, `limit_gib` on disk."""
 
-    def __init__(self, folder: Path | None = None, limit_gib: float = 100, memory_bytes: int = GIB // 2) -> None:
+    def __init__(self, folder: Path | None = None, limit_gib: float = 100, memory_bytes: int = MEMORY_BYTES) -> None:
         # The cache has a subfolder of its own, so that the limit and the evictions touch none of the user's files.
         self.folder = folder / "topofuse-cache" if folder else None
         self.limit = int(limit_gib * GIB)

@@ -7,6 +7,7 @@ mirror image.
 
 import os
 import shutil
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,18 +18,19 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
-from topofuse.backbones import open_backbone
-from topofuse.common import files
+from topofuse.backbones import linear_attention, open_backbone
+from topofuse.common import files, json_files, ranks
+from topofuse.common.devices import describe
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.common.tensors import check_tensors, read_tensors
 from topofuse.common.weights import Weights
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import BUILT_IN, Encoder, open_encoder, own_encoders
-from topofuse.model import heads, preprocessing, released
+from topofuse.model import heads, preprocessing, released, stock
 from topofuse.model.cache import TensorCache
 from topofuse.model.heads import HEADS_FILE
-from topofuse.model.lora import ADAPTER_CONFIG
+from topofuse.model.lora import ADAPTER_CONFIG, ADAPTER_FILE
 from topofuse.model.preprocessing import EVALUATION, NO_CHOICE, Preprocessing
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
@@ -62,8 +64,25 @@ def _find_pretrained(weights: Weights, asked: Preprocessing, default: Preprocess
     if fused and not default.resize:  # its authors scored it at another resolution than they trained it at
         default = replace(default, resize=EVALUATION)
     preprocessing.decide(spec.backbone, asked, NO_CHOICE, default, bool(fused))
-    if fused and not backbone_only:
+    if fused and backbone_only and not weights.is_fetched:
+        spec.geometry, spec.fusion = released.usual_fusion(fused)
+    elif fused:
         spec.geometry, spec.fusion = released.plan_fusion(weights, fused)
+    return spec
+
+
+def _find_adapter(adapter: Weights, asked: Preprocessing, default: Preprocessing, backbone_only: bool) -> ModelSpec:
+    """A peft adapter from another trainer, on the model that its settings name."""
+    settings = json_files.read_json(adapter.folder / ADAPTER_CONFIG)
+    if settings.get("peft_type") != "LORA":
+        raise UserError(f"--model {adapter} is a {settings.get('peft_type')} adapter, and only LoRA is read; merge it")
+    if not (adapter.complete / ADAPTER_FILE).is_file():
+        raise UserError(f"--model {adapter} holds no {ADAPTER_FILE}; other weight formats are not read")
+    base = Weights.named_by(adapter, settings.get("base_model_name_or_path") or "", settings.get("revision"))
+    spec = _find_pretrained(base, asked, default, backbone_only)
+    spec.adapters = [adapter.complete]
+    if not backbone_only:
+        spec.tuned_from = base.digest
     return spec
 
 
@@ -78,7 +97,7 @@ def _find_encoder(fusion: Json, folder: Path) -> Encoder:
     raise UserError(f"{folder} was trained with the geometry encoder {name}; define or import that class first")
 
 
-def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing, backbone_only: bool) -> ModelSpec:
+def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing) -> ModelSpec:
     """A folder that `save` wrote."""
     stored = files.read_stored(folder / MANIFEST)
     try:
@@ -95,9 +114,10 @@ def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing, back
         fusion = stored["fusion"]
         saved = Preprocessing(stored["resize"], stored["clips_as"])
         preprocessing.decide(spec.backbone, asked, saved, default, bool(fusion))
-        if fusion and not backbone_only:
+        if fusion:
             spec.geometry = _find_encoder(fusion, folder)
-            spec.fusion = FusionConfig([tuple(pair) for pair in fusion["pairs"]], fusion["merge"], fusion["width"])
+            pairs = [tuple(pair) for pair in fusion["pairs"]]
+            spec.fusion = FusionConfig(pairs, fusion["merge"], fusion["width"], fusion.get("norm", "rms"))
             spec.fusion_file = folder / FUSION_FILE
     except KeyError as error:
         raise UserError(f"{folder / MANIFEST} has no entry {error}") from error
@@ -107,17 +127,19 @@ def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing, back
 def find(
     name: str | Path, asked: Preprocessing = NO_CHOICE, default: Preprocessing = NO_CHOICE, backbone_only: bool = False
 ) -> ModelSpec:
-    """What a hub id, a model folder, a run or one of its checkpoints is made of.
+    """What a hub id, a model folder, a peft adapter, a run or one of its checkpoints is made of.
 
-    `backbone_only` leaves out the fusion, and then needs no tensor file of a pretrained model.
+    With `backbone_only` it needs no tensor file of a pretrained model, and is good only for a dry run.
     """
     found = Weights.find(name)
     is_run = (found.folder / "run.json").exists()
     folder = _final_folder(found.folder, name) if is_run else found.folder
     if (folder / MANIFEST).exists():
-        return _find_tuned(found.complete / folder.relative_to(found.folder), asked, default, backbone_only)
-    if is_run or (folder / ADAPTER_CONFIG).exists() or (folder / FUSION_FILE).exists():
+        return _find_tuned(found.complete / folder.relative_to(found.folder), asked, default)
+    if is_run or any((folder / name).exists() for name in (FUSION_FILE, HEADS_FILE, "inherited")):
         raise UserError(f"--model {folder} has tuned weights but no {MANIFEST} to say what they belong to")
+    if (folder / ADAPTER_CONFIG).exists():
+        return _find_adapter(found, asked, default, backbone_only)
     return _find_pretrained(found, asked, default, backbone_only)
 
 
@@ -127,16 +149,19 @@ def find(
 def load_stock(weights: Weights, device: torch.device, dtype: str) -> Any:
     """The model as its own class in transformers."""
     transformers.logging.disable_progress_bar()
-    if released.settings(weights):
-        return released.load_stock(weights, device, getattr(torch, dtype))
-    return weights.load(transformers.AutoModelForImageTextToText, device, getattr(torch, dtype))
+    load_model = released.load_stock if released.settings(weights) else stock.load
+    model = load_model(weights, device, getattr(torch, dtype))
+    attention = ["PyTorch's SDPA", *linear_attention.choose_path(model, device)]
+    if ranks.RANK == 0:
+        print(f"running on {describe(device)} in {dtype}; attention: {', and '.join(attention)}", file=sys.stderr)
+    return model
 
 
 def load_tuned_parts(model: Vlm) -> None:
     """Add what earlier runs trained, frozen."""
     spec = model.spec
     for folder in spec.adapters:
-        model.adapters.load(folder)
+        model.pretrained |= model.adapters.load(folder)
     if spec.geometry and spec.fusion:
         fusion = model.add_fusion(spec.geometry, spec.fusion)
         if spec.fusion_file:
@@ -178,8 +203,7 @@ def _inherit(older: Path, target: Path, pattern: str) -> None:
 def _save_weights(model: Vlm, folder: Path) -> Json:
     """Write the stock weights if some run has tuned them. Returns where they are."""
     if model.decoder_trains:
-        model.stock.save_pretrained(folder)
-        model.backbone.processor.save_pretrained(folder)
+        stock.save(model.backbone, model.stock, folder)
         return {"paths": ["."]}
     if model.spec.tuned_weights:
         _inherit(model.spec.weights.folder, folder / "inherited/weights", "*")
@@ -196,6 +220,7 @@ def _save_adapters(model: Vlm, folder: Path) -> list[str]:
     if model.adapters.has_new:
         weights = model.spec.weights
         model.adapters.save_new(folder, base_model=weights.hub_id or str(weights.folder.resolve()))
+        stock.save_generation_config(model.backbone, model.stock, folder)
         paths.append(".")
     return paths
 
@@ -239,5 +264,4 @@ def save_merged(model: Vlm, folder: Path) -> None:
     """A stock checkpoint with every adapter folded in, which needs neither topofuse nor peft."""
     model.adapters.merge()
     with files.atomic(folder) as scratch:
-        model.stock.save_pretrained(scratch)
-        model.backbone.processor.save_pretrained(scratch)
+        stock.save(model.backbone, model.stock, scratch)

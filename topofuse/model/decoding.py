@@ -3,7 +3,6 @@
 Axes: B samples, T tokens, D channels. Positions are (B, T), with a further axis in front for a model with M-RoPE.
 """
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,28 +12,22 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from topofuse.common.errors import UserError
-from topofuse.model.inputs import Sample, answer_frame
+from topofuse.model import stock
+from topofuse.model.inputs import Sample
+from topofuse.model.shared_prefix import Branches
 from topofuse.model.vlm import Vlm
 
-
-def _stop_tokens(model: Vlm) -> set[int]:
-    """The tokens that end a reply: the chat template's end of turn, and every end-of-sequence token."""
-    tokenizer = model.backbone.tokenizer
-    after_answer = answer_frame(model.backbone)[1]
-    end_of_turn = tokenizer.encode(after_answer, add_special_tokens=False)[0]
-    configured = model.stock.generation_config.eos_token_id
-    if not isinstance(configured, list):
-        configured = [configured]
-    return {end_of_turn, tokenizer.eos_token_id, *configured}
+# Runs one more token of each row through the decoder: embeddings (B, 1, D) and their positions -> states (B, 1, D).
+Advance = Callable[[Tensor, Tensor], Tensor]
 
 
-def _continue(model: Vlm, hidden: Tensor, cache: Any, mask: Tensor, last: Tensor, max_new_tokens: int) -> list[str]:
+def _continue(model: Vlm, hidden: Tensor, last: Tensor, max_new_tokens: int, advance: Advance) -> list[str]:
     """Decode the replies, starting from the prompts' final states `hidden` (B, T, D).
 
     `last` (..., B, 1) is each prompt's last position. A prompt ends in text, so that is its largest position on every
     axis, and new tokens count on from it. Geometry is not added here, because it has entered the cache already.
     """
-    stops = _stop_tokens(model)
+    stops = stock.stop_tokens(model.backbone, model.stock)
     replies: list[list[int]] = [[] for _ in hidden]
     running = set(range(len(hidden)))
     for step in range(1, max_new_tokens + 1):
@@ -51,10 +44,7 @@ def _continue(model: Vlm, hidden: Tensor, cache: Any, mask: Tensor, last: Tensor
             replies[row].append(chosen[row])
         if not running or step == max_new_tokens:
             break
-
-        mask = torch.nn.functional.pad(mask, (0, 1), value=True)
-        embeddings = model.decoder.embed_tokens(tokens)
-        hidden = model.decode(embeddings, last + step, cache, mask)
+        hidden = advance(model.decoder.embed_tokens(tokens), last + step)
     return [model.backbone.tokenizer.decode(reply, skip_special_tokens=True).strip() for reply in replies]
 
 
@@ -62,10 +52,17 @@ def _continue(model: Vlm, hidden: Tensor, cache: Any, mask: Tensor, last: Tensor
 def generate(model: Vlm, samples: Sequence[Sample], max_new_tokens: int) -> list[str]:
     """The replies to one batch of unrelated samples, each computed from its pixels."""
     batch = model.collate(samples, pad_left=True)
-    assert batch.mask is not None
+    mask = batch.mask
     cache = model.new_cache()
+
+    def advance(embeddings: Tensor, positions: Tensor) -> Tensor:
+        nonlocal mask
+        assert mask is not None
+        mask = torch.nn.functional.pad(mask, (0, 1), value=True)
+        return model.decode(embeddings, positions, cache, mask)
+
     hidden, _ = model.states(batch, cache=cache)
-    return _continue(model, hidden, cache, batch.mask, batch.positions[..., -1:], max_new_tokens)
+    return _continue(model, hidden, batch.positions[..., -1:], max_new_tokens, advance)
 
 
 @torch.no_grad()
@@ -81,7 +78,7 @@ def generate_shared(
 
     After each batch, `on_reply` is called with the number of replies in that batch. A progress bar's `update` fits.
     """
-    if not samples[0].frames:
+    if not samples[0].frames or any(model.new_cache().is_sliding):  # a sliding window would forget the prefix
         return _generate_in_batches(model, samples, max_new_tokens, batch_size, on_reply)
 
     # The prefix, which is everything up to the last visual token, goes through the model once.
@@ -111,7 +108,7 @@ def _generate_in_batches(
     batch_size: int,
     on_reply: Callable[[int], object] | None,
 ) -> list[str]:
-    """The replies to samples without frames, which have no prefix to share."""
+    """The replies to samples that have no prefix to share."""
     replies = []
     for begin in range(0, len(samples), batch_size):
         texts = generate(model, samples[begin : begin + batch_size], max_new_tokens)
@@ -146,12 +143,7 @@ def _answer_behind_prefix(
     ids = pad_sequence(questions, batch_first=True, padding_side="left").to(model.device)  # (B, T)
     real = pad_sequence(ones, batch_first=True, padding_side="left").to(model.device)  # False at the padding
     positions = start + (real.cumsum(1) - 1).clamp(min=0)
-    mask = torch.nn.functional.pad(real, (cut, 0), value=True)  # (B, cut + T)
 
-    # Each question gets its own copy of the prefix's one row. The copy is deep, as recurrent states change in place.
-    cache = copy.deepcopy(prefix)
-    cache.reorder_cache(torch.zeros(len(questions), dtype=torch.long, device=model.device))
-
-    embeddings = model.backbone.embed(model.stock, ids)
-    hidden = model.decode(embeddings, positions, cache, mask)
-    return _continue(model, hidden, cache, mask, positions[..., -1:], max_new_tokens)
+    branches = Branches(model, prefix, cut, len(questions))
+    hidden = branches.advance(model.backbone.embed(model.stock, ids), positions, real)
+    return _continue(model, hidden, positions[..., -1:], max_new_tokens, branches.advance)

@@ -28,7 +28,8 @@ def module_digest(module: nn.Module) -> str:
     for tensor in module.state_dict().values():
         as_bytes = tensor.cpu().flatten().view(torch.uint8).numpy()
         tensors.append(files.digest(as_bytes.data))
-    return files.digest(tensors, code_digest(map(type, module.modules())))
+    scales = [part.scaling for part in module.modules() if hasattr(part, "lora_A")]  # of another trainer's adapters
+    return files.digest(tensors, scales, code_digest(map(type, module.modules())))
 
 
 class Features:
@@ -58,7 +59,7 @@ class Features:
 
     @torch.no_grad()
     def vision(self, sample: Sample) -> Tensor:
-        """One row for each visual token: (N, D)."""
+        """One row for each visual token: (N, D), or wider with DeepStack."""
         if not sample.layout.own_grids:
             return self._vision(sample.frames, sample.pixels, sample.layout)
         images = zip(sample.frames, sample.pixels, sample.layout.grids, strict=True)

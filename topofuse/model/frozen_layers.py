@@ -85,13 +85,16 @@ class FrozenLayers:
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         states = pad_sequence([self._entering(sample) for sample in samples], batch_first=True)  # (B, T, D)
-        return replace(pad(self.model.backbone, self.model.stock, samples), start=(self.first, states))
+        batch = pad(self.model.backbone, self.model.stock, samples)
+        if self.first < self.model.backbone.deep_levels:  # some of the tower's features are still to be added
+            batch.vision = self.model.collate(samples).vision
+        return replace(batch, start=(self.first, states))
 
     def _lower_layers(self, batch: Batch, keys_and_values: Any) -> Tensor:
         """Run a batch of one row through the frozen layers alone: (T, D)."""
         decoder = self.model.decoder
         was_training = decoder.training
-        decoder.eval()  # in training mode, activation checkpointing would discard the keys
+        decoder.eval()  # what is cached must be free of dropout
         with passed_through(decoder.layers, range(self.first, len(decoder.layers))):
             _, states = self.model.states(batch, [self.first], keys_and_values)
         decoder.train(was_training)

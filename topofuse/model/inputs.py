@@ -98,7 +98,7 @@ def _render(backbone: Backbone, turns: Sequence[Turn], video: bool = False) -> s
     _, last_answer = turns[-1]
     return backbone.tokenizer.apply_chat_template(
         messages,
-        chat_template=backbone.processor.chat_template,
+        chat_template=backbone.chat_template(video),
         tokenize=False,
         add_generation_prompt=last_answer is None,
         enable_thinking=False,

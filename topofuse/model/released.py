@@ -1,10 +1,11 @@
 """Read the checkpoints written by SpatialStack's own code, such as Journey9ni/SpatialStack-Qwen3.5-4B.
 
-One folder holds the tuned VLM, its mergers and VGGT. The model class aliases some modules, and several releases of
-transformers nested the prefixes differently, so a tensor is recognised by the end of its name.
+One folder holds the tuned VLM, its mergers and VGGT. The model class aliases some modules, so a tensor is recognised by
+the end of its name.
 """
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from topofuse.common.tensors import StoredTensor, check_tensors, index_tensors, 
 from topofuse.common.weights import VGGT, Weights
 from topofuse.fusion import Fusion, FusionConfig
 from topofuse.geometry import Encoder, open_encoder
+from topofuse.model import stock
 
 # The other values of these settings select fusion methods that are not the paper's.
 REQUIRED = {
@@ -40,6 +42,7 @@ OTHER_SETTINGS = (
 # Our name for each tensor of a merger, and theirs.
 PARTS = {
     "norm": "geo_ln.weight",
+    "norm_bias": "geo_ln.bias",  # only a LayerNorm has one
     "up.weight": "geo_mlp.0.weight",
     "up.bias": "geo_mlp.0.bias",
     "down.weight": "geo_mlp.2.weight",
@@ -76,23 +79,37 @@ def _fusion_tensors(weights: Weights) -> dict[str, StoredTensor]:
     return index_tensors(weights.tensor_files(), _fusion_name)
 
 
-def _merger_width(weights: Weights) -> int:
-    """The width of the mergers' hidden layer, read from the shape of a tensor."""
+def _read_mergers(weights: Weights, pairs: list[tuple[int, int]]) -> FusionConfig:
+    """No setting gives the mergers' width or norm, so their tensors must.
+
+    SpatialStack's code asks for an RMSNorm, and falls back to a LayerNorm under the transformers that it pins.
+    """
+    config = FusionConfig(pairs)
     for name, tensor in _fusion_tensors(weights).items():
         if name.endswith(PARTS["up.weight"]):
-            return tensor.shape[0]
-    return FusionConfig.width
+            config = replace(config, width=tensor.shape[0])
+        if name.endswith(PARTS["norm_bias"]):
+            config = replace(config, norm="layer")
+    return config
+
+
+def _pairs(config: Json) -> list[tuple[int, int]]:
+    return list(zip(config["geometry_encoder_layers"], config["geometry_fusion_layers"], strict=True))
 
 
 def plan_fusion(weights: Weights, config: Json) -> tuple[Encoder, FusionConfig]:
-    """The checkpoint's geometry encoder, not yet loaded, and the layers and width of its mergers."""
-    pairs = list(zip(config["geometry_encoder_layers"], config["geometry_fusion_layers"], strict=True))
-    width = _merger_width(weights)
+    """The checkpoint's geometry encoder, not yet loaded, and the form of its mergers."""
+    mergers = _read_mergers(weights, _pairs(config))
     if not vggt.aggregator_tensors(weights.tensor_files()):
         name = config.get("geometry_encoder_path") or VGGT
         warn(f"{weights} holds no VGGT tensors; using {name}, which its config names")
         weights = Weights.find(name)
-    return open_encoder(weights), FusionConfig(pairs, width=width)
+    return open_encoder(weights), mergers
+
+
+def usual_fusion(config: Json) -> tuple[Encoder, FusionConfig]:
+    """The sizes that the released model has, for a dry run that has not downloaded its tensors."""
+    return open_encoder(Weights.unfetched(VGGT)), FusionConfig(_pairs(config), norm="layer")
 
 
 def _our_names(fusion: Fusion) -> dict[str, str]:
@@ -105,7 +122,8 @@ def _our_names(fusion: Fusion) -> dict[str, str]:
     for index, layer in enumerate(decoder_layers):
         block = decoder_layers[:index].count(layer)
         for ours, theirs in PARTS.items():
-            names[f"fusion_layers.{layer}.{block}.{theirs}"] = f"mergers.{index}.{ours}"
+            if ours != "norm_bias" or fusion.config.norm == "layer":
+                names[f"fusion_layers.{layer}.{block}.{theirs}"] = f"mergers.{index}.{ours}"
     return names
 
 
@@ -123,14 +141,7 @@ def _stock_name(key: str) -> str | None:
     """A tensor's name in the stock model, or None if it belongs to the mergers or to VGGT."""
     if FUSION_KEY.search(key) or GEOMETRY_KEY.search(key):
         return None
-    name = re.sub(r"^((model|language_model)\.)+", "", key)
-    if name.startswith("visual."):
-        return f"model.{name}"
-    if name.startswith(("layers.", "embed_tokens.", "norm.")):
-        return f"model.language_model.{name}"
-    if name.startswith(("lm_head.", "mtp.")):
-        return name
-    return key  # the stock loader will report this tensor as unexpected
+    return stock.todays_name(key)
 
 
 def load_stock(weights: Weights, device: torch.device, dtype: torch.dtype) -> Any:
@@ -141,11 +152,4 @@ def load_stock(weights: Weights, device: torch.device, dtype: torch.dtype) -> An
     for name in (*REQUIRED, *OTHER_SETTINGS):
         if name in vars(config):
             delattr(config, name)
-
-    stored = index_tensors(weights.tensor_files(), _stock_name)
-    tensors = dict(read_indexed(stored))
-    stock_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-    model = weights.load(stock_class, device, dtype, config=config, state_dict=tensors)
-    if (weights.folder / "generation_config.json").is_file():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(weights.folder)
-    return model
+    return stock.load_renamed(weights, config, _stock_name, device, dtype)

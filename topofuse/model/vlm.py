@@ -6,19 +6,21 @@ Axes: B samples, T tokens, M answer tokens, D the decoder's width, V the vocabul
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 import transformers
 from torch import Tensor, nn
 
 from topofuse.common.errors import UserError
 from topofuse.fusion import Fusion, FusionConfig
 from topofuse.geometry import Encoder
+from topofuse.kernels.scatter_add import masked_scatter_add
 from topofuse.model import heads
 from topofuse.model.batch import Batch, pad
 from topofuse.model.cache import TensorCache
@@ -44,6 +46,16 @@ def passed_through(layers: nn.ModuleList, skipped: range) -> Iterator[None]:
     finally:
         for index, layer in kept.items():
             layers[index] = layer
+
+
+def _recomputed(forward: Callable[..., Tensor], *inputs: Tensor, **options: object) -> Tensor:
+    """Activation checkpointing: a layer keeps only its input, and runs again in the backward pass.
+
+    This wraps `forward`, so hooks stay outside it and run once. Some versions of transformers' own replay them.
+    """
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **options)
+    return torch.utils.checkpoint.checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
 
 
 class Vlm(nn.Module):
@@ -115,26 +127,15 @@ class Vlm(nn.Module):
                 "of model.add_lora(), and then freeze what should not train"
             )
 
-    def _checkpoint_activations(self) -> None:
-        renamed = hasattr(self.decoder, "activation_checkpointing_enable")  # after transformers 5.17
-        if renamed:
-            self.decoder.activation_checkpointing_enable({"use_reentrant": False})
-        else:
-            self.decoder.gradient_checkpointing_enable({"use_reentrant": False})
-        self.decoder.disable_input_require_grads()  # or the backward pass would run through frozen layers too
-        if self.fusion and not renamed:
-            # These versions replay a layer's hooks with it, by which time the fusion's are gone.
-            for _, layer in self.fusion.config.pairs:
-                self.decoder.layers[max(layer, 0)].gradient_checkpointing = False
-
     def start_training(self, activation_checkpointing: bool | None) -> list[nn.Parameter]:
         """Turn dropout on in the decoder, and return the parameters that train."""
         self.check_trainable()
         heads.restore(self, self.stored_heads)
         if activation_checkpointing is None:
-            activation_checkpointing = self.decoder_trains and self.device.type == "cuda"
+            activation_checkpointing = self.device.type != "cpu"
         if activation_checkpointing:
-            self._checkpoint_activations()
+            for layer in self.decoder.layers:
+                layer.forward = partial(_recomputed, layer.forward)
         self.decoder.train()
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
@@ -152,7 +153,7 @@ class Vlm(nn.Module):
         if self.zero_geometry:
             for patches in geometry:
                 patches.tokens = [torch.zeros_like(tokens) for tokens in patches.tokens]
-        return replace(batch, vision=torch.cat([batch.vision, *vision]), geometry=geometry, start=None)
+        return replace(batch, vision=torch.cat(vision or [batch.vision]), geometry=geometry, start=None)
 
     def new_cache(self) -> Any:
         """An empty cache of keys and values."""
@@ -172,24 +173,32 @@ class Vlm(nn.Module):
         if batch.start and any(layer % self.backbone.depth < batch.start[0] - 1 for layer in layers):
             batch = self._with_features(batch)  # the cache would skip a layer that is asked for
 
+        vision, *deep_levels = batch.vision.split(self.backbone.width, 1)  # each (N, D)
         if batch.start:
             first, hidden = batch.start
         else:
             first = 0
             embeddings = self.backbone.embed(self.stock, batch.ids)
-            hidden = embeddings.masked_scatter(batch.visual[..., None], batch.vision)
+            hidden = embeddings.masked_scatter(batch.visual[..., None], vision)
 
         captured: dict[int, Tensor] = {}
 
         def keep(layer: int, _: nn.Module, inputs: object, output: Tensor) -> None:
             captured[layer] = output
 
+        def add(features: Tensor, _: nn.Module, inputs: object, output: Tensor) -> Tensor:
+            return masked_scatter_add(output, features, batch.visual)
+
         with ExitStack() as hooks:
             hooks.enter_context(passed_through(self.decoder.layers, range(first)))
+            # The bare decoder would leave DeepStack out. Hooks add it, so that what is captured includes it.
+            for layer, features in zip(self.decoder.layers, deep_levels, strict=False):
+                if not isinstance(layer, _PassThrough):
+                    hooks.enter_context(layer.register_forward_hook(partial(add, features)))
             if self.fusion and batch.geometry:
                 hooks.enter_context(self.fusion.injected(self.decoder.layers, batch.geometry, batch.visual))
-            for layer in layers:
-                hooks.enter_context(self.decoder.layers[layer].register_forward_hook(partial(keep, layer)))
+            for index in layers:
+                hooks.enter_context(self.decoder.layers[index].register_forward_hook(partial(keep, index)))
             return self.decode(hidden, batch.positions, cache, batch.mask), captured
 
     def forward(self, batch: Batch, layers: Sequence[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:

@@ -1,4 +1,4 @@
-"""Check a training mix without weights: rows and tokens by source and task, what would be skipped, and some samples."""
+"""Check a run without weights: its rows and tokens, what would be skipped, some samples, and the memory it needs."""
 
 import textwrap
 from collections import Counter, defaultdict
@@ -15,11 +15,13 @@ from topofuse.common import files
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
 from topofuse.data import conversations, vsibench_rooms
-from topofuse.data.conversations import Example, FrameSampling, MissingMedia, Row
+from topofuse.data.conversations import IMAGE, Example, FrameSampling, MissingMedia, Row
+from topofuse.data.scenes import Question, by_clip
+from topofuse.media import open_frames
 from topofuse.media.images import spaced
 from topofuse.model.inputs import NO_FRAMES, conversation, tokenize
 from topofuse.reports import plots, tables
-from topofuse.runs import loader, outputs
+from topofuse.runs import loader, memory, outputs
 from topofuse.runs.loader import Batching
 
 MISSING_MEDIA = "missing media"
@@ -157,8 +159,11 @@ def _print_table(summary: Json) -> None:
 
 def check(
     backbone: Backbone, rows: list[Row], sampling: FrameSampling, batching: Batching, out: Path, flags: outputs.Flags
-) -> None:
-    """Writes OUT/dry-run/, which does not stand in the way of the real run."""
+) -> list[tuple[Row, int, int]]:
+    """Writes OUT/dry-run/, which does not stand in the way of the real run.
+
+    Returns each row that would train, with its tokens and its answers'.
+    """
     findings = loader.ahead(partial(inspect, backbone, sampling, batching.max_tokens), rows, batching.workers)
     checked = list(zip(rows, tqdm(findings, "checking", len(rows), unit="row"), strict=True))
     by_source = defaultdict(list)
@@ -196,3 +201,52 @@ def check(
         warn(f"training would skip {len(problems)} of {len(rows)} rows; {report} lists them all")
     if leaks:
         warn(f"training on those {len(leaks)} rows would inflate the model's score on VSI-Bench; {report} lists them")
+    return [(row, finding.tokens, finding.answer_tokens) for row, finding in checked if not finding.problem]
+
+
+def check_scenes(
+    backbone: Backbone, rows: list[Question], frames: int | None, batching: Batching, out: Path, flags: outputs.Flags
+) -> list[tuple[Question, int, int]]:
+    """The same for a folder of scenes. Of each clip, only one frame's header is read."""
+    lengths = []
+    problems = {}
+    for clip, questions in tqdm(by_clip(rows).items(), "checking", unit="clip"):
+        try:
+            stills = open_frames(clip.folder)
+            count = len(spaced(len(stills), frames))
+            layout = backbone.layout(backbone.resize.size(stills.size(0)), count, backbone.clips_as == "video")
+            placeholders = IMAGE * (1 if layout.video else count)
+            # As in `inspect`, one token stands for each slot.
+            samples = [
+                tokenize(
+                    backbone, [(placeholders + question.text, question.answer or None)], replace(layout, grid=(1, 1))
+                )
+                for question in questions
+            ]
+        except (UserError, OSError) as error:
+            problems |= dict.fromkeys((question.id for question in questions), explain(error))
+            continue
+        for question, sample in zip(questions, samples, strict=True):
+            tokens = len(sample.ids) + layout.slots * (layout.cells - 1)
+            if tokens > batching.max_tokens:
+                problems[question.id] = f"{tokens} tokens, over --max-tokens {batching.max_tokens}"
+            else:
+                lengths.append((question, tokens, int(sample.answer.sum())))
+
+    report = out / outputs.DRY_RUN / "report.json"
+    summary = {"steps": batching.steps, "rows": len(rows), "skipped": problems}
+    files.write_json(report, outputs.describe(flags, report.parent) | summary)
+    print(
+        f"{len(rows)} rows about {len(by_clip(rows))} clips; {batching.steps} steps of {batching.batch_size} samples."
+    )
+    if problems:
+        name, reason = next(iter(problems.items()))
+        warn(f"training would skip {len(problems)} rows, such as {name}: {reason}; {report} lists them all")
+    return lengths
+
+
+def add_memory(out: Path, estimator: memory.Estimator, setup: memory.Setup) -> None:
+    """Print the estimate, and add it to the report."""
+    if estimator.lengths:
+        path = out / outputs.DRY_RUN / "report.json"
+        files.write_json(path, files.read_stored(path) | {"memory": memory.report(estimator, setup)})

@@ -24,7 +24,8 @@ OTHER_FIELDS = ("step", "tokens", "tokens_per_second", "memory_gib", "seconds_le
 
 
 def _memory_gib() -> float:
-    if torch.cuda.is_initialized():
+    """A GPU's peak, or the resident size of a run on the CPU. Adam starts CUDA even for that, and allocates nothing."""
+    if torch.cuda.is_initialized() and torch.cuda.max_memory_allocated():
         return torch.cuda.max_memory_allocated() / GIB
     return psutil.Process().memory_info().rss / GIB
 

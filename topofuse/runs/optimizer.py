@@ -1,5 +1,6 @@
 """AdamW on float32 master weights: in this process under plain python, sharded by DeepSpeed ZeRO-2 under torchrun."""
 
+import importlib.util
 import math
 import os
 import pickle
@@ -14,8 +15,10 @@ from torch import Tensor, nn
 
 from topofuse.common import files, ranks
 from topofuse.common.errors import UserError
+from topofuse.kernels.dispatch import triton_runs_on
 
 MAX_GRAD_NORM = 1.0
+BUCKET = 2 * 10**8  # gradients that ZeRO-2 sends at once
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,12 @@ def learning_rate(step: int, plan: Schedule) -> float:
     if plan.schedule == "constant":
         return plan.lr
     return plan.lr * (1 + math.cos(math.pi * (step - 1 - warmup) / (plan.steps - warmup))) / 2
+
+
+def check_zero2() -> None:
+    """To be called before any weights load."""
+    if ranks.UNDER_TORCHRUN and not importlib.util.find_spec("deepspeed"):
+        raise UserError("training under torchrun needs DeepSpeed; `pip install deepspeed`, or use plain python")
 
 
 class Optimizer:
@@ -60,7 +69,7 @@ class Optimizer:
     def describe(self) -> str:
         count = sum(parameter.numel() for parameter in self.parameters)
         dtype = str(self.parameters[0].dtype).removeprefix("torch.")
-        kernels = "Triton kernels" if self.parameters[0].is_cuda else "PyTorch reference kernels"
+        kernels = "Triton kernels" if triton_runs_on(self.parameters[0].device) else "PyTorch reference kernels"
         sharding = f", ZeRO-2 on {ranks.WORLD} ranks" if self.engine else ""
         return f"training {count:,} parameters in {dtype} with {kernels}{sharding}"
 
@@ -75,9 +84,11 @@ class Optimizer:
             "gradient_clipping": MAX_GRAD_NORM,
             "bf16": {"enabled": self.parameters[0].dtype == torch.bfloat16},
             "data_types": {"grad_accum_dtype": "fp32"},
+            "communication_data_type": "fp32",  # or the ranks' gradients would be summed in bf16
             "zero_optimization": {
                 "stage": 2,
-                "reduce_bucket_size": min(sum(map(torch.numel, self.parameters)), 2 * 10**8),
+                "reduce_bucket_size": min(sum(map(torch.numel, self.parameters)), BUCKET),
+                "overlap_comm": self.parameters[0].is_cuda,
             },
             "zero_allow_untested_optimizer": True,
         }

@@ -1,0 +1,72 @@
+"""A VLM as its own class in transformers: read under the names that any release gave its tensors, and written."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from topofuse.backbones.base import Backbone
+from topofuse.common.tensors import index_tensors, read_indexed
+from topofuse.common.weights import Weights
+from topofuse.model.inputs import answer_frame
+
+# How transformers 5.4 and 5.5 saved Qwen3.5: with a prefix repeated, or with the tower inside the decoder.
+MISNESTED = re.compile(r"language_model\.(language_model|visual)\.")
+
+
+def todays_name(key: str) -> str:
+    """The name of a Qwen's tensor in this transformers, however its prefixes were nested."""
+    name = re.sub(r"^((model|language_model)\.)+", "", key)
+    if name.startswith("visual."):
+        return f"model.{name}"
+    if name.startswith(("layers.", "embed_tokens.", "norm.")):
+        return f"model.language_model.{name}"
+    if name.startswith(("lm_head.", "mtp.")):
+        return name
+    return key  # the loader will report this tensor as unexpected
+
+
+def load_renamed(
+    weights: Weights, config: Any, rename: Callable[[str], str | None], device: torch.device, dtype: torch.dtype
+) -> Any:
+    tensors = dict(read_indexed(index_tensors(weights.tensor_files(), rename)))
+    stock_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    model = weights.load(stock_class, device, dtype, config=config, state_dict=tensors)
+    if (weights.folder / "generation_config.json").is_file():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(weights.folder)
+    return model
+
+
+def load(weights: Weights, device: torch.device, dtype: torch.dtype) -> Any:
+    if any(map(MISNESTED.search, index_tensors(weights.tensor_files(), rename=str))):
+        config = transformers.AutoConfig.from_pretrained(weights.folder, trust_remote_code=False)
+        return load_renamed(weights, config, todays_name, device, dtype)
+    return weights.load(transformers.AutoModelForImageTextToText, device, dtype)
+
+
+def stop_tokens(backbone: Backbone, model: Any) -> list[int]:
+    """The tokens that end a reply: the chat template's end of turn, and every end-of-sequence token."""
+    tokenizer = backbone.tokenizer
+    _, after_answer = answer_frame(backbone)
+    end_of_turn = tokenizer.encode(after_answer, add_special_tokens=False)[0]
+    configured = model.generation_config.eos_token_id
+    if not isinstance(configured, list):
+        configured = [configured]
+    stops = dict.fromkeys([end_of_turn, tokenizer.eos_token_id, *configured])
+    return [token for token in stops if token is not None]
+
+
+def save_generation_config(backbone: Backbone, model: Any, folder: Path) -> None:
+    """Qwen3.5's own settings do not name the token that ends its turns, so plain `generate` would run past it."""
+    model.generation_config.eos_token_id = stop_tokens(backbone, model)
+    model.generation_config.save_pretrained(folder)
+
+
+def save(backbone: Backbone, model: Any, folder: Path) -> None:
+    """A checkpoint that plain transformers opens."""
+    model.save_pretrained(folder)
+    save_generation_config(backbone, model, folder)
+    backbone.processor.save_pretrained(folder)
