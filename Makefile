@@ -4,7 +4,7 @@ READY := .venv/.ready
 # The install compiles nothing, so without stored bytecode every process would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo study bench test test-all test-pretrained kills lint
+.PHONY: demo study bench gpu-check test test-all test-pretrained kills lint
 
 demo: $(READY)
 	PYTHON=$(BIN)/python bash recipes/demo.sh out/demo
@@ -14,6 +14,10 @@ study: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m bench.run
+
+# Uses .venv if it is there, and otherwise the environment of $(PYTHON) as it is. It installs and downloads nothing.
+gpu-check:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m bench.gpu_check $(FLAGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile

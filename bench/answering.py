@@ -1,14 +1,16 @@
 """18 questions about a clip: each alone through the stock `generate`, and all behind one prefix as evaluate.py does."""
 
 import argparse
+from functools import partial
 
 import torch
+from torch import Tensor, nn
 from tqdm import tqdm
 
 import evaluate
 from bench import baselines
 from bench.setting import Setting
-from bench.timing import row, watching
+from bench.timing import difference, row, watching
 from topofuse import benchmarks
 from topofuse.common.json_files import Json
 from topofuse.common.weights import Weights
@@ -18,7 +20,9 @@ from topofuse.model import checkpoint, decoding
 from topofuse.model.cache import TensorCache
 from topofuse.model.preprocessing import Preprocessing
 
-QUESTIONS, TOKENS = 18, 3
+QUESTIONS = 18
+TOKENS = 3
+BATCH = 8
 
 
 def evaluation(setting: Setting) -> dict[str, Json]:
@@ -35,8 +39,15 @@ def evaluation(setting: Setting) -> dict[str, Json]:
 
     # With only plain text to choose from, neither side can stop before its third token.
     bias = torch.zeros(model.stock.lm_head.out_features, device=model.device, dtype=model.dtype)
-    bias[len(backbone.tokenizer) :] = bias[list(backbone.tokenizer.get_added_vocab().values())] = -torch.inf
-    model.stock.lm_head.register_forward_hook(lambda _, inputs, logits: logits + bias)
+    bias[len(backbone.tokenizer) :] = -torch.inf
+    bias[list(backbone.tokenizer.get_added_vocab().values())] = -torch.inf
+    calls: list[Tensor] = []  # the logits (B, V) of each new token
+
+    def steer(_: nn.Module, inputs: object, logits: Tensor) -> Tensor:
+        calls.append(logits[:, -1])
+        return logits + bias
+
+    model.stock.lm_head.register_forward_hook(steer)
 
     # Reading and resizing the frames is left out on both sides, since both can do it in loader workers.
     ready = evaluate.prepare(backbone, bool(model.fusion), argparse.Namespace(blind=False, frames=None), {}, items)
@@ -44,13 +55,21 @@ def evaluation(setting: Setting) -> dict[str, Json]:
     frames = prompts[0].frames
     with watching(setting.device) as ours:
         for _ in range(setting.pick(4, 6, 2)):
-            replies = ours.time(lambda: decoding.generate_shared(model, prompts, TOKENS, batch_size=8), QUESTIONS)
+            calls.clear()
+            replies = ours.time(partial(decoding.generate_shared, model, prompts, TOKENS, BATCH), QUESTIONS)
+    first_logits = torch.cat(calls[::TOKENS])  # (questions, V), in the order of their batches
+    order = [index for batch in decoding.question_batches(prompts, BATCH, backbone.recurrent) for index in batch]
+
+    calls.clear()
     with watching(setting.device) as baseline:
         expected = []
         for item in tqdm(items, "baseline", unit="question"):
             inputs = baselines.stock_inputs(backbone, frames, item.prompt)
-            expected.append(baseline.time(lambda: baselines.reply(model, frames, inputs, TOKENS)))  # noqa: B023
+            expected.append(baseline.time(partial(baselines.reply, model, frames, inputs, TOKENS)))
     del ours.seconds[0], baseline.seconds[0]
-    differing = sum(a != b for a, b in zip(replies, expected, strict=True)) / QUESTIONS
-    # Random weights put their best tokens within bf16's rounding of each other.
-    return {"evaluation": row(ours, baseline, differing, 0.5 if setting.dtype == "bfloat16" else 0)}
+
+    # In bf16, random weights put their best tokens within rounding of each other, so only the logits can be compared.
+    if setting.dtype == "float32" and replies != expected:
+        raise AssertionError("the replies differ")
+    error = difference(list(first_logits), list(torch.cat(calls[::TOKENS])[order]))
+    return {"evaluation": row(ours, baseline, error, setting.tolerance)}

@@ -96,7 +96,7 @@ def main() -> None:
             estimated, measured = compare(trainer, scratch / str(number), **flags)
             table.append([title, f"{estimated:.2f}", f"{measured:.2f}", f"{estimated / measured - 1:+.0%}"])
     print(tables.markdown(table))
-    tables.fill_block(ROOT / "docs/scale.md", "memory", tables.markdown(table))
+    tables.fill_block(ROOT / "docs/gpu.md", "memory", tables.markdown(table))
 
 
 if __name__ == "__main__":

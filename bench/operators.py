@@ -36,18 +36,32 @@ def vggt(setting: Setting) -> dict[str, Json]:
     return {"vggt": row(watches[0], watches[1], difference(*outputs), 0.05)}
 
 
+def as_graph(run: Callable[[], None]) -> Callable[[], None]:
+    """The same GPU work as one CUDA graph, which the host starts with one call."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # a capture must follow a warm-up on another stream
+        run()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        run()
+    return graph.replay
+
+
 def repeated(setting: Setting, action: Callable[[], object]) -> Watch:
-    """Calls are timed in runs, back to back, so what it costs to launch them counts as it does in training."""
+    """At these sizes the host takes longer to launch a kernel than the GPU to run it, so a graph of calls is timed."""
     calls = setting.pick(0, 50, 1)
 
     def run() -> None:
         for _ in range(calls):
             action()
 
-    run()
     with watching(setting.device) as watch:
+        replay = as_graph(run) if setting.device.type == "cuda" else run
+        replay()
         for _ in range(setting.pick(0, 15, 1)):
-            watch.time(run, calls)
+            watch.time(replay, calls)
     return watch
 
 

@@ -21,6 +21,7 @@ from bench import answering, operators, report, scaling, training
 from bench.setting import Setting, words
 from topofuse import cli
 from topofuse.common import files, json_files
+from topofuse.common.devices import pick_device
 from topofuse.reports import tables
 
 ROOT = Path(__file__).parent.parent
@@ -41,9 +42,7 @@ def hardware(device: torch.device) -> str:
 
 def measure(part: str, setting: str, device: torch.device, path: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        threads = torch.get_num_threads()
         rows = PARTS[part](Setting(setting, device, Path(scratch)))
-        torch.set_num_threads(threads)
     machine = {"format": files.FORMAT, "hardware": hardware(device), "versions": files.versions()}
     older = json_files.read_json(path) if path.exists() else {}
     kept = older["rows"] if machine.items() <= older.items() else {}
@@ -64,7 +63,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = pick_device("auto")
     setting = "tiny" if args.tiny else "gpu" if device.type == "cuda" else "cpu"
     parts = args.parts or [part for part in PARTS if setting != "cpu" or part not in GPU_ONLY]
     if setting == "cpu" and set(parts) & set(GPU_ONLY):
@@ -79,7 +78,10 @@ def main(argv: list[str] | None = None) -> None:
     for part in parts:
         print(f"\n=== {part} ===", flush=True)
         command = [sys.executable, "-m", "bench.run", "--in-process", *words(parts=part, out=path.parent.resolve())]
-        failed += [part] * bool(subprocess.run(command + ["--tiny"] * args.tiny, cwd=ROOT).returncode)
+        if args.tiny:
+            command.append("--tiny")
+        if subprocess.run(command, cwd=ROOT).returncode:
+            failed.append(part)
     table = report.markdown(setting, json_files.read_json(path) if path.exists() else {})
     print(f"\n{table}\nFigures: {path}")
     if not args.out:
@@ -89,4 +91,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    cli.run(main)

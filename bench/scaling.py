@@ -14,17 +14,20 @@ from topofuse.common.json_files import Json
 
 
 def measure(command: str, flags: Json) -> Json:
+    """Runs in a new process, on one thread."""
+    for name in ("render_scenes", "probe", "train_dirichlet", "evaluate"):
+        importlib.import_module(name)
+    importlib.import_module("transformers.models.idefics3.modeling_idefics3")
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # for the scripts' own workers, as under plain python
     with watching(torch.device("cpu")) as watch:
         watch.time(lambda: script(command, **flags))
     return watch.summary()
 
 
 def scaling(setting: Setting) -> dict[str, Json]:
-    for name in ("render_scenes", "probe", "train_dirichlet", "evaluate"):
-        importlib.import_module(name)
-    model, rows = setting.scratch / "model", dict[str, Json]()
-    torch.set_num_threads(1)  # a pool of threads would not survive the forks
-    tiny.save_vlm("smolvlm", model)
+    model = tiny.save_vlm("smolvlm", setting.scratch / "model")
+    rows: dict[str, Json] = {}
     for size, scenes in zip(("small", "large"), setting.pick((50, 500), (50, 500), (6, 8)), strict=True):
         out = setting.scratch / size
         shared = {"model": model, "data": out / "render", "device": "cpu"}
@@ -35,7 +38,8 @@ def scaling(setting: Setting) -> dict[str, Json]:
             "evaluate": ("evaluate run", shared | {"benchmark": "synspat", "split": "all", "max_new_tokens": 3}),
         }
         for name, (command, flags) in commands.items():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fresh:
+            # Not a fork: this process has asked CUDA for its devices, after which Adam would fail in a forked one.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 found = fresh.submit(measure, command, flags | {"out": out / name}).result()
             rows.setdefault(f"scaling_{name}", {})[size] = found | {"scenes": scenes}
     return rows

@@ -85,6 +85,7 @@ def common_flags(setting: Setting, model: str, data: Path) -> Json:
 
 def dirichlet_flags(setting: Setting, data: Path) -> Json:
     flags = common_flags(setting, setting.model("qwen25-7B"), data) | {"no_basis": True, "eval_every": 0}
+    flags["no_activation_checkpointing"] = True  # as in the baseline
     return flags | {"lora_layers": setting.pick("13-21", "13-21", "2-4"), "threshold": setting.pick(0.15, 0.3, 0.05)}
 
 

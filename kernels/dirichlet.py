@@ -58,7 +58,7 @@ def _reference(
     def centred(rows: Tensor) -> Tensor:
         return (rows - rows.sum(1, keepdim=True) / valid.sum(1).clamp(min=1)[:, None, None]) * valid[..., None]
 
-    with torch.autocast(hidden.device.type, enabled=False):
+    with torch.autocast("cpu" if hidden.is_meta else hidden.device.type, enabled=False):
         excess = centred(weights.sum(2, keepdim=True, dtype=torch.float64)).float()  # (B, n, 1)
         z = centred(weights @ (tokens - anchor) + excess * anchor)  # (B, n, D)
         if basis is not None:

@@ -7,6 +7,11 @@ from PIL import Image
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must be set before Triton is imported
+else:  # The tests compare a GPU with the CPU in float32, and one run with another bit for bit.
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.backends.cudnn.allow_tf32 = False
+    if "TOPOFUSE_TEST_DEVICE" in os.environ:
+        torch.use_deterministic_algorithms(True, warn_only=True)
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and so do the processes that they start
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -27,12 +27,16 @@ from topofuse.runs import outputs
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
+# Where the scripts run, unless a test says. `make gpu-check` sets the variable to cuda.
+WHERE = (
+    {"device": "cuda", "dtype": "float32"} if os.environ.get("TOPOFUSE_TEST_DEVICE") == "cuda" else {"device": "cpu"}
+)
 
 
 def arguments(command, flags):
     name, *words = command.split()
     if name not in ("render_scenes", "import_scans") and words[:1] not in (["compare"], ["score"]):
-        flags = {"device": "cpu"} | flags
+        flags = WHERE | flags
     for flag, value in flags.items():
         if value is not None and value is not False:
             words.append("--" + flag.replace("_", "-"))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bench import random_models, report, run, timing
+from bench import gpu_check, random_models, report, run, timing
 from helpers import ROOT
 
 
@@ -36,3 +36,36 @@ def test_the_docs_show_the_recorded_figures(setting):
     path = ROOT / f"bench/results/{setting}.json"
     table = report.markdown(setting, json.loads(path.read_text()) if path.exists() else {})
     assert f"<!-- {setting} -->\n{table}<!-- end -->" in (ROOT / "docs/speed.md").read_text(encoding="utf-8")
+
+
+def test_the_gpu_check_records_each_part_and_resumes(tmp_path, monkeypatch):
+    def logging(name, then=""):
+        return ["-c", f"import os; open({str(tmp_path / 'ran')!r}, 'a').write('{name} '); {then}"]
+
+    parts = {
+        "good": logging("good", "assert os.environ['HF_HUB_OFFLINE'] == '1'"),
+        "bad": logging("bad", "1 / 0"),
+        "last": logging("last"),
+    }
+    machine = {"hardware": "a GPU", "versions": {}}
+    path = tmp_path / "results.json"
+    found = gpu_check.check(parts, machine, path, tmp_path, most=2)
+    assert {name: part["outcome"] for name, part in found["parts"].items()} == {"good": "passed", "bad": "failed"}
+    assert "ZeroDivisionError" in (tmp_path / "bad.log").read_text() and "| bad | failed |" in gpu_check.markdown(found)
+    gpu_check.check(parts, machine, path, tmp_path)
+    gpu_check.check(parts, machine | {"hardware": "another"}, path, tmp_path, most=1)
+    assert (tmp_path / "ran").read_text().split() == ["good", "bad", "last", "bad", "good"]
+
+    monkeypatch.setattr(gpu_check, "SECONDS", 0)
+    assert gpu_check.run_part(["-c", "import signal; signal.pause()"], tmp_path / "log")["outcome"] == "timed out"
+
+
+def test_the_gpu_checks_parts_exist_and_the_docs_show_its_results():
+    for words in gpu_check.PARTS.values():
+        if words[1] == "bench.run":
+            assert run.parse_args(words[2:]).parts
+        else:
+            named = [word for word in words if word.startswith("tests/")]
+            assert named and all((ROOT / name).is_file() for name in named)
+    table = gpu_check.markdown(json.loads(gpu_check.RESULTS.read_text())) if gpu_check.RESULTS.exists() else ""
+    assert f"<!-- gpu-check -->\n{table}<!-- end -->" in (ROOT / "docs/gpu.md").read_text(encoding="utf-8")

@@ -36,6 +36,8 @@ def check(words):
         importlib.import_module("bench.run").parse_args(rest[2:])
     elif rest[:2] == ["-m", "bench.importing"]:
         importlib.import_module("bench.importing").parse_args(rest[2:])
+    elif rest[:1] == ["-m"] and rest[1].startswith("bench."):
+        assert not rest[2:] and importlib.import_module(rest[1]).main
     elif rest[:2] == ["-m", "pytest"]:
         assert rest[2] == "-k" and rest[3] in tiny.FAMILIES
     elif program == "python" and rest[0].startswith("my_"):  # test_docs.py writes these, and runs the command

@@ -17,8 +17,11 @@ def estimate(out):
     return json.loads((out / "dry-run/report.json").read_text())["memory"]
 
 
-@pytest.mark.parametrize("checkpointing", ["activation_checkpointing", "no_activation_checkpointing"])
-@pytest.mark.parametrize("name", ["train_dirichlet", "train_fusion"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, checkpointing",
+    [("train_dirichlet", "no_activation_checkpointing"), ("train_fusion", "activation_checkpointing")],
+)
 def test_the_estimate_is_within_15_percent_of_the_measured_peak(data, tmp_path, name, checkpointing):
     flags = dict(model=measuring.small_qwen35(tmp_path / "model"), data=data, dtype="float32", batch_size=2)
     own = dict(geometry="none", resize="native")

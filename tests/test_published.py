@@ -82,5 +82,4 @@ def test_a_checkpoint_of_spatialstack_s_own_code_gives_its_recorded_logits():
     assert len(recorded) == 2
     for row in recorded:
         found = model.logits([folder / name for name in row["images"]], row["question"])
-        print(float((found - torch.tensor(row["first_token_logits"])).abs().max()))
         torch.testing.assert_close(found, torch.tensor(row["first_token_logits"]), atol=1e-4, rtol=0)

@@ -92,7 +92,7 @@ def generate_shared(
     start = whole.positions[..., cut : cut + 1]  # with M-RoPE the next position is not the number of tokens
 
     replies: dict[int, str] = {}
-    for indices in _question_batches(samples, batch_size, same_length=model.backbone.recurrent):
+    for indices in question_batches(samples, batch_size, same_length=model.backbone.recurrent):
         questions = [samples[index].ids[cut:] for index in indices]
         texts = _answer_behind_prefix(model, prefix, cut, start, questions, max_new_tokens)
         replies.update(zip(indices, texts, strict=True))
@@ -118,7 +118,7 @@ def _generate_in_batches(
     return replies
 
 
-def _question_batches(samples: Sequence[Sample], batch_size: int, same_length: bool) -> list[list[int]]:
+def question_batches(samples: Sequence[Sample], batch_size: int, same_length: bool) -> list[list[int]]:
     """The indices of the samples in each batch.
 
     Padding goes between the prefix and a question. It would still pass through a recurrent layer, so a backbone that
