@@ -236,11 +236,13 @@ def read_data(args: argparse.Namespace, backbone: Backbone) -> tuple[list[Questi
 # --- Training ---
 
 
+def make_trainable(args: argparse.Namespace, model: Vlm) -> None:
+    """Only the new adapters train. The mergers of a fused model keep running, frozen."""
+    model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
+
+
 def rehearse(args: argparse.Namespace) -> None:
     """--dry-run: check every clip, and trace a step on the longest."""
-
-    def add_adapters(model: Vlm, _: bool) -> None:
-        model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
 
     def loss(model: Vlm, batch: Batch) -> Tensor:
         logits, states = model(batch, args.loss_layers)
@@ -256,9 +258,9 @@ def rehearse(args: argparse.Namespace) -> None:
     setup = memory.on_a_gpu(batching, args.dtype, args.ranks, args.activation_checkpointing, lora=True)
     rows, _ = read_data(args, spec.backbone)
     lengths = dry_run.check_scenes(spec.backbone, rows, args.frames, batching, args.out, cli.record(args))
+    trainer = memory.Trainer(spec, lambda model, _: make_trainable(args, model), loss)
     load = partial(load_sample, spec.backbone, args)
-    estimator = memory.Estimator(memory.Trainer(spec, add_adapters, loss), lengths, load, batching)
-    dry_run.add_memory(args.out, estimator, setup)
+    dry_run.add_memory(args.out, memory.Estimator(trainer, lengths, load, batching), setup)
 
 
 def validate(step: int, model: Vlm, validation: Validation, log: TrainingLog) -> None:
@@ -279,11 +281,10 @@ def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> No
         return
     bases = read_bases(args, device)
 
-    # Only the new adapters train. The mergers of a fused model keep running, frozen.
     cache = TensorCache(memory_bytes=0) if args.no_frozen_cache else TensorCache(args.cache_dir, args.cache_size)
     model = checkpoint.load(spec, device, args.dtype, cache)
     torch.manual_seed(args.seed)
-    model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
+    make_trainable(args, model)
     optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
     schedule = cli.fill(Schedule, args)
     collate = frozen_layers.collator(model, args.max_tokens)  # takes what frozen weights compute from the cache

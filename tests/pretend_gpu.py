@@ -75,9 +75,9 @@ class PretendGpu(TorchFunctionMode):
         on_host = [tensor for tensor in inputs if not self.holds(tensor)]
         if name in ("numpy", "__array__"):
             self.faults[f"{line_that_called()}: NumPy is given a tensor on the device"] += 1
-        elif any(tensor.ndim for tensor in on_host) and name not in CROSSING:
-            if not (name in INDEXING and self.holds(args[0]) and all(not t.is_floating_point() for t in on_host)):
-                self.faults[f"{line_that_called()}: {name} mixes devices"] += 1
+        only_indices = name in INDEXING and self.holds(args[0]) and not any(map(torch.is_floating_point, on_host))
+        if any(tensor.ndim for tensor in on_host) and name not in CROSSING and not only_indices:
+            self.faults[f"{line_that_called()}: {name} mixes devices"] += 1
         masks = [t for t in tensors_in(args[1:2]) if name in INDEXING and t.dtype == torch.bool and self.holds(t)]
         if name in READS or masks:
             self.waits[line_that_called()] += 1

@@ -35,7 +35,7 @@ class Qwen(Backbone):
 
     tower_paths = ("model.visual",)
     blocks_path = "model.visual.blocks"
-    system = "You are a helpful assistant."
+    system: str | None = "You are a helpful assistant."
 
     @property
     def merge(self) -> int:

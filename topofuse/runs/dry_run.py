@@ -23,6 +23,7 @@ from topofuse.model.inputs import NO_FRAMES, conversation, tokenize
 from topofuse.reports import plots, tables
 from topofuse.runs import loader, memory, outputs
 from topofuse.runs.loader import Batching
+from topofuse.runs.memory import Length
 
 MISSING_MEDIA = "missing media"
 BAD_ROW = "bad row"
@@ -159,11 +160,8 @@ def _print_table(summary: Json) -> None:
 
 def check(
     backbone: Backbone, rows: list[Row], sampling: FrameSampling, batching: Batching, out: Path, flags: outputs.Flags
-) -> list[tuple[Row, int, int]]:
-    """Writes OUT/dry-run/, which does not stand in the way of the real run.
-
-    Returns each row that would train, with its tokens and its answers'.
-    """
+) -> list[Length]:
+    """Writes OUT/dry-run/, which does not stand in the way of the real run. Returns the rows that would train."""
     findings = loader.ahead(partial(inspect, backbone, sampling, batching.max_tokens), rows, batching.workers)
     checked = list(zip(rows, tqdm(findings, "checking", len(rows), unit="row"), strict=True))
     by_source = defaultdict(list)
@@ -201,15 +199,15 @@ def check(
         warn(f"training would skip {len(problems)} of {len(rows)} rows; {report} lists them all")
     if leaks:
         warn(f"training on those {len(leaks)} rows would inflate the model's score on VSI-Bench; {report} lists them")
-    return [(row, finding.tokens, finding.answer_tokens) for row, finding in checked if not finding.problem]
+    return [Length(row, finding.tokens, finding.answer_tokens) for row, finding in checked if not finding.problem]
 
 
 def check_scenes(
     backbone: Backbone, rows: list[Question], frames: int | None, batching: Batching, out: Path, flags: outputs.Flags
-) -> list[tuple[Question, int, int]]:
+) -> list[Length]:
     """The same for a folder of scenes. Of each clip, only one frame's header is read."""
     lengths = []
-    problems = {}
+    problems: dict[str, str] = {}
     for clip, questions in tqdm(by_clip(rows).items(), "checking", unit="clip"):
         try:
             stills = open_frames(clip.folder)
@@ -231,7 +229,7 @@ def check_scenes(
             if tokens > batching.max_tokens:
                 problems[question.id] = f"{tokens} tokens, over --max-tokens {batching.max_tokens}"
             else:
-                lengths.append((question, tokens, int(sample.answer.sum())))
+                lengths.append(Length(question, tokens, int(sample.answer.sum())))
 
     report = out / outputs.DRY_RUN / "report.json"
     summary = {"steps": batching.steps, "rows": len(rows), "skipped": problems}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import transformers
@@ -18,7 +19,7 @@ from topofuse.model.inputs import Sample
 from topofuse.model.packing import pack
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
-from topofuse.runs.loader import AnyRow, Batching
+from topofuse.runs.loader import Batching, Loadable
 from topofuse.runs.optimizer import BUCKET, Optimizer
 from topofuse.runs.tracing import META, Tracer, tracing
 
@@ -120,29 +121,34 @@ def trace(trainer: Trainer, setup: Setup, samples: Sequence[Sample], accumulates
 # --- The estimate, and the flags that lower it ---
 
 
+@dataclass(frozen=True)
+class Length:
+    """Of a row that would train."""
+
+    row: Loadable
+    tokens: int
+    answer_tokens: int
+
+
 class Estimator:
     def __init__(
-        self,
-        trainer: Trainer,
-        lengths: Sequence[tuple[AnyRow, int, int]],
-        load: Callable[[AnyRow], Sample],
-        batching: Batching,
+        self, trainer: Trainer, lengths: Sequence[Length], load: Callable[[Any], Sample], batching: Batching
     ) -> None:
-        """`lengths` has each row that would train, with its tokens and its answer's."""
         self.trainer = trainer
         self.lengths = lengths
         self.load = load
         self.batching = batching
         self.traces: dict[tuple, Traced] = {}
 
-    def _sequence(self, setup: Setup, column: int) -> Sample:
-        """The usable row with the most tokens (column 1) or answer tokens (2). With --pack, that row's pack."""
-        for row, tokens, _ in sorted(self.lengths, key=lambda entry: -entry[column]):
-            if tokens > setup.max_tokens:
+    def _sequence(self, setup: Setup, measure: Callable[[Length], int]) -> Sample:
+        """The sample of the usable row that is longest by this measure. With --pack, that row's pack."""
+        for length in sorted(self.lengths, key=measure, reverse=True):
+            if length.tokens > setup.max_tokens:
                 continue
+            row = length.row
             rows = [row]
             if self.batching.pack:
-                rows += [other for other, _, _ in self.lengths if other.clip == row.clip and other is not row]
+                rows += [other.row for other in self.lengths if other.row.clip == row.clip and other is not length]
             try:
                 samples = [self.load(member) for member in rows[: self.batching.batch_size]]
             except UserError as error:
@@ -153,8 +159,8 @@ class Estimator:
 
     def tensor_bytes(self, setup: Setup) -> tuple[int, int]:
         """The peak of the tensors on one GPU, and the tokens of the longest sequence."""
-        longest = self._sequence(setup, column=1)
-        wordiest = self._sequence(setup, column=2)
+        longest = self._sequence(setup, lambda length: length.tokens)
+        wordiest = self._sequence(setup, lambda length: length.answer_tokens)
         vocabulary = self.trainer.spec.backbone.config.text_config.vocab_size
         more_logits = int(wordiest.answer.sum() - longest.answer.sum()) * vocabulary * 4
         per_rank = self.batching.batch_size // setup.ranks
@@ -190,7 +196,7 @@ class Estimator:
                     yield replace(setup, ranks=world)
             setup = replace(setup, lora=True)
             yield setup
-        shortest = min(tokens for _, tokens, _ in self.lengths)
+        shortest = min(length.tokens for length in self.lengths)
         limit = self.tensor_bytes(setup)[1] // 2
         while limit >= max(shortest, 1024):
             yield replace(setup, max_tokens=limit)
