@@ -240,6 +240,8 @@ def write_split(args: argparse.Namespace, split: str, members: list[Outcome], ca
     print(f"{path}: {balance.kinds.total()} questions about {len(members)} scans of {places} places")
     if balance.kinds:
         print("  " + ", ".join(f"{count} {kind}" for kind, count in balance.kinds.most_common()))
+    elif split == "val" and members:
+        warn(f"{path} has no question to evaluate on; if the scans have objects, raise --val-share or change --seed")
 
 
 def show_warnings(imported: list[Outcome], report_path: Path) -> None:

@@ -469,6 +469,8 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
         raise UserError(f"--show: {args.data} has no scene {min(unknown)}")
     if args.pool == "tokens" and (args.basis or args.basis_rank):
         warn("--basis and --basis-rank have no effect with --pool tokens, since tokens have no identity")
+    if args.pool != "tokens" and not args.activations and not any(clip.names for clip in clips):
+        warn(f"--data {args.data} lists no objects, so there will be nothing to measure; use --pool tokens")
     args.basis = args.basis or ("prototypes" if is_rendered(clips) else "adjusted")
 
     # The vectors come from the model, or from an earlier probe.

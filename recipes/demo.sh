@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# All five scripts on a real pretrained VLM, small enough for two CPU cores. Run again, it resumes.
+# Both methods on a real pretrained VLM, small enough for two CPU cores. Run again, it resumes.
 #   bash recipes/demo.sh [OUT]        variables: PYTHON, SCENES, FRAMES, QUESTIONS, STEPS
 set -euo pipefail
 root=$(dirname "$0")/..

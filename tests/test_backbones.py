@@ -19,6 +19,7 @@ from topofuse.data.scenes import Clip, read_questions
 from topofuse.kernels.window_merge import window_merge
 from topofuse.model import checkpoint
 from topofuse.model.inputs import about_clip, about_images, ask_again
+from topofuse.model.stock import stop_tokens
 from topofuse.topology import pooling
 from topofuse.topology.pooling import Pooling
 from topofuse.vggt import load_vggt
@@ -84,12 +85,19 @@ def test_a_video_under_the_processors_cap_on_pixels_equals_the_stock_path(models
     check_against_stock(model, noise(3, (1280, 720)), TRAITS[family])
 
 
+def test_a_reply_does_not_end_at_a_space_that_the_template_puts_after_answers(smolvlm):
+    model = load(smolvlm)
+    processor = model.backbone.processor
+    processor.chat_template = processor.chat_template.replace("<end_of_utterance>", " <end_of_utterance>")
+    assert stop_tokens(model.backbone, model.stock) == [processor.tokenizer.eos_token_id]
+
+
 def test_special_tokens_in_text_are_refused(vlm):
     backbone = load(vlm).backbone
     for question, answer in (
-        ("a <|im_start|> b", "yes"),
+        (f"a {backbone.tokenizer.pad_token} b", "yes"),
         ("half \ud83d", "yes"),
-        ("what?", "<|im_end|>"),
+        ("what?", backbone.tokenizer.eos_token),
         ("<image> again", "yes"),
     ):
         with pytest.raises(UserError, match=r"special token|placeholders|half of"):
@@ -128,13 +136,15 @@ def test_a_lit_cell_reaches_the_same_token_everywhere(vlm, vggt, dinov2, sizes, 
         tall = round(sizes[0][1] * side / sizes[0][0] / 14) * 14
         view = backbone.resize.size(sizes[0])
         top, across, down = max(tall - side, 0) / 2 / tall, view[0] / side, view[1] / tall
-    if vlm.name == "onevision":  # padded to a square, whose last pixels no patch covers
+    traits = TRAITS[vlm.name]
+    row, column = 0 if gh < 4 else 1, gw - 1
+    if traits.square_by:
         view = backbone.resize.size(sizes[0])
-        left, top = left - across * (max(view) / view[0] - 1) / 2, top - down * (max(view) / view[1] - 1) / 2
-        across, down = (
-            share * max(view) / length * 98 / 104 for share, length in zip((across, down), view, strict=True)
-        )
-    row, column = (0 if gh < 4 else 1, gw - 1) if vlm.name != "onevision" else (2, 5)
+        square = max(view) if traits.square_by == "padding" else min(view)
+        left, top = left - across * (square / view[0] - 1) / 2, top - down * (square / view[1] - 1) / 2
+        across, down = across * square / view[0], down * square / view[1]
+        row, column = gh // 2 - 1, gw - 2  # clear of the padding
+    across, down = across * traits.seen, down * traits.seen
     x0, x1 = (round((left + across * (column + side) / gw) * width) for side in (0.1, 0.9))
     y0, y1 = (round((top + down * (row + side) / gh) * height) for side in (0.1, 0.9))
     masks = [Image.new("L", size) for size in sizes]

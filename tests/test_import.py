@@ -372,6 +372,12 @@ def test_a_mistake_is_named(filmed, tmp_path, capsys, cause, masks):
     assert warning in capsys.readouterr().err
 
 
+def test_half_lengths_are_named(scan, tmp_path):
+    for thing in scan["objects"]:
+        thing["size"] = [length / 2 for length in thing["size"]]
+    assert "half lengths" in read_json(import_plain(tmp_path, scan) / "import.json")["warnings"]["room"][0]
+
+
 def test_a_wrong_up_is_named(scan, tmp_path):
     scan["frames"] = scan["frames"][:1]
     out = import_plain(tmp_path, scan | {"up": [0, 1, 0]})
@@ -400,6 +406,7 @@ BAD = {
     "objects end at 5": lambda scan: scan["objects"].pop(),
     "has no centre": lambda scan: scan["objects"].append({"name": "ghost"}),
     "write it as 'centre'": lambda scan: scan["objects"].append({"name": "cup", "center": [0, 0, 0]}),
+    "write it as 'depth'": lambda scan: scan["frames"][0].update(depth_path=scan["frames"][0].pop("depth")),
     "looks like degrees": lambda scan: scan["objects"][0].update(yaw=90),
     "true or false": lambda scan: scan.update(complete="no"),
     "the limit is 1,024": lambda scan: scan.update(objects=[{}] * (limits.SCAN_OBJECTS + 1)),

@@ -17,7 +17,7 @@ from helpers import conversation, load, log, rows, script, write_rows
 from topofuse.common.errors import UserError
 from topofuse.data.scenes import by_clip, read_questions
 from topofuse.model import checkpoint
-from topofuse.reports import probe_plots, stats
+from topofuse.reports import probe_pages, probe_plots, stats
 from topofuse.topology import controls, pooling
 from topofuse.topology.basis import fit_basis, remove_basis
 from topofuse.topology.pooling import Pooling
@@ -215,6 +215,15 @@ def test_the_controls_tell_this_room_from_the_average_one():
     average = scored(usual.expand(80, -1, -1))
     assert average["partial_rsa"]["value"] > 0.6 and abs(average["own_room_rsa"]["value"]) < 0.03
     assert scored(own)["own_room_rsa"]["low"] > 0.2
+
+
+@pytest.mark.parametrize("lowest, verdict", [(0.1, "a clear map"), (-0.1, "cannot be told from a flat picture")])
+def test_the_reports_first_sentence_heeds_the_control(probed_rooms, tmp_path, capsys, lowest, verdict):
+    report = read(probed_rooms)
+    for name, low, high in (("ratio", 0.6, 0.8), ("rsa", 0.3, 0.5), ("partial_rsa", lowest, 0.3)):
+        report["summary"]["all"]["spatial"][name] = {"value": (low + high) / 2, "low": low, "high": high}
+    probe_pages.layers_page(tmp_path, report, {})
+    assert verdict in capsys.readouterr().out.split(". ")[0]
 
 
 def test_rendered_scenes_get_the_controls_too(probed):

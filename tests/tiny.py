@@ -236,6 +236,8 @@ class Traits:
     side: int  # of a square frame that reaches the tower without being resampled
     end_of_turn: str = "<|im_end|>\n"  # what follows an answer, and is learnt with it
     before_answer: str = ""
+    square_by: str | None = None  # "padding" or "cropping", where the processor does not simply stretch an image
+    seen: float = 1.0  # the fraction of a side that the tower's patches cover
     takes_video: bool = True
     always_resamples: bool = False  # whether the processor blurs a frame of that side too
     decoder: str = "model.language_model"
@@ -262,7 +264,7 @@ TRAITS = {
     "qwen3vl": Traits(side=128),
     "qwen35": Traits(side=128, adapted=(LINEAR_ATTENTION, ATTENTION)),
     "internvl": Traits(side=112),
-    "onevision": Traits(side=104, end_of_turn="<|im_end|>"),
+    "onevision": Traits(side=104, end_of_turn="<|im_end|>", square_by="padding", seen=98 / 104),
 }
 
 

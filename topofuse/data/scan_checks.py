@@ -296,6 +296,24 @@ def _check_depth_scale(scan: Scan, samples: Sequence[Sample]) -> str | None:
     return f"the depth under the masks does not match the objects' distances. Likely cause: {cause}"
 
 
+def _check_box_sizes(scan: Scan, samples: Sequence[Sample]) -> str | None:
+    """Some tools give half of a box's lengths. Its mask then reaches far beyond it."""
+    as_given = []
+    doubled = []
+    for sample, thing, pixels in _sightings(samples, scan.objects):
+        if thing.box is None:
+            continue
+        larger = replace(thing, box=replace(thing.box, size=2 * thing.box.size))
+        for covered, version in ((as_given, thing), (doubled, larger)):
+            enter, leave = _depths_through(version, sample, grown=0)
+            covered.append((enter < leave)[pixels].mean())
+    if as_given and np.median(as_given) < 0.5 and np.median(doubled) > 0.85:
+        return (
+            "the masks reach far beyond their boxes. Likely cause: 'size' holds half lengths, and must hold whole ones"
+        )
+    return None
+
+
 def _check_up(scan: Scan, samples: Sequence[Sample]) -> str | None:
     """Geometry alone cannot tell a sideways camera from a sideways world, so both readings are offered."""
     if scan.up_is_known:
@@ -321,4 +339,12 @@ def _check_up(scan: Scan, samples: Sequence[Sample]) -> str | None:
     return warning
 
 
-CHECKS = (_check_intrinsics, _check_lengths, _check_usual_mistakes, _check_depth_scale, _check_up, _check_fit)
+CHECKS = (
+    _check_intrinsics,
+    _check_lengths,
+    _check_box_sizes,
+    _check_usual_mistakes,
+    _check_depth_scale,
+    _check_up,
+    _check_fit,
+)

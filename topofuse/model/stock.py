@@ -51,7 +51,9 @@ def stop_tokens(backbone: Backbone, model: Any) -> list[int]:
     """The tokens that end a reply: the chat template's end of turn, and every end-of-sequence token."""
     tokenizer = backbone.tokenizer
     _, after_answer = answer_frame(backbone)
-    end_of_turn = tokenizer.encode(after_answer, add_special_tokens=False)[0]
+    closing = tokenizer.encode(after_answer, add_special_tokens=False)
+    added = tokenizer.added_tokens_decoder  # a space or a newline there is no end: replies have those too
+    end_of_turn = next((token for token in closing if token in added and added[token].content.strip()), None)
     configured = model.generation_config.eos_token_id
     if not isinstance(configured, list):
         configured = [configured]

@@ -46,14 +46,17 @@ def layers_warnings(report: Json) -> list[str]:
     if report["valid_share"] < 0.7:
         pool = report["extraction"]["pool"]
         things = "tokens have depth" if pool == "tokens" else "objects could be pooled"
-        advice = {"mask": "; lower --threshold", "names": "; a name that several objects share stands for none"}
+        advice = {
+            "mask": "; lower --threshold, or use --pool tokens",
+            "names": "; a name that several objects share stands for none",
+        }
         warnings.append(f"only {report['valid_share']:.0%} of the {things}{advice.get(pool, '')}")
 
     before = report["summary"]["all"]["raw"]["position_r2"]["value"]
     after = report["summary"]["all"]["spatial"]["position_r2"]["value"]
-    if before is not None and after is not None and after < before - 0.01:
+    if before is not None and after is not None and before > 0 and after < before - 0.01:
         warnings.append(
-            f"removing the basis lowers position R² from {before:.2f} to {after:.2f}, so it erases position too; "
+            f"removing the basis lowers position R² from {before:.2f} to {after:.2f}, so it may erase position too; "
             + _basis_advice(report)
         )
     for split, views in report["summary"].items():
@@ -63,29 +66,36 @@ def layers_warnings(report: Json) -> list[str]:
     return warnings
 
 
-def _map_finding(report: Json, summary: Json) -> str:
-    ratio = summary["spatial"]["ratio"]
+def _verdict(summary: Json) -> str:
+    ratio = summary["ratio"]
     if ratio["high"] is None:
-        verdict = "were measured on one scene, which gives no interval to hold against chance"
-    elif ratio["high"] < 1 and _is_above(summary["spatial"]["rsa"], 0):
-        verdict = "hold a faint map" if ratio["value"] > 0.9 else "hold a clear map"
-    else:
-        verdict = "hold no map that can be told from chance"
+        return "cannot be held against chance, as one scene gives no interval"
+    if ratio["high"] >= 1 or not _is_above(summary["rsa"], 0):
+        return "hold no map that can be told from chance"
+    if "partial_rsa" in summary and not _is_above(summary["partial_rsa"], 0):
+        return "hold a map, which cannot be told from a flat picture"
+    return "hold a faint map" if ratio["value"] > 0.9 else "hold a clear map"
 
+
+def _map_finding(report: Json, summary: Json) -> str:
     raw = _shown(summary["raw"])
     spatial = _shown(summary["spatial"])
-    figures = f"the Dirichlet ratio is {spatial['ratio']} and RSA {spatial['rsa']}"
+    figures = f"Dirichlet ratio is {spatial['ratio']} and RSA {spatial['rsa']}"
     if report["basis_rank"]:
-        figures = f"With {report['basis_rank']} identity directions removed, {figures}; "
+        figures = f"With {report['basis_rank']} identity directions removed, the {figures}; "
         figures += f"before, {raw['ratio']} and {raw['rsa']}"
+    elif report["extraction"]["pool"] == "tokens":
+        figures = f"Over visual tokens, the {figures}"
     else:
-        figures = f"With no identity basis, which needs objects of several kinds in several places, {figures}"
+        figures = f"With no identity basis, which needs objects of several kinds in several places, the {figures}"
+
     count = report["scenes"][report["split"]]
     scenes = "1 scene" if count == 1 else f"{count} scenes"
     layers = report["loss_layers"]
+    brackets = "" if summary["spatial"]["ratio"]["high"] is None else "; brackets are 95% intervals"
     return (
-        f"On {scenes} ({report['split']}), layers {layers[0]}-{layers[-1]} {verdict}. "
-        f"{figures}. Chance is 1 and 0; brackets are 95% intervals."
+        f"On {scenes} ({report['split']}), layers {layers[0]}-{layers[-1]} {_verdict(summary['spatial'])}. "
+        f"{figures}. Chance is 1 and 0{brackets}."
     )
 
 
@@ -170,6 +180,7 @@ def _layers_sections(out: Path, report: Json, scene_figures: dict[str, Path]) ->
     of_map = [name for name in OF_THE_MAP if name in metrics["raw"]]
     of_probes = [name for name in metrics["raw"] if name not in of_map and not name.startswith("world_r2_t")]
 
+    removed = ", identity removed" if report["basis_rank"] else ""
     sections: dict[str, list] = {}
     sections["The map, layer by layer"] = [
         "Do objects that are close in the scene have close vectors, and is that more than being close in the picture? "
@@ -186,7 +197,7 @@ def _layers_sections(out: Path, report: Json, scene_figures: dict[str, Path]) ->
         sections[f"How many directions to remove, at layer {sweep['layer']}"] = [figure]
     for scene, figure in scene_figures.items():
         sections[f"Scene {scene}"] = [
-            "Each map is the first two principal components, identity removed, turned, mirrored and scaled to fit the "
+            f"Each map is the first two principal components{removed}, turned, mirrored and scaled to fit the "
             "true layout. With few objects, that fit flatters even noise: judge by the curves above. A grey line "
             "leads to each object's true place.",
             figure,
@@ -195,7 +206,7 @@ def _layers_sections(out: Path, report: Json, scene_figures: dict[str, Path]) ->
     table: list[list[object]] = [["layer", *metrics["spatial"]]]
     for layer in range(report["extraction"]["depth"]):
         table.append([layer, *(series[layer]["value"] for series in metrics["spatial"].values())])
-    sections["Every layer, identity removed"] = [table]
+    sections[f"Every layer{removed}"] = [table]
     return sections
 
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakTensorKeyDictionary
 
 META = torch.device("meta")
+SMALL = 2**16  # elements
 
 
 def _fused_attention(
@@ -52,7 +53,8 @@ def _describe(value: Any) -> Any:
 class Tracer(TorchDispatchMode):
     """Counts each storage on the meta device from when an operation makes it until it is freed.
 
-    Models branch on ids, positions and grid sizes. So the values of integer tensors are followed on the CPU.
+    Models branch on ids, positions and grid sizes. So where no weights enter, the values of integer tensors, and of
+    small ones, are followed on the CPU.
     """
 
     def __init__(self) -> None:
@@ -90,7 +92,7 @@ class Tracer(TorchDispatchMode):
             result = tree_map(lambda leaf: leaf.to(META) if isinstance(leaf, Tensor) else leaf, real)
         else:
             on_meta = [tensor for tensor in _tensors(result) if tensor.is_meta]
-            if not on_meta or any(tensor.is_floating_point() for tensor in on_meta):
+            if not on_meta or any(tensor.is_floating_point() and tensor.numel() > SMALL for tensor in on_meta):
                 return result
             real = func(*tree_map(self._on_cpu, args), **tree_map(self._on_cpu, kwargs))
         self.values.update(zip(_tensors(result), _tensors(real), strict=True))

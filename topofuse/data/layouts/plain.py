@@ -1,6 +1,7 @@
 """A user's own captures: a JSON Lines file with one scan a line. docs/scans.md lists its fields."""
 
 import difflib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -94,7 +95,9 @@ def _given(row: Json, known: tuple[str, ...], what: str) -> Json:
         if key in known:
             continue
         absent = [name for name in known if name not in row]
-        meant = difflib.get_close_matches(key.strip().lower(), absent, n=1, cutoff=0.83)
+        meant = difflib.get_close_matches(
+            re.sub(r"_(path|file|filename)$", "", key.strip().lower()), absent, n=1, cutoff=0.83
+        )
         if meant:
             raise UserError(f"{what} has the key {key!r}; write it as {meant[0]!r}")
     return {key: value for key, value in row.items() if value not in (None, "")}
