@@ -4,6 +4,7 @@ Each run must give the results of the same run on the CPU.
 """
 
 import contextlib
+import importlib.util
 import json
 import warnings
 from collections import Counter
@@ -16,8 +17,9 @@ import pretend_gpu
 import tiny
 import topofuse
 from helpers import load, log, noise, rows, script
-from topofuse.common import devices
+from topofuse.common import devices, ranks
 from topofuse.common.errors import UserError
+from topofuse.media import load_frames
 from topofuse.model import api, batch, checkpoint
 from topofuse.runs.log import TrainingLog
 
@@ -237,6 +239,21 @@ def test_a_gpu_is_checked_before_any_weights_load(no_cuda, monkeypatch):
 def test_the_dtype_follows_the_gpus_generation(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert devices.pick_dtype("auto", torch.device("cuda:0")) == dtype
+
+
+def test_a_missing_package_is_named_before_any_weights_load(smolvlm, data, tmp_path, monkeypatch):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda n, *a: None if n in ("av", "deepspeed") else find_spec(n, *a)
+    )
+    (tmp_path / "room.mp4").write_bytes(bytes(100))
+    with pytest.raises(UserError, match="pip install av"):
+        load_frames(tmp_path / "room.mp4", 1)
+    monkeypatch.setattr(ranks, "UNDER_TORCHRUN", True)
+    monkeypatch.setattr(ranks, "joined", lambda name: contextlib.nullcontext(torch.device("cpu")))
+    with pytest.raises(UserError, match="pip install deepspeed"):
+        script("train_fusion", model=smolvlm, data=data, geometry="none", out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_run_says_where_it_runs_and_with_which_attention(models, capsys):

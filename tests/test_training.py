@@ -250,6 +250,8 @@ def two_ranks(models, smolvlm, dinov2, vggt, published, probed, data, uneven, tm
     for case, (name, flags) in list(cases.items()):
         cases[case + "-gradient"] = name, flags | dict(steps=1, save_every=1, batch_size=8)
         cases[case + "-bf16"] = name, flags | dict(dtype="bfloat16")
+    summed = dict(data=data, dtype="bfloat16", steps=1, save_every=1, batch_size=2, eval_every=0)
+    cases["dirichlet-summed"] = "train_dirichlet", cases["dirichlet"][1] | summed
     # One sample per rank and step, so a rank meets a text-only sample, and a skipped one, while the other has images.
     broken = write_rows(root / "broken.jsonl", [conversation("Hi", "no"), conversation("<image>", "no")])
     mixed = dict(
@@ -297,8 +299,8 @@ def test_two_zero2_ranks_end_on_the_weights_of_one_process(two_ranks, case):
 def assert_same_up_to_rounding(run, plain, steps=4, lr=1e-4):
     """Every weight must agree to 2% of one Adam step, plus what rounding alone can do to it.
 
-    Adam divides a gradient by its own size. So one that is hardly above the rounding of the whole gradient, whose norm
-    is clipped to 1, moves its weight by whole steps that depend on the order of a sum.
+    Adam divides a gradient by its own size. The order of a sum moves an element of the gradient, whose norm is clipped
+    to 1, by up to 1e-8. That matters only where the element is itself tiny, as those of `A_log` are, at 4e-7.
     """
     state = torch.load(plain / f"checkpoints/step-{steps:07}/optimizer/plain.pt")
     found = tensors(run)
@@ -308,7 +310,7 @@ def assert_same_up_to_rounding(run, plain, steps=4, lr=1e-4):
         for number, master in enumerate(state["masters"]):
             if number in state["adam"]["state"] and torch.equal(master, expected):
                 size = (state["adam"]["state"][number]["exp_avg_sq"] / (1 - 0.999**steps)).sqrt()
-                noise = (torch.finfo(torch.float32).eps / size).clamp(max=1)
+                noise = (1e-8 / size).clamp(max=1)
                 allowed += steps * lr * noise * (size > 0)
                 break
         assert ((found[name] - expected).abs() <= allowed).all(), name
@@ -345,6 +347,14 @@ def test_a_rank_with_a_text_only_or_skipped_sample_neither_hangs_nor_drifts(two_
     assert_same_up_to_rounding(zero, plain)
     assert [row["grad_norm"] for row in log(zero)] == pytest.approx([row["grad_norm"] for row in log(plain)], rel=1e-4)
     assert [row["skipped"] for row in log(zero)] == [row["skipped"] for row in log(plain)]
+
+
+@needs_deepspeed
+def test_ranks_sum_their_bf16_gradients_in_float32(two_ranks):
+    """A sum in bf16 would have no bits below bf16's, and Adam's first moment is a multiple of that sum."""
+    gradient = first_gradient(two_ranks[0] / "zero/dirichlet-summed")
+    gradient = gradient[gradient != 0]
+    assert ((gradient - gradient.bfloat16().float()).abs() > 1e-4 * gradient.abs()).float().mean() > 0.3
 
 
 @needs_deepspeed
