@@ -32,6 +32,7 @@ NAMES = 24  # in one panel
 PANEL = (4.0, 3.0)  # inches
 CAPTION = 1.0  # inches
 CAPTION_LINES = 6
+THINNING = 7  # pixels between the depth points of a top view; Matplotlib draws each on its own
 SIDE = 400  # most pixels along a drawn frame
 COLOURS = np.delete(colormaps["tab10"](np.arange(10))[:, :3], 7, axis=0)  # Grey would not show as a mask.
 
@@ -136,7 +137,7 @@ def _frame(axes: Axes, objects: Sequence[Json], view: View) -> None:
     axes.set_axis_off()
     height, width = view.mask.shape
     tinted = np.where(view.mask[..., None] > 0, 0.55 * view.image + 0.45 * tint, view.image)
-    axes.imshow(tinted, extent=(0, width, height, 0))
+    axes.imshow((255 * tinted).astype(np.uint8), extent=(0, width, height, 0), interpolation="nearest")
     axes.set_anchor("NW")
     axes.set_autoscale_on(False)
 
@@ -164,12 +165,12 @@ def _from_above(axes: Axes, scene: Json, views: Sequence[View]) -> None:
     for view in views:
         if view.depth is None:
             continue
-        rows, columns = np.nonzero(view.depth[::4, ::4])
-        rows *= 4
-        columns *= 4
+        rows, columns = np.nonzero(view.depth[::THINNING, ::THINNING])
+        rows *= THINNING
+        columns *= THINNING
         pixels = np.column_stack([columns, rows]) + 0.5
         points = unproject(pixels, view.depth[rows, columns], view.intrinsics, view.world_to_camera)
-        axes.scatter(points[:, 0], points[:, 1], s=2, c=0.85 * view.image[rows, columns], linewidths=0)
+        axes.scatter(points[:, 0], points[:, 1], s=4, c=0.85 * view.image[rows, columns], linewidths=0)
 
     for index, thing in enumerate(scene["objects"][: 4 * NAMES]):
         x, y, _ = thing["world_position"]

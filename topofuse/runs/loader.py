@@ -5,6 +5,7 @@ import ctypes
 import math
 import multiprocessing
 import os
+import pickle
 import signal
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -107,12 +108,21 @@ def _start_worker(leaving: ctypes.c_bool, _: int) -> None:
     end_with_parent()
 
 
+def _pickled(load: Callable[[Any], object], thing: object) -> bytes:
+    """Left to itself, a worker would send each tensor through shared memory, and use up a file descriptor on it."""
+    return pickle.dumps(load(thing), pickle.HIGHEST_PROTOCOL)
+
+
 def ahead(load: Callable[[Any], Loaded], things: Sequence[Any], workers: int) -> Iterator[Loaded]:
     """`map(load, things)`, computed a little in advance by worker processes."""
+    if not workers:
+        return map(load, things)
     leaving = multiprocessing.RawValue(ctypes.c_bool)
     atexit.register(setattr, leaving, "value", True)  # SIGTERM is also how Python ends its workers when it exits
     start = partial(_start_worker, leaving)
-    return iter(DataLoader(cast(Dataset, things), None, collate_fn=load, num_workers=workers, worker_init_fn=start))
+    send = partial(_pickled, load)
+    sent = DataLoader(cast(Dataset, things), None, collate_fn=send, num_workers=workers, worker_init_fn=start)
+    return map(pickle.loads, sent)
 
 
 def check_batching(batching: Batching, backbone: Backbone) -> None:
