@@ -116,7 +116,7 @@ def check_same_fusion(args: argparse.Namespace, encoder: Encoder, config: Fusion
         and args.merger_width in (None, config.width)
         and args.merger_norm in (None, config.norm)
     )
-    if same and args.geometry:
+    if same and args.geometry and not args.dry_run:  # comparing the weights may need their download
         same = args.geometry != "none" and Weights.find(args.geometry).digest == encoder.weights.digest
     if not same:
         flags = "--geometry, --pairs, --merger-width and --merger-norm"

@@ -23,6 +23,8 @@ def vggt(setting: Setting) -> dict[str, Json]:
     folder, device = setting.geometry(), setting.device
     images = torch.rand(setting.pick((), (32, 3, 392, 518), (2, 3, 28, 42)), device=device)
     watches, outputs = [], []
+    if device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(True)  # as the encoder has it in a run
     for plain in (False, True):
         with watching(device) as watch, torch.autocast(device.type, torch.bfloat16, enabled=plain):
             model = load_vggt(folder, device=device, dtype=torch.float32 if plain else torch.bfloat16)
@@ -101,8 +103,10 @@ def kernels(setting: Setting) -> dict[str, Json]:
     width, place = setting.pick(0, 2560, 16), torch.arange(frames * (cells + 2) + 60, device=setting.device)
     mask = ((place % (cells + 2) >= 2) & (place < frames * (cells + 2)))[None]
     hidden, geometry = random(1, len(place), width).requires_grad_(), random(frames * cells, width).requires_grad_()
+    # A CUDA graph cannot hold an operation that makes the host wait, as a mask does. The baseline is given indices.
+    indices = mask[0].nonzero()[:, 0]
     rows["masked_scatter_add"] = against_torch(
-        setting, masked_scatter_add, baselines.scatter_add, [hidden, geometry, mask],
+        setting, masked_scatter_add, lambda x, rows, _: x.index_add(1, indices, rows[None]), [hidden, geometry, mask],
         2 * hidden.nbytes + 3 * geometry.nbytes,
     )  # fmt: skip
 

@@ -42,6 +42,9 @@ ADAPTERS = {
     "suffixes": dict(target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"),
     "the tower too": dict(target_modules="all-linear", use_rslora=True),
     "DoRA and a whole head": dict(target_modules=["o_proj"], use_dora=True, modules_to_save=["lm_head", "merger"]),
+    "all but a whole projector": dict(target_modules="all-linear", modules_to_save=["visual.merger"]),
+    "a tied head": dict(target_modules=["lm_head", "up_proj"]),
+    "tied embeddings": dict(target_modules=["embed_tokens"]),
 }
 
 
@@ -58,11 +61,12 @@ def foreign_adapter(base, folder, **settings):
 
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_a_foreign_adapter_gives_pefts_logits_and_trains_further(models, data, tmp_path, kind):
-    theirs = foreign_adapter(models["qwen25"], tmp_path / "adapter", **ADAPTERS[kind])
+    base = models["qwen35" if "tied" in kind else "qwen25"]
+    theirs = foreign_adapter(base, tmp_path / "adapter", **ADAPTERS[kind])
     model = load(tmp_path / "adapter", clips_as="images")
     expected = stock_logits(theirs, model.backbone)
     torch.testing.assert_close(our_logits(model), expected, atol=2e-4, rtol=1e-4)
-    assert (expected - our_logits(load(models["qwen25"], clips_as="images"))).abs().max() > 0.1
+    assert (expected - our_logits(load(base, clips_as="images"))).abs().max() > 0.1
 
     flags = dict(data=data, no_basis=True, lora_layers="3-4", threshold=0.02, steps=1, lr=0, eval_every=0, workers=0)
     run = script("train_dirichlet", model=tmp_path / "adapter", merge=True, out=tmp_path / "run", **flags)
@@ -88,9 +92,24 @@ def test_a_foreign_adapter_is_read_strictly_and_under_transformers_4_s_names(mod
         save_file(tensors, path)
         with pytest.raises(UserError, match=message):
             load(tmp_path)
+    edit_json(tmp_path / "adapter_config.json", trainable_token_indices=[3])
+    with pytest.raises(UserError, match="uses trainable_token_indices"):
+        load(tmp_path)
     edit_json(tmp_path / "adapter_config.json", peft_type="PROMPT_TUNING")
     with pytest.raises(UserError, match="only LoRA is read"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("targets", [r"^model\..*\.up_proj$", [f"model.layers.{i}.mlp.up_proj" for i in range(6)]])
+def test_patterns_of_transformers_4_s_names_mean_what_they_meant(models, tmp_path, targets):
+    pattern = "model.language_model.layers.1.mlp.up_proj"
+    settings = dict(target_modules=r".*language_model.*\.up_proj", alpha_pattern={pattern: 40})
+    theirs = foreign_adapter(models["qwen25"], tmp_path, **settings)
+    older = {pattern.replace(".language_model", ""): 40}
+    edit_json(tmp_path / "adapter_config.json", target_modules=targets, alpha_pattern=older)
+    rewrite(tmp_path / "adapter_model.safetensors", lambda t: {k.replace(".language_model", ""): t[k] for k in t})
+    model = load(tmp_path, clips_as="images")
+    torch.testing.assert_close(our_logits(model), stock_logits(theirs, model.backbone), atol=2e-4, rtol=1e-4)
 
 
 # --- Weights that have moved ---
@@ -109,6 +128,9 @@ def test_a_variable_says_where_moved_weights_are(smolvlm, dinov2, tmp_path, monk
     monkeypatch.setenv("TOPOFUSE_WEIGHTS", f"{tiny.save_vlm('smolvlm', tmp_path / 'other', seed=1)}:{dinov2}")
     with pytest.raises(UserError, match="gone or changed"):
         load(tmp_path / "run")
+    monkeypatch.setenv("TOPOFUSE_WEIGHTS", str(tmp_path / "other"))
+    with pytest.raises(UserError, match="must still be called 'smolvlm'"):
+        load(tmp_path / "adapter")
     monkeypatch.setenv("TOPOFUSE_WEIGHTS", f"{dinov2}:{smolvlm}")
     assert torch.equal(logits(load(tmp_path / "run")), logits(model))
     assert load(tmp_path / "adapter").spec.weights.folder == smolvlm
@@ -138,7 +160,7 @@ def test_a_quantized_checkpoint_gets_one_line(smolvlm, tmp_path, method):
         load(folder)
 
 
-@pytest.mark.parametrize("saved", ["whole decoder", "merged"])
+@pytest.mark.parametrize("saved", ["whole decoder", "merged", "adapter"])
 def test_plain_transformers_stops_a_tuned_qwen35_at_the_end_of_its_turn(models, tmp_path, saved):
     model = load(models["qwen35"])
     end_of_turn = model.backbone.tokenizer.convert_tokens_to_ids("<|im_end|>")
@@ -146,9 +168,11 @@ def test_plain_transformers_stops_a_tuned_qwen35_at_the_end_of_its_turn(models, 
     if saved == "merged":
         checkpoint.save_merged(model, tmp_path / "out")
     else:
-        model.unfreeze_decoder()
+        model.add_lora([3], 2, 2, 0.0) if saved == "adapter" else model.unfreeze_decoder()
         checkpoint.save(model, tmp_path / "out", {})
     stock = hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
+    if saved == "adapter":  # transformers takes the base model's settings, so the docs give this line.
+        stock.generation_config = hf.GenerationConfig.from_pretrained(tmp_path / "out")
     ids = torch.tensor([[20, 21]])
     assert stock.generate(input_ids=ids, max_new_tokens=5, sequence_bias=[[[end_of_turn], 1e4]]).shape == (1, 3)
 

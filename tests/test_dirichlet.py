@@ -82,6 +82,7 @@ def test_a_name_pooled_probe_of_a_fused_model_feeds_training(models, vggt, data,
     assert load(both).backbone.clips_as == "images" and not torch.equal(logits(load(both)), logits(load(fused)))
 
 
+@pytest.mark.draws
 def test_validation_agrees_with_the_other_scripts_and_changes_no_weight(smolvlm, data, probed, tmp_path):
     flags = dict(
         model=smolvlm, data=data, probe=probed, steps=5, batch_size=2, lr=1e-2, warmup=0, workers=0, save_every=3

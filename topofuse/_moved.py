@@ -51,7 +51,7 @@ NOW_IN = {
     "replies": ["benchmarks.replies"],
     "runs": [],
     "samples": ["model.inputs", "model.packing"],
-    "sources": ["model.checkpoint", "model.lora"],
+    "sources": ["model.checkpoint", "model.adapter_files"],
     "stats": ["reports.stats"],
     "store": ["model.cache"],
     "synspat": ["data.scenes", "data.cameras", "data.answers"],

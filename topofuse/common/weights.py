@@ -135,17 +135,15 @@ class Weights:
     @classmethod
     def named_by(cls, adapter: "Weights", name: str, revision: str | None) -> "Weights":
         """The base of another trainer's adapter. No digest was stored, so a moved one is known by its folder's name."""
-        moved = _moved_folders()
-        for folder in moved:
+        for folder in _moved_folders():
             if folder.name == Path(name).name:
                 return cls.find(folder)
         if name and Path(name).is_dir():
             return cls(Path(name))
-        if len(moved) == 1:
-            return cls.find(moved[0])
         if HUB_ID.fullmatch(name):
             return cls.find(name, revision)
-        raise UserError(f"{adapter} is an adapter for {name!r}, which is not here; set {MOVED_VARIABLE} to its folder")
+        advice = f"set {MOVED_VARIABLE} to its folder, which must still be called {Path(name).name!r}"
+        raise UserError(f"{adapter} is an adapter for {name!r}, which is not here; {advice}")
 
     def _without_values(self, model_class: Any, dtype: torch.dtype) -> Any:
         """The model's shapes alone, from its config."""

@@ -28,9 +28,9 @@ from topofuse.common.weights import Weights
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import BUILT_IN, Encoder, open_encoder, own_encoders
 from topofuse.model import heads, preprocessing, released, stock
+from topofuse.model.adapter_files import ADAPTER_CONFIG, ADAPTER_FILE
 from topofuse.model.cache import TensorCache
 from topofuse.model.heads import HEADS_FILE
-from topofuse.model.lora import ADAPTER_CONFIG, ADAPTER_FILE
 from topofuse.model.preprocessing import EVALUATION, NO_CHOICE, Preprocessing
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm

@@ -5,7 +5,6 @@ of it away.
 """
 
 import copy
-import re
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from topofuse.common import json_files
 from topofuse.common.errors import UserError
-from topofuse.common.tensors import check_tensors, read_tensors
-from topofuse.model.stock import todays_name
-
-ADAPTER_FILE = "adapter_model.safetensors"
-ADAPTER_CONFIG = "adapter_config.json"
-PEFT_PREFIX = "base_model.model."  # of every tensor in that file
+from topofuse.common.tensors import check_tensors
+from topofuse.model import adapter_files
+from topofuse.model.adapter_files import ADAPTER_FILE, StoredAdapter
 
 
 class Adapters:
@@ -61,55 +56,39 @@ class Adapters:
         self._attach(peft.LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=targets))
         self.has_new = True
 
-    def _under_our_names(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        """An adapter that was trained under transformers 4 has that release's names for a Qwen's modules."""
-        tensors = {}
-        for key, tensor in stored.items():
-            name = key.removeprefix(PEFT_PREFIX)
-            module = re.split(r"\.(?:lora_|base_layer\.|weight$|bias$)", name)[0]
-            tensors[PEFT_PREFIX + (name if module in self.module_names else todays_name(name))] = tensor
-        return tensors
-
-    def _replace_whole(self, where: Path, config: Any, tensors: dict[str, Tensor]) -> dict[str, nn.Parameter]:
-        """Other trainers may save some weights whole. They are taken out of `tensors`, and put into the model."""
-        whole = {}
-        for key in [key for key in tensors if ".lora_" not in key]:
-            whole[key.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")] = tensors.pop(key)
-        listed = [f".{module}." for module in config.modules_to_save or []]
+    def _replace_whole(self, where: Path, adapter: StoredAdapter) -> dict[str, nn.Parameter]:
+        """Put the weights that another trainer saved whole into the model. Returns the new parameters."""
         expected = {}
         for name, parameter in self.stock.named_parameters(remove_duplicate=False):
-            if name in whole or any(module in f".{name}" for module in listed):
+            if name in adapter.whole or name.rpartition(".")[0] in adapter.whole_modules:
                 expected[name] = parameter
-        check_tensors(where, whole, expected)
+        check_tensors(where, adapter.whole, expected)
+        changed = {}
+        for name, tensor in adapter.whole.items():
+            if not torch.equal(tensor.to(expected[name]), expected[name]):
+                changed[name] = tensor.to(expected[name])
+
+        # The head may share its weight with the embeddings. Once either is changed or adapted, it needs its own.
+        touched = {name.rpartition(".")[0] for name in changed} | adapter.config.target_modules
+        ends = (self.stock.lm_head, self.stock.get_input_embeddings())
+        if ends[0].weight is ends[1].weight and any(self.stock.get_submodule(name) in ends for name in touched):
+            changed.setdefault("lm_head.weight", self.stock.lm_head.weight.clone())
+            self.stock.config.tie_word_embeddings = False
 
         replaced = {}
-        for name, tensor in whole.items():
-            values = tensor.to(expected[name])
-            if not torch.equal(values, expected[name]):
-                module, _, attribute = name.rpartition(".")
-                replaced[name] = nn.Parameter(values, requires_grad=False)  # a new one, as the old may be tied
-                setattr(self.stock.get_submodule(module), attribute, replaced[name])
-        if self.stock.lm_head.weight is not self.stock.get_input_embeddings().weight:
-            self.stock.config.tie_word_embeddings = False
+        for name, values in changed.items():
+            module, _, attribute = name.rpartition(".")
+            replaced[name] = nn.Parameter(values, requires_grad=False)
+            setattr(self.stock.get_submodule(module), attribute, replaced[name])
         return replaced
 
     def load(self, folder: Path) -> dict[str, nn.Parameter]:
         """An adapter of an earlier run, or of another trainer. Returns the stock parameters that it has replaced."""
-        json_files.read_json(folder / ADAPTER_CONFIG)  # or peft would look for a missing one on the hub
-        config = peft.LoraConfig.from_pretrained(str(folder))
-        tensors = self._under_our_names(read_tensors(folder / ADAPTER_FILE))
-        replaced = self._replace_whole(folder / ADAPTER_FILE, config, tensors)
-
-        config.modules_to_save = None
-        config.bias = "none"
-        config.task_type = None
-        config.lora_dropout = 0.0
-        try:
-            self._attach(config)
-        except ValueError as error:
-            raise UserError(f"the adapter in {folder} does not fit its base model: {error}") from error
-        check_tensors(folder / ADAPTER_FILE, tensors, self._newest_tensors())  # peft would only warn
-        peft.set_peft_model_state_dict(self.peft_model, tensors, self._newest)
+        adapter = adapter_files.read(folder, self.module_names)
+        replaced = self._replace_whole(folder / ADAPTER_FILE, adapter)
+        self._attach(adapter.config)
+        check_tensors(folder / ADAPTER_FILE, adapter.lora, self._newest_tensors())  # peft would only warn
+        peft.set_peft_model_state_dict(self.peft_model, adapter.lora, self._newest)
         self.loaded.append(folder)
         return replaced
 

@@ -9,7 +9,7 @@ from topofuse.common.json_files import Json
 from topofuse.common.weights import Weights
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import Encoder
-from topofuse.model.lora import ADAPTER_CONFIG, ADAPTER_FILE
+from topofuse.model.adapter_files import ADAPTER_CONFIG, ADAPTER_FILE
 
 SETTINGS_FILES = ("config.json", "*processor_config.json", "chat_template.*", "tokenizer*.json")
 
