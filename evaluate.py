@@ -109,7 +109,7 @@ from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
 from topofuse.reports import scores, stats
 from topofuse.reports.comparison import comparison
-from topofuse.runs import loader, outputs
+from topofuse.runs import feeding, outputs
 from topofuse.runs.ledger import Ledger, check_skipped
 
 # --- The benchmark and its protocol ---
@@ -211,7 +211,7 @@ class Prepared:
     """A unit of work with its media decoded."""
 
     items: list[Item]
-    prompts: list[Sample]
+    samples: list[Sample]  # their prompts
     skipped: dict[str, str]  # id -> why
 
 
@@ -233,7 +233,9 @@ def prepare(
         try:
             if item.media not in shown:
                 shown[item.media] = show(item)
-            ready.prompts.append(ask_again(backbone, shown[item.media], item.prompt))
+            prompt = ask_again(backbone, shown[item.media], item.prompt)
+            prompt.recurs = False  # a unit has all the questions about its media
+            ready.samples.append(prompt)
             ready.items.append(item)
         except (UserError, OSError) as error:
             ready.skipped[item.id] = explain(error)
@@ -241,35 +243,40 @@ def prepare(
 
 
 def generate(model: Vlm, ready: Prepared, args: argparse.Namespace) -> list[str]:
-    if not ready.prompts:
+    if not ready.samples:
         return []
-    if len(ready.prompts) > 1 and len({item.media for item in ready.items}) == 1:
-        return decoding.generate_shared(model, ready.prompts, args.max_new_tokens, args.batch_size)
-    return decoding.generate(model, ready.prompts, args.max_new_tokens)
+    if len(ready.samples) > 1 and len({item.media for item in ready.items}) == 1:
+        return decoding.generate_shared(model, ready.samples, args.max_new_tokens, args.batch_size)
+    return decoding.generate(model, ready.samples, args.max_new_tokens)
 
 
 def answer(
-    model: Vlm, units: list[list[Item]], others: dict[str, Media], ledger: Ledger, args: argparse.Namespace
+    model: Vlm,
+    units: list[list[Item]],
+    others: dict[str, Media],
+    stamps: dict[Media, str],
+    ledger: Ledger,
+    args: argparse.Namespace,
 ) -> dict[str, str]:
     """Answer and log these units. Returns the items that could not be read, which are never scored."""
     benchmark = BENCHMARKS[args.benchmark]
     load_unit = partial(prepare, model.backbone, model.fusion is not None, args, others)
     skipped: dict[str, str] = {}
     with tqdm(desc="answering", total=sum(map(len, units)), unit="question", disable=ranks.RANK > 0) as progress:
-        for ready in loader.ahead(load_unit, units, args.workers):
+        for ready in feeding.feed(model, load_unit, units, args.workers):
             skipped |= ready.skipped
             for item, text in zip(ready.items, generate(model, ready, args), strict=True):
                 reply = re.sub(r"(?s)<think>.*?</think>", "", text).strip()
                 if benchmark.one_line:
                     reply = " ".join(reply.split())
-                ledger.append(scores.prediction_row(benchmark, item, reply) | {"media": item.media.stamp()})
+                ledger.append(scores.prediction_row(benchmark, item, reply) | {"media": stamps[item.media]})
             progress.update(len(ready.items) + len(ready.skipped))
     return skipped
 
 
-def is_answered(item: Item, ledger: Ledger) -> bool:
+def is_answered(item: Item, stamps: dict[Media, str], ledger: Ledger) -> bool:
     """Whether it has a prediction, and from the same media as is there now."""
-    return item.id in ledger.done and ledger.done[item.id].get("media") in (None, item.media.stamp())
+    return item.id in ledger.done and ledger.done[item.id].get("media") in (None, stamps[item.media])
 
 
 def run(args: argparse.Namespace, device: torch.device) -> None:
@@ -292,13 +299,15 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     # Answer what has no prediction yet.
     ledger = Ledger(args.out / "predictions.jsonl", [item.id for item in chosen])
     units = ranks.my_share(plan([item for item in chosen if item.id not in skipped], args))
-    todo = [unit for unit in units if not all(is_answered(item, ledger) for item in unit)]
+    my_media = {item.media for unit in units for item in unit}
+    stamps = {media: media.stamp() for media in my_media}
+    todo = [unit for unit in units if not all(is_answered(item, stamps, ledger) for item in unit)]
     unreadable = {}
     if todo:
         cache = TensorCache(memory_bytes=0) if args.no_prefix_reuse else TensorCache(args.cache_dir, args.cache_size)
         model = checkpoint.load(spec, device, args.dtype, cache)
         model.zero_geometry = args.geometry_control == "zero"
-        unreadable = answer(model, todo, others, ledger, args)
+        unreadable = answer(model, todo, others, stamps, ledger, args)
     unreadable = ranks.merged(unreadable)
     rows = ledger.collect()
     if unreadable:

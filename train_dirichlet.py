@@ -281,7 +281,10 @@ def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> No
         return
     bases = read_bases(args, device)
 
-    cache = TensorCache(memory_bytes=0) if args.no_frozen_cache else TensorCache(args.cache_dir, args.cache_size)
+    if args.no_frozen_cache:
+        cache = TensorCache(memory_bytes=0)
+    else:
+        cache = TensorCache(args.cache_dir, args.cache_size, repeats_only=args.cache_repeats_only)
     model = checkpoint.load(spec, device, args.dtype, cache)
     torch.manual_seed(args.seed)
     make_trainable(args, model)
@@ -295,7 +298,7 @@ def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> No
     done = checkpoints.resume(model)
     if held_out and done == 0:
         validate(0, model, validation, log)
-    for step in loader.steps(rows, partial(load_sample, model.backbone, args), batching, done):
+    for step in loader.steps(rows, partial(load_sample, model.backbone, args), batching, done, collate):
         answer_tokens = max(step.answer_tokens, 1)  # a step may have no question at all
         scenes_counted = step.total(ratio_count)  # those with three valid objects
         for micro in step.micro_batches:

@@ -211,7 +211,10 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     if has_finished(args.out):
         return
 
-    cache = TensorCache(memory_bytes=0) if args.no_frozen_cache else TensorCache(args.cache_dir, args.cache_size)
+    if args.no_frozen_cache:
+        cache = TensorCache(memory_bytes=0)
+    else:
+        cache = TensorCache(args.cache_dir, args.cache_size, repeats_only=args.cache_repeats_only)
     model = checkpoint.load(spec, device, args.dtype, cache)
     torch.manual_seed(args.seed)
     make_trainable(args, plan, model, args.lora)
@@ -224,7 +227,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     log = TrainingLog(args.out, args.steps, args.max_skipped, cache)
     checkpoints = Checkpoints(cli.fill(Saving, args), manifest["flags"], optimizer, log)
     done = checkpoints.resume(model)
-    for step in loader.steps(rows, loader.ConversationLoader(model.backbone, sampling), batching, done):
+    for step in loader.steps(rows, loader.ConversationLoader(model.backbone, sampling), batching, done, collate):
         for micro in step.micro_batches:
             torch.manual_seed(micro.seed)
             batch = collate(micro.samples)

@@ -4,7 +4,6 @@ import argparse
 from functools import partial
 
 import torch
-from torch import Tensor, nn
 from tqdm import tqdm
 
 import evaluate
@@ -18,6 +17,7 @@ from topofuse.fusion import FusionConfig
 from topofuse.geometry import open_encoder, three_depths
 from topofuse.model import checkpoint, decoding
 from topofuse.model.cache import TensorCache
+from topofuse.model.preparing import Preparer
 from topofuse.model.preprocessing import Preprocessing
 
 QUESTIONS = 18
@@ -37,30 +37,22 @@ def evaluation(setting: Setting) -> dict[str, Json]:
         for parameter in model.add_fusion(encoder, FusionConfig(pairs, width=setting.pick(0, 4096, 16))).parameters():
             torch.nn.init.normal_(parameter, std=0.02)
 
-    # With only plain text to choose from, neither side can stop before its third token.
-    bias = torch.zeros(model.stock.lm_head.out_features, device=model.device, dtype=model.dtype)
-    bias[len(backbone.tokenizer) :] = -torch.inf
-    bias[list(backbone.tokenizer.get_added_vocab().values())] = -torch.inf
-    calls: list[Tensor] = []  # the logits (B, V) of each new token
-
-    def steer(_: nn.Module, inputs: object, logits: Tensor) -> Tensor:
-        calls.append(logits[:, -1])
-        return logits + bias
-
-    model.stock.lm_head.register_forward_hook(steer)
+    calls = baselines.never_stopping(model)
 
     # Reading and resizing the frames is left out on both sides, since both can do it in loader workers.
     ready = evaluate.prepare(backbone, bool(model.fusion), argparse.Namespace(blind=False, frames=None), {}, items)
-    prompts = ready.prompts
-    frames = prompts[0].frames
+    prompts = ready.samples
+    Preparer(model, None)(prompts)
+    frames = baselines.for_encoder(model, prompts[0].frames)
     with watching(setting.device) as ours:
         for _ in range(setting.pick(4, 6, 2)):
             calls.clear()
             replies = ours.time(partial(decoding.generate_shared, model, prompts, TOKENS, BATCH), QUESTIONS)
     first_logits = torch.cat(calls[::TOKENS])  # (questions, V), in the order of their batches
-    order = [index for batch in decoding.question_batches(prompts, BATCH, backbone.recurrent) for index in batch]
+    order = [index for batch in decoding.question_batches(prompts, BATCH) for index in batch]
 
     calls.clear()
+    baselines.restore_stock_layers(model)
     with watching(setting.device) as baseline:
         expected = []
         for item in tqdm(items, "baseline", unit="question"):

@@ -12,6 +12,8 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from topofuse.backbones.base import Backbone
+from topofuse.geometry import stretched
+from topofuse.media.pixels import Resized
 from topofuse.model.inputs import Sample
 from topofuse.model.vlm import Vlm
 
@@ -21,6 +23,37 @@ NO_TILING = {
     "smolvlm": {"do_image_splitting": False},
     "internvl": {"crop_to_patches": False},
 }
+
+
+def restore_stock_layers(model: Vlm) -> None:
+    """topofuse replaces the forward pass of some of Qwen's attention layers. A baseline runs transformers' own."""
+    for name, module in model.stock.named_modules():
+        if name.endswith((".linear_attn", ".attn")):
+            vars(module).pop("forward", None)
+
+
+def never_stopping(model: Vlm) -> list[Tensor]:
+    """Leave the model only plain text to choose from. The returned list gets the logits (B, V) of each new token."""
+    tokenizer = model.backbone.tokenizer
+    bias = torch.zeros(model.stock.lm_head.out_features, device=model.device, dtype=model.dtype)
+    bias[len(tokenizer) :] = -torch.inf
+    bias[list(tokenizer.get_added_vocab().values())] = -torch.inf
+    calls: list[Tensor] = []
+
+    def steer(_: nn.Module, inputs: object, logits: Tensor) -> Tensor:
+        calls.append(logits[:, -1])
+        return logits + bias
+
+    model.stock.lm_head.register_forward_hook(steer)
+    return calls
+
+
+def for_encoder(model: Vlm, frames: list[Image]) -> list[Image]:
+    """The frames, resized ahead for the geometry encoder if the model has one."""
+    if not (model.geometry and model.fusion):
+        return frames
+    patches = model.fusion.config.patch_grid(model.backbone.layout(frames[0].size, len(frames), False).grid)
+    return Resized(frames, [stretched(frames, patches, model.geometry.patch, 1.0)])
 
 
 def stock_inputs(backbone: Backbone, images: Sequence[Image], question: str) -> Any:

@@ -46,11 +46,29 @@ def full_config(name: str) -> Any:
     return qwen35(**ids) if name == "qwen35" else qwen25(name.removeprefix("qwen25-"), **ids)
 
 
-def save_vlm(name: str, folder: Path, full: bool, device: torch.device) -> str:
+def _parts(name: str, full: bool) -> tuple[Any, Any]:
     config, processor = tiny.FAMILIES[name.partition("-")[0]]()
+    return full_config(name) if full else config, processor
+
+
+def save_settings(name: str, folder: Path, full: bool) -> str:
+    """All of a model but its weights."""
+    for part in _parts(name, full):
+        part.save_pretrained(folder)
+    return str(folder)
+
+
+def save_vlm(name: str, folder: Path, full: bool, device: torch.device, layers: int | None = None) -> str:
+    """`layers` keeps only so many of a full decoder's, with one block of the tower and a small vocabulary."""
+    config, processor = _parts(name, full)
+    if full and layers:
+        config.text_config.num_hidden_layers = layers
+        config.text_config.layer_types = config.text_config.layer_types[:layers]
+        config.text_config.vocab_size = len(processor.tokenizer)
+        config.vision_config.depth = 1
     torch.manual_seed(0)
     with device:
-        model = hf.AutoModelForImageTextToText.from_config(full_config(name) if full else config, dtype=torch.bfloat16)
+        model = hf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)

@@ -8,11 +8,27 @@ ROWS = {  # name: (title, target on two cores, target on an H100)
     "dirichlet": ("Dirichlet training, warm", "6x", "1.8x"),
     "packed": ("The same, packed five to a clip", "20x", "7x"),
     "fusion": ("Fusion training, warm", "3x", "1.5x"),
+    "first_epoch": ("Fusion, first epoch, one question a clip", "1.0x", "1.3x"),
+    "ten_questions": ("The same, ten questions a clip, shuffled", "2.2x", "none"),
+    "long_sample": ("LoRA on Qwen3.5, 32 frames", None, "3x"),
+    "linear_attention": ("A linear-attention layer, 6,400 tokens, both passes", "2x", "none"),
+    "pixels": ("Pixel work in the process that feeds the GPU", "10x", None),
+    "lmms_eval": ("The evaluation command, beside lmms-eval", "10x", None),
+    "trl": ("The command for two epochs of LoRA, beside TRL", "6x", None),
     "paper_run": ("A cold, packed run over 2,000 samples", None, "300 s, 40 GB"),
-    "vggt": ("VGGT at 32 frames", None, "1.4x, a third of the memory"),
+    "vggt": ("VGGT at 32 frames", None, "a third of the memory"),
     "window_merge": ("window_merge", None, "85% of a copy, 1x compiled"),
     "masked_scatter_add": ("masked_scatter_add", None, "85% of a copy, 1x compiled"),
     "pooled_dirichlet_ratio": ("pooled_dirichlet_ratio", None, "5x, 1.5x compiled"),
+}
+GROWTH = {  # name: (title, beside, the most that it may cost)
+    "linear_attention_growth": ("That linear-attention layer at 6,400 tokens", "1,600 tokens", "5x"),
+    "lengths": ("Qwen3.5, 18 questions of 28 to 62 tokens", "18 of 45 tokens", "1.3x"),
+    "prefix_memory_qwen35": ("Memory that 18 questions add, Qwen3.5-4B", "32 frames' keys and values", "2x"),
+    "prefix_memory_qwen25-7B": ("The same, Qwen2.5-VL-7B", "the same", "2x"),
+    "long_video": ("Eight frames of a 20-minute video", "of a 2-minute one", "3x"),
+    "large_folder": ("50 questions about a folder of 5,000 frames", "of 4 frames", "1.5x"),
+    "large_file": ("A file of 590,000 rows, through the first step", "json.load", "4x"),
 }
 SCALING = {"render": "Rendering", "probe": "Probing", "train": "Dirichlet training", "evaluate": "Evaluation"}
 
@@ -51,6 +67,22 @@ def speed_table(setting: str, rows: Json) -> list[list[str]]:
     return table
 
 
+def growth_table(rows: Json) -> list[list[str]]:
+    table = [["Work", "Beside", "At most", "Measured", "Each"]]
+    for name, (title, beside, most) in GROWTH.items():
+        if name not in rows:
+            continue
+        row = rows[name]
+        if "added_mb" in row:
+            growth = row["added_mb"] / row["prefix_mb"]
+            each = f"{row['added_mb']:.0f} MB, {row['prefix_mb']:.0f} MB"
+        else:
+            growth = 1 / row["ratio"]
+            each = f"{row['ours']['median']:.3g} s, {row['baseline']['median']:.3g} s"
+        table.append([title, beside, most, f"{growth:.2f}x", each])
+    return table
+
+
 def scaling_table(rows: Json) -> list[list[str]]:
     table = [["Script", "Scenes", "Seconds", "Growth", "Peak GB"]]
     for name, title in SCALING.items():
@@ -69,6 +101,7 @@ def markdown(setting: str, results: Json) -> str:
     rows = results.get("rows")
     if not rows:
         return ""
-    parts = [tables.markdown(table) for table in (speed_table(setting, rows), scaling_table(rows)) if len(table) > 1]
+    all_three = (speed_table(setting, rows), growth_table(rows), scaling_table(rows))
+    parts = [tables.markdown(table) for table in all_three if len(table) > 1]
     versions = ", ".join(f"{name} {results['versions'][name]}" for name in ("torch", "transformers", "peft"))
     return "\n".join([*parts, f"{results['hardware']}; {versions}.\n"])

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from bench import answering, operators, report, scaling, training
+from bench import answering, host, operators, qwen, report, scaling, training
 from bench.setting import Setting, words
 from topofuse import cli
 from topofuse.common import files, json_files
@@ -25,11 +25,29 @@ from topofuse.common.devices import pick_device
 from topofuse.reports import tables
 
 ROOT = Path(__file__).parent.parent
-PARTS = {
-    "evaluation": answering.evaluation, "dirichlet": training.dirichlet, "fusion": training.fusion,
-    "scaling": scaling.scaling, "paper_run": training.paper_run, "vggt": operators.vggt, "kernels": operators.kernels,
-}  # fmt: skip
-GPU_ONLY = ("paper_run", "vggt", "kernels")
+ANYWHERE = {
+    "evaluation": answering.evaluation,
+    "dirichlet": training.dirichlet,
+    "fusion": training.fusion,
+    "ten_questions": training.ten_questions,
+    "linear_attention": qwen.linear_attention,
+    "lengths": qwen.lengths,
+    "scaling": scaling.scaling,
+}
+GPU_ONLY = {
+    "long_sample": training.long_sample,
+    "paper_run": training.paper_run,
+    "vggt": operators.vggt,
+    "kernels": operators.kernels,
+}
+CPU_ONLY = {
+    "prefix_memory": qwen.prefix_memory,
+    "pixels": host.pixels,
+    "video": host.video,
+    "folder": host.folder,
+    "rows": host.rows,
+}
+PARTS = ANYWHERE | GPU_ONLY | CPU_ONLY
 
 
 def hardware(device: torch.device) -> str:
@@ -65,7 +83,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     device = pick_device("auto")
     setting = "tiny" if args.tiny else "gpu" if device.type == "cuda" else "cpu"
-    parts = args.parts or [part for part in PARTS if setting != "cpu" or part not in GPU_ONLY]
+    parts = args.parts or list(ANYWHERE | (CPU_ONLY if setting == "cpu" else GPU_ONLY))
     if setting == "cpu" and set(parts) & set(GPU_ONLY):
         sys.exit(f"error: {', '.join(GPU_ONLY)} need a GPU, or --tiny")
     path = (args.out or ROOT / "bench/results") / f"{setting}.json"

@@ -1,13 +1,16 @@
 """The trainers themselves, timed from their logs, beside a plain loop over the same samples.
 
-Dropout is off, so that the loss and gradient norm of each step can be compared. The loop gets its inputs ready-made.
+Dropout is off, so that the loss and gradient norm of each step can be compared. Both sides prepare their inputs
+in loader workers.
 """
 
 import argparse
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -16,7 +19,7 @@ import train_dirichlet
 import train_fusion
 from bench import baselines
 from bench.setting import Setting, script, words
-from bench.timing import Watch, difference, row, watching
+from bench.timing import Watch, difference, now, row, watching
 from topofuse import cli
 from topofuse.backbones.base import Backbone
 from topofuse.common import files
@@ -24,9 +27,9 @@ from topofuse.common.json_files import Json
 from topofuse.data.scenes import Question, read_questions
 from topofuse.model import checkpoint
 from topofuse.model.inputs import Sample, about_clip
-from topofuse.model.preprocessing import Preprocessing
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
+from topofuse.runs import feeding
 from topofuse.runs.optimizer import Optimizer, Schedule, learning_rate
 from topofuse.topology import pooling
 
@@ -34,23 +37,48 @@ PACK = 5
 
 
 def timed_run(setting: Setting, trainer: str, name: str, **flags: object) -> tuple[Watch, list[Json]]:
-    """Seconds per question, and the log. The first step is left out: it starts the loader and warms the device."""
+    """Seconds per question in each step, and the log."""
     with watching(setting.device) as watch:
         script(trainer, out=setting.scratch / name, **flags)
     log = files.read_log(setting.scratch / name / "metrics.jsonl")
-    watch.seconds = [step["tokens"] / step["tokens_per_second"] / len(step["samples"]) for step in log[1:]]
+    watch.seconds = [step["tokens"] / step["tokens_per_second"] / len(step["samples"]) for step in log]
     return watch, log
 
 
-def plain_run(
-    setting: Setting, build: Callable[[], Vlm], load: Callable[..., Sample], data: Path,
-    args: argparse.Namespace, log: Sequence[Json],
-) -> tuple[Watch, float]:  # fmt: skip
-    """The steps of `log` again. Returns seconds per question, and how far the losses and gradient norms are off."""
-    questions, layers = {q.id: q for q in read_questions(data, "train")}, getattr(args, "loss_layers", [])
+def settled(watch: Watch) -> Watch:
+    """Without the first step, which starts the loader and warms the device."""
+    return replace(watch, seconds=watch.seconds[1:])
 
-    def step(batch: list[tuple[Sample, object]], number: int) -> list[float]:
-        tokens, scenes = sum(int(s.answer.sum()) for s, _ in batch), sum(pooling.ratio_count(s) for s, _ in batch)
+
+def on_average(watch: Watch) -> Watch:
+    """For an epoch in which some steps are slow by design, and a median would hide them."""
+    return replace(watch, seconds=[statistics.mean(watch.seconds)])
+
+
+def plain_run(
+    setting: Setting,
+    build: Callable[[], Vlm],
+    load: Callable[..., Sample],
+    data: Path,
+    args: argparse.Namespace,
+    log: Sequence[Json],
+) -> tuple[Watch, float]:
+    """The steps of `log` again. Returns seconds per question, and how far the losses and gradient norms are off."""
+    questions = {question.id: question for question in read_questions(data, "train")}
+    layers = getattr(args, "loss_layers", [])
+
+    def prepare(logged: Json) -> list[tuple[Sample, Any]]:
+        batch = []
+        for name in logged["samples"]:
+            sample = load(model.backbone, args, questions[name])
+            inputs = baselines.stock_inputs(model.backbone, sample.frames, questions[name].text)
+            sample.frames = baselines.for_encoder(model, sample.frames)
+            batch.append((sample, baselines.with_answer(inputs, sample)))
+        return batch
+
+    def step(batch: list[tuple[Sample, Any]], number: int) -> list[float]:
+        tokens = sum(int(sample.answer.sum()) for sample, _ in batch)
+        scenes = sum(pooling.ratio_count(sample) for sample, _ in batch)
         total = torch.zeros((), device=model.device)
         for sample, inputs in batch:
             cross_entropy, ratio = baselines.losses(model, sample, inputs, layers)
@@ -59,24 +87,23 @@ def plain_run(
             total += loss.detach()
         return [optimizer.step(learning_rate(number, cli.fill(Schedule, args))), float(total)]
 
+    found = []
     with watching(setting.device) as watch:
-        model, found = build(), []
-        optimizer = Optimizer(model.start_training(False), args.weight_decay)
-        for logged in tqdm(log, "baseline", unit="step"):
-            batch = []
-            for question in (questions[name] for name in logged["samples"]):
-                sample = load(model.backbone, args, question)
-                inputs = baselines.stock_inputs(model.backbone, sample.frames, question.text)
-                batch.append((sample, baselines.with_answer(inputs, sample)))
-            found += watch.time(lambda: step(batch, logged["step"]), len(batch))  # noqa: B023
-    del watch.seconds[0]
+        model = build()
+        baselines.restore_stock_layers(model)
+        optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
+        clock = now()
+        for number, batch in enumerate(tqdm(feeding.ahead(prepare, log, args.workers), "baseline", len(log)), 1):
+            found += step(batch, number)
+            watch.seconds.append((now() - clock) / len(batch))
+            clock = now()
     return watch, difference([logged[key] for logged in log for key in ("grad_norm", "loss")], found)
 
 
 def cache_facts(cold: Watch, cache: Path, clips: int) -> Json:
     """The cold figure is a mean, since only the first question of a clip is slow."""
     size = sum(path.stat().st_size for path in cache.rglob("*.safetensors"))
-    return {"cold_mean": statistics.mean(cold.seconds), "cache_mb_per_clip": size / clips / 1e6}
+    return {"cold_mean": statistics.mean(settled(cold).seconds), "cache_mb_per_clip": size / clips / 1e6}
 
 
 def common_flags(setting: Setting, model: str, data: Path) -> Json:
@@ -111,8 +138,8 @@ def dirichlet(setting: Setting) -> dict[str, Json]:
         build = partial(with_adapters, setting, train_dirichlet.settle_flags(args), args)
         watch, error = plain_run(setting, build, train_dirichlet.load_sample, data, args, log[:compared])
         if name == "dirichlet":  # the plain loop has no packs, so it is timed once for both rows
-            baseline = watch
-        rows[name] = row(warm, baseline, error, setting.tolerance, **cache_facts(cold, cache, clips))
+            baseline = settled(watch)
+        rows[name] = row(settled(warm), baseline, error, setting.tolerance, **cache_facts(cold, cache, clips))
     return rows
 
 
@@ -127,30 +154,65 @@ def paper_run(setting: Setting) -> dict[str, Json]:
     return {"paper_run": {"ours": watch.summary()}}
 
 
-def fusion(setting: Setting) -> dict[str, Json]:
-    """The whole decoder trains, one sample a step."""
-    clips, cache = setting.pick(6, 16, 3), setting.scratch / "cache"
-    data = setting.scenes(clips, setting.pick(4, 8, 2), 1)
-    flags = common_flags(setting, setting.model("qwen25-3B"), data) | {"geometry": setting.geometry()}
-    flags |= {"batch_size": 1, "steps": clips, "cache_dir": cache, "no_activation_checkpointing": True}
-    flags |= {"merger_width": setting.pick(4096, 4096, 16), "resize": setting.pick("native", "crop:518", "crop:140")}
-    flags["lr"] = 1e-7  # at the recipe's rate, Adam would magnify rounding until the two sides took different paths
-    cold, _ = timed_run(setting, "train_fusion", "cold", **flags)
-    warm, log = timed_run(setting, "train_fusion", "warm", **flags)
+def load_question(backbone: Backbone, _: argparse.Namespace, question: Question) -> Sample:
+    return about_clip(backbone, question.clip.frames(None), question.text, question.answer)
+
+
+def plain_fusion(setting: Setting, flags: Json, log: Sequence[Json]) -> tuple[Watch, float]:
+    """`plain_run` for these flags of train_fusion.py."""
     args = train_fusion.parse_args(words(out="unused", **flags))
 
     def build() -> Vlm:
-        spec = checkpoint.find(args.model, Preprocessing(args.resize, "images"))
+        _, spec, plan = train_fusion.read_run(args)
         model = checkpoint.load(spec, setting.device, setting.dtype)
-        plan = train_fusion.plan_fusion(args, spec)
-        assert plan is not None
         torch.manual_seed(args.seed)
-        model.unfreeze_decoder()
-        model.add_fusion(*plan)
+        train_fusion.make_trainable(args, plan, model, args.lora)
         return model
 
-    def load(backbone: Backbone, _: argparse.Namespace, question: Question) -> Sample:
-        return about_clip(backbone, question.clip.frames(None), question.text, question.answer)
+    return plain_run(setting, build, load_question, flags["data"], args, log)
 
-    baseline, error = plain_run(setting, build, load, data, args, log[: setting.pick(4, 16, 3)])
-    return {"fusion": row(warm, baseline, error, setting.tolerance, **cache_facts(cold, cache, clips))}
+
+def fusion_flags(setting: Setting, clips: int, questions: int) -> Json:
+    """One epoch. The whole decoder trains, one sample a step."""
+    data = setting.scenes(clips, setting.pick(4, 8, 2), questions)
+    flags = common_flags(setting, setting.model("qwen25-3B"), data) | {"geometry": setting.geometry()}
+    flags |= {"batch_size": 1, "steps": clips * questions, "no_activation_checkpointing": True}
+    flags |= {"merger_width": setting.pick(4096, 4096, 16), "resize": setting.pick("native", "crop:518", "crop:140")}
+    flags["cache_dir"] = setting.scratch / "cache"
+    flags["lr"] = 1e-7  # at the recipe's rate, Adam would magnify rounding until the two sides took different paths
+    return flags
+
+
+def fusion(setting: Setting) -> dict[str, Json]:
+    """One question a clip: from an empty cache, which the run fills, and then from the full one."""
+    clips = setting.pick(8, 16, 3)
+    flags = fusion_flags(setting, clips, questions=1)
+    cold, log = timed_run(setting, "train_fusion", "cold", **flags)
+    baseline, cold_error = plain_fusion(setting, flags, log)
+    warm, warm_log = timed_run(setting, "train_fusion", "warm", **flags)
+    warm_error = cold_error + difference(*([step["loss"] for step in each] for each in (warm_log, log)))
+    facts = cache_facts(cold, flags["cache_dir"], clips)
+    return {
+        "fusion": row(settled(warm), settled(baseline), warm_error, setting.tolerance, **facts),
+        "first_epoch": row(settled(cold), settled(baseline), cold_error, setting.tolerance),
+    }
+
+
+def ten_questions(setting: Setting) -> dict[str, Json]:
+    """Ours counts every step, the first too. The plain loop's all cost the same, so it runs only the first few."""
+    flags = fusion_flags(setting, setting.pick(2, 8, 1), questions=10)
+    cold, log = timed_run(setting, "train_fusion", "cold", **flags)
+    baseline, error = plain_fusion(setting, flags, log[: setting.pick(5, 16, 3)])
+    return {"ten_questions": row(on_average(cold), settled(baseline), error, setting.tolerance)}
+
+
+def long_sample(setting: Setting) -> dict[str, Json]:
+    """LoRA on Qwen3.5, on 32 frames that are met once. Both sides need activation checkpointing."""
+    clips = setting.pick(2, 5, 2)
+    data = setting.scenes(clips, setting.pick(2, 32, 2), 1)
+    flags = common_flags(setting, setting.model("qwen35"), data) | {"geometry": "none", "lora": True, "lr": 1e-7}
+    flags |= {"batch_size": 1, "steps": clips, "activation_checkpointing": True}
+    flags["resize"] = setting.pick("crop:140", "crop:518", "crop:140")
+    ours, log = timed_run(setting, "train_fusion", "run", **flags)
+    baseline, error = plain_fusion(setting, flags, log)
+    return {"long_sample": row(settled(ours), settled(baseline), error, setting.tolerance)}

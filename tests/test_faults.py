@@ -16,7 +16,7 @@ from helpers import contents, log, rows, script, tensors
 from topofuse import cli
 from topofuse.common.errors import UserError
 from topofuse.model import checkpoint
-from topofuse.runs import loader, optimizer
+from topofuse.runs import feeding, optimizer
 
 
 @pytest.fixture
@@ -150,11 +150,11 @@ def test_running_out_of_memory_names_the_flags_that_help(exhaust, monkeypatch):
 
 def test_loader_workers_use_no_file_descriptor_for_a_tensor():
     before = psutil.Process().num_fds()
-    (first,) = loader.ahead(lambda count: [torch.full((2,), number) for number in range(count)], [2000], workers=1)
+    (first,) = feeding.ahead(lambda count: [torch.full((2,), number) for number in range(count)], [2000], workers=1)
     assert [int(tensor[0]) for tensor in first] == [*range(2000)] and not any(tensor.is_shared() for tensor in first)
     assert psutil.Process().num_fds() < before + 50
 
 
 def test_a_worker_that_fails_ends_the_run_with_its_cause():
     with pytest.raises(ZeroDivisionError):
-        list(loader.ahead(lambda number: 1 / number, [1, 0], workers=1))
+        list(feeding.ahead(lambda number: 1 / number, [1, 0], workers=1))

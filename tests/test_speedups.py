@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import tiny
+from bench.baselines import never_stopping, restore_stock_layers
+from bench.qwen import with_question
 from helpers import (
     CPU,
     conversation,
@@ -145,7 +147,7 @@ def test_what_cannot_be_exact_falls_back_and_says_so(models, dinov2, capsys):
     stretching.decoder.config.rope_parameters["rope_type"] = "dynamic"
     fused = fuse(load(models["qwen25"]), dinov2).requires_grad_(False)
     for model, reason in ((dropping, "dropout"), (stretching, "RoPE"), (fused, "geometry is added after layer 2")):
-        assert frozen_layers.collator(with_lora(model), 10**6) == model.collate and reason in capsys.readouterr().out
+        assert frozen_layers.collator(with_lora(model), 10**6).frozen is None and reason in capsys.readouterr().out
     frozen_layers.collator(with_lora(load(models["qwen35"])), 10**6)
     assert "cached vision features" in capsys.readouterr().out
 
@@ -287,3 +289,31 @@ def test_questions_behind_a_prefix_share_its_keys_and_values(vlm):
     assert replies == [decoding.generate(model, [prompt], 3)[0] for prompt in prompts]
     most = shown.cut + 5 * (max(len(prompt.ids) for prompt in prompts) - shown.cut + 2)
     assert all(size[0] == 1 and size[2] <= most for size in sizes)
+
+
+@pytest.mark.parametrize("lengths", [(1, 2, 3, 4, 5, 9, 70), (6, 6, 6)])
+def test_qwen35_answers_questions_of_any_lengths_in_one_batch_with_the_logits_of_each_alone(models, lengths):
+    model = with_lora(load(models["qwen35"]), first=0).eval()
+    calls = never_stopping(model)
+    prompts = [with_question(example(model, answer=None), length) for length in lengths]
+    decoding.generate_shared(model, prompts, 3)
+    together = torch.stack(calls, 1)  # (questions, tokens, V), which needs a single batch
+    for prompt, found in zip(prompts, together, strict=True):
+        calls.clear()
+        decoding.generate(model, [prompt], 3)
+        assert_close(found, torch.cat(calls), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("clips_as", ["images", "video"])
+def test_qwen25s_windows_are_batched_by_size_and_give_the_stock_features(models, monkeypatch, clips_as):
+    model = load(models["qwen25"], "area:100000-200000", clips_as=clips_as)
+    calls = counting(monkeypatch, F, "scaled_dot_product_attention")
+    for size in ((420, 308), (308, 420)):  # windows are cut short at two edges
+        sample = example(model, frames=4, size=size)
+        calls.clear()
+        ours = model.backbone.encode(model.stock, sample.frames, sample.layout)
+        assert len(calls) <= 4 * len(model.stock.model.visual.blocks)
+    batched = len(calls)
+    restore_stock_layers(model)
+    assert_close(ours, model.backbone.encode(model.stock, sample.frames, sample.layout), atol=1e-4, rtol=1e-4)
+    assert len(calls) > 5 * batched

@@ -35,7 +35,7 @@ NOW_IN = {
     "items": ["benchmarks.base", "benchmarks.rows", "media.references"],
     "ledger": ["runs.ledger"],
     "limits": ["common.limits"],
-    "loader": ["runs.loader"],
+    "loader": ["runs.loader", "runs.feeding"],
     "marks": ["data.spar_marks"],
     "media": ["media.images", "media.resize"],
     "mix": ["data.conversations"],

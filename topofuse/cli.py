@@ -26,6 +26,7 @@ AddFlag = Callable[..., object]  # the `add_argument` of a parser or of a group
 FREE_FLAGS = {
     "activation_checkpointing",
     "cache_dir",
+    "cache_repeats_only",
     "cache_size",
     "device",
     "keep",
@@ -273,6 +274,7 @@ def add_training_flags(parser: argparse.ArgumentParser, **recipe: object) -> Non
     add("--seed", type=number(int, 0, limits.SEED), default=0, help="sets initial weights, data order and dropout")
     add("--pack", action="store_true", help="draw a clip's questions together, and run its frames once for them all")
     add("--no-frozen-cache", action="store_true", help="the plain path: every step computes everything from the pixels")
+    add("--cache-repeats-only", action="store_true", help="keep in --cache-dir only what this run will meet again")
     add("--micro-batch", type=POSITIVE, default=1, help="samples, or packs, per forward pass on each rank")
     add(
         "--activation-checkpointing",

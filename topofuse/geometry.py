@@ -9,7 +9,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -24,11 +24,20 @@ from topofuse.common import files, json_files
 from topofuse.common.code import code_digest, settings_of
 from topofuse.common.errors import UserError
 from topofuse.common.weights import VGGT, Weights
+from topofuse.media.pixels import on_device
 
 
 def three_depths(depth: int) -> list[int]:
     """The layers at 50, 75 and 100% of an encoder's depth."""
     return [max(round(depth * fraction) - 1, 0) for fraction in (0.5, 0.75, 1)]
+
+
+def stretched(frames: Sequence[Image.Image], patches: tuple[int, int], patch: int, seen: float) -> Tensor:
+    """The first `seen` of each side of the frames, stretched to (h, w) patches of this side: uint8 (S, 3, H, W)."""
+    h, w = patches
+    size = (w * patch, h * patch)
+    box = (0, 0, frames[0].width * seen, frames[0].height * seen)
+    return torch.stack([pil_to_tensor(frame.resize(size, Image.Resampling.BICUBIC, box)) for frame in frames])
 
 
 class Encoder(ABC):
@@ -92,10 +101,8 @@ class Encoder(ABC):
         if not frames:
             return [torch.empty(shape, device=self.device, dtype=self.dtype) for _ in layers]
 
-        size = (w * self.patch, h * self.patch)
-        box = (0, 0, frames[0].width * seen, frames[0].height * seen)
-        stretched = [pil_to_tensor(frame.resize(size, Image.Resampling.BICUBIC, box)) for frame in frames]
-        images = torch.stack(stretched).to(self.device, non_blocking=True) / 255  # (S, 3, H, W)
+        resize = partial(stretched, patches=patches, patch=self.patch, seen=seen)
+        images = on_device(frames, resize, self.device) / 255  # (S, 3, H, W)
         features = self.encode(self.normalise(images), layers)
 
         shapes = [tuple(tokens.shape) for tokens in features]

@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +18,12 @@ from transformers import AutoConfig, AutoProcessor
 
 from topofuse.common.errors import UserError
 from topofuse.common.weights import Weights
+from topofuse.media.pixels import on_device
 from topofuse.media.resize import Resize, check_rule
 
 Grid = tuple[int, int]  # rows and columns of visual tokens
 Frames = Sequence[Image.Image]
+AS_BYTES = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}  # a processor then only resizes
 VIDEO_FPS = 2  # the rate that a model is told a clip has
 
 
@@ -131,6 +134,17 @@ class Backbone(ABC):
     @abstractmethod
     def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
         """Frames through the tower and projector: (slots, cells, D), with D more channels for each deep level."""
+
+    def pixel_bytes(self, frames: Frames, layout: Layout) -> Tensor | None:
+        """The processor's output before it is normalised: uint8, frames along the first axis. Loader workers call it.
+
+        None leaves all the work to `encode`.
+        """
+        return None
+
+    def pixels_on(self, device: torch.device, frames: Frames, layout: Layout) -> Tensor:
+        """For `encode`: `pixel_bytes` on the device."""
+        return on_device(frames, partial(self.pixel_bytes, layout=layout), device)
 
     def visual(self, ids: Tensor, layout: Layout) -> Tensor:
         """Which tokens are cells of a slot: bool (T,)."""

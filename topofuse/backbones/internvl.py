@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from topofuse.backbones.base import Backbone, Frames, Layout
+from topofuse.backbones.base import AS_BYTES, Backbone, Frames, Layout
+from topofuse.media.pixels import normalised
 
 
 class InternVl(Backbone):
@@ -26,7 +27,10 @@ class InternVl(Backbone):
             return prompt.replace(p.image_token, image)
         return prompt.replace(p.video_token, "\n".join(f"Frame{i + 1}: {image}" for i in range(layout.frames)))
 
-    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+    def pixel_bytes(self, frames: Frames, layout: Layout) -> Tensor:
         # The image processor for video too: the video processor's defaults are another model's size and statistics.
-        inputs = self.processor.image_processor(list(frames), crop_to_patches=False, return_tensors="pt")
-        return model.model.get_image_features(inputs["pixel_values"].to(model.device)).pooler_output
+        return self.processor.image_processor(list(frames), crop_to_patches=False, **AS_BYTES)["pixel_values"]
+
+    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+        pixels = normalised(self.pixels_on(model.device, frames, layout), self.processor.image_processor)
+        return model.model.get_image_features(pixels).pooler_output

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from topofuse.backbones.base import Backbone, Frames, Layout, overlap
+from topofuse.backbones.base import AS_BYTES, Backbone, Frames, Layout, overlap
 from topofuse.common import limits
 from topofuse.common.weights import Weights
+from topofuse.media.pixels import normalised
 
 
 class OneVision(Backbone):
@@ -66,12 +67,15 @@ class OneVision(Backbone):
         by_patch = overlap(self.patches, pixels, self.seen).T[None]  # (1, pixels, patches)
         return F.interpolate(by_patch, layout.grid[axis], mode="linear")[0].T
 
+    def pixel_bytes(self, frames: Frames, layout: Layout) -> Tensor:
+        # Only the video processor can be kept from tiling. Its default size and statistics are not this model's.
+        size = dict(self.processor.image_processor.size)
+        inputs = self.processor.video_processor([list(frames)], do_sample_frames=False, size=size, **AS_BYTES)
+        return inputs["pixel_values_videos"][0]  # (S, 3, H, W)
+
     def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
-        # Only the video processor can be kept from tiling. Its default statistics are not this model's.
-        images = self.processor.image_processor
-        options = {"size": dict(images.size), "image_mean": images.image_mean, "image_std": images.image_std}
-        inputs = self.processor.video_processor([list(frames)], do_sample_frames=False, return_tensors="pt", **options)
         tower, projector = self.towers(model)
-        pixels = inputs["pixel_values_videos"][0].to(model.device, model.dtype)
+        pixels = normalised(self.pixels_on(model.device, frames, layout), self.processor.image_processor)
+        pixels = pixels.to(model.dtype)
         features = projector(tower(pixels, output_hidden_states=True).hidden_states[self.config.vision_feature_layer])
         return model.model.apply_pooling(features) if layout.video else features

@@ -8,14 +8,15 @@ from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.vision_utils import get_vision_window_index
 
-from topofuse.backbones.base import VIDEO_FPS, Backbone, Frames, Layout
+from topofuse.backbones.base import AS_BYTES, VIDEO_FPS, Backbone, Frames, Layout
 from topofuse.common.errors import UserError
 from topofuse.common.weights import Weights
+from topofuse.media.pixels import normalised
 
 
 def _process_video(processor: Any, frames: Any, area: tuple[int, int]) -> Any:
     size = {"shortest_edge": area[0], "longest_edge": area[1]}
-    return processor([frames], size=size, do_sample_frames=False, return_tensors="pt")
+    return processor([frames], size=size, do_sample_frames=False, **AS_BYTES)
 
 
 @lru_cache(maxsize=64)
@@ -82,7 +83,7 @@ class Qwen(Backbone):
         grids = [(layout.slots, *layout.grid)] if layout.video else [(1, *grid) for grid in layout.grids]
         return torch.tensor(grids, dtype=torch.long).view(-1, 3) * torch.tensor([1, self.merge, self.merge])
 
-    def _run_tower(self, model: Any, frames: Frames, layout: Layout) -> Any:
+    def pixel_bytes(self, frames: Frames, layout: Layout) -> Tensor:
         frames = list(frames)
         least, most = self._area(len(frames), layout.video)
         if layout.video:
@@ -91,15 +92,22 @@ class Qwen(Backbone):
             inputs = _process_video(self.processor.video_processor, frames, (least, most))
             pixels = inputs["pixel_values_videos"]
             grids = inputs["video_grid_thw"]
-        else:
+        else:  # the tower takes each image twice, and the copy is made on the device
             size = {"shortest_edge": least, "longest_edge": most}
-            inputs = self.processor.image_processor(frames, size=size, return_tensors="pt")
+            inputs = self.processor.image_processor(frames, size=size, temporal_patch_size=1, **AS_BYTES)
             pixels = inputs["pixel_values"]
             grids = inputs["image_grid_thw"]
         if not torch.equal(grids[0], self._patch_grids(layout)[0]):
             raise UserError("this model's processor and its config disagree about the patch size")
+        return pixels.unflatten(1, (3, -1, self.config.vision_config.patch_size**2))  # (patches, 3, frames, pixels)
+
+    def _run_tower(self, model: Any, frames: Frames, layout: Layout) -> Any:
+        processor = self.processor.video_processor if layout.video else self.processor.image_processor
+        pixels = normalised(self.pixels_on(model.device, frames, layout), processor).to(model.dtype)
+        pixels = pixels.expand(-1, -1, self.config.vision_config.temporal_patch_size, -1).flatten(1)
+        grids = self._patch_grids(layout if layout.video else Layout(len(frames), layout.grid))
         (tower,) = self.towers(model)
-        return tower(pixels.to(model.device, model.dtype), grid_thw=grids.to(model.device), return_dict=True)
+        return tower(pixels, grid_thw=grids.to(model.device), return_dict=True)
 
     def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
         return self._run_tower(model, frames, layout).pooler_output.unflatten(0, (-1, layout.cells))

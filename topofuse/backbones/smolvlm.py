@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 from transformers.models.smolvlm import processing_smolvlm
 
-from topofuse.backbones.base import VIDEO_FPS, Backbone, Frames, Layout
+from topofuse.backbones.base import AS_BYTES, VIDEO_FPS, Backbone, Frames, Layout
+from topofuse.media.pixels import normalised
 
 
 class SmolVlm(Backbone):
@@ -31,14 +32,18 @@ class SmolVlm(Backbone):
         image = p.fake_image_token + self._whole_image_tag + p.image_token * layout.cells + p.fake_image_token
         return prompt.replace(p.image_token, image)
 
-    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+    def pixel_bytes(self, frames: Frames, layout: Layout) -> Tensor:
         if layout.video:
-            inputs = self.processor.video_processor([list(frames)], do_sample_frames=False, return_tensors="pt")
+            inputs = self.processor.video_processor([list(frames)], do_sample_frames=False, do_pad=False, **AS_BYTES)
         else:
-            inputs = self.processor.image_processor([list(frames)], do_image_splitting=False, return_tensors="pt")
+            inputs = self.processor.image_processor([list(frames)], do_image_splitting=False, do_pad=False, **AS_BYTES)
+        return inputs["pixel_values"][0]  # (S, 3, H, W)
+
+    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+        processor = self.processor.video_processor if layout.video else self.processor.image_processor
+        pixels = normalised(self.pixels_on(model.device, frames, layout), processor)
         tower, connector = self.towers(model)
-        pixels = inputs["pixel_values"][0].to(model.device, model.dtype)  # (S, 3, H, W)
-        return connector(tower(pixels).last_hidden_state)
+        return connector(tower(pixels.to(model.dtype)).last_hidden_state)
 
 
 class SmolVlm2(SmolVlm):

@@ -116,7 +116,20 @@ def _sha256(part: object) -> bytes:
         return _file_sha256(part)
     if isinstance(part, bytes | memoryview):
         return hashlib.sha256(part).digest()
+    if isinstance(part, list):
+        return _list_sha256(part)
     return hashlib.sha256(json.dumps(part, sort_keys=True).encode()).digest()
+
+
+def _list_sha256(values: list[object], at_once: int = 256) -> bytes:
+    """That of its JSON, which for all the rows of a training mix is too long to hold."""
+    total = hashlib.sha256(b"[")
+    for start in range(0, len(values), at_once):
+        if start:
+            total.update(b", ")
+        total.update(json.dumps(values[start : start + at_once], sort_keys=True)[1:-1].encode())
+    total.update(b"]")
+    return total.digest()
 
 
 def _file_sha256(path: Path) -> bytes:

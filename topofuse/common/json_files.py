@@ -5,6 +5,7 @@ Everything that is read is held to the limits in `limits.py`.
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,8 @@ from topofuse.common import limits
 from topofuse.common.errors import UserError
 
 Json = dict[str, Any]
+ARRAY_START = re.compile(r"[ \t\n\r]*\[[ \t\n\r]*")
+AFTER_ELEMENT = re.compile(r"[ \t\n\r]*(?:(,)[ \t\n\r]*|\][ \t\n\r]*\Z)")
 
 
 class Readable(Protocol):
@@ -61,6 +64,11 @@ def _containers_in(containers: list[Any]) -> list[Any]:
     return inside
 
 
+def _has_few_brackets(text: str) -> bool:
+    """Most rows have too few to be nested deeply, which is quickly seen."""
+    return text.count("[") + text.count("{") <= limits.NESTING
+
+
 def _check_nesting(row: Json, where: str) -> None:
     level = [row]
     for _ in range(limits.NESTING):
@@ -79,9 +87,7 @@ def read_json(path: Path) -> Json:
     return parse(read_text(path), path, dict)
 
 
-def read_rows(path: Readable) -> list[tuple[int, Json]]:
-    """The objects of a JSON Lines file, each with its line number."""
-    rows = []
+def _lines(path: Readable) -> Iterator[tuple[int, Json]]:
     with _opened(path) as file:
         # A line is read only to just past the limit, so that an endless one cannot fill the memory.
         lines = iter(lambda: file.readline(limits.ROW_CHARACTERS + 1), "")
@@ -90,26 +96,54 @@ def read_rows(path: Readable) -> list[tuple[int, Json]]:
             _check_length(line, where)
             if line.strip():
                 row = parse(line, where, dict)
-                _check_nesting(row, where)
-                rows.append((number, row))
-    return rows
+                if not _has_few_brackets(line):
+                    _check_nesting(row, where)
+                yield number, row
+
+
+def read_rows(path: Readable) -> list[tuple[int, Json]]:
+    """The objects of a JSON Lines file, each with its line number."""
+    return list(_lines(path))
+
+
+def _elements(text: str, path: Path) -> Iterator[tuple[Any, str]]:
+    """Each element of a JSON array, with its own text. Parsed all at once, they take several times the file's size."""
+    decoder = json.JSONDecoder()
+    gap = ARRAY_START.match(text)
+    while gap:
+        try:
+            value, end = decoder.raw_decode(text, gap.end())
+        except (ValueError, RecursionError):
+            break
+        yield value, text[gap.end() : end]
+        gap = AFTER_ELEMENT.match(text, end)
+        if gap and not gap[1]:
+            return
+    parse(text, path, list)  # the array is empty, or else this says what is wrong with it
+
+
+def _array_rows(path: Path) -> Iterator[tuple[int, Json]]:
+    for number, (row, text) in enumerate(_elements(read_text(path), path), 1):
+        if not isinstance(row, dict):
+            raise UserError(f"{path}: row {number} must be a JSON object")
+        if not _has_few_brackets(text):
+            _check_nesting(row, f"{path}:{number}")
+        if len(text) > limits.ROW_CHARACTERS / 8:  # the limit is on the row's usual form, which may be longer
+            _check_length(json.dumps(row, ensure_ascii=False), f"{path}:{number}")
+        yield number, row
+
+
+def table_rows(path: Path) -> Iterator[tuple[int, Json]]:
+    """Numbered objects, one at a time, from JSON Lines (.jsonl) or from one JSON array (.json)."""
+    if path.suffix.lower() == ".jsonl":
+        return _lines(path)
+    if path.suffix.lower() != ".json":
+        raise UserError(f"{path} must end in .json (one array of rows) or .jsonl (one row a line)")
+    return _array_rows(path)
 
 
 def read_table(path: Path) -> list[tuple[int, Json]]:
-    """Numbered objects from JSON Lines (.jsonl) or from one JSON array (.json)."""
-    if path.suffix.lower() == ".jsonl":
-        return read_rows(path)
-    if path.suffix.lower() != ".json":
-        raise UserError(f"{path} must end in .json (one array of rows) or .jsonl (one row a line)")
-    array = parse(read_text(path), path, list)
-    rows = list(enumerate(array, 1))
-    for number, row in rows:
-        if not isinstance(row, dict):
-            raise UserError(f"{path}: row {number} must be a JSON object")
-        where = f"{path}:{number}"
-        _check_nesting(row, where)
-        _check_length(json.dumps(row, ensure_ascii=False), where)
-    return rows
+    return list(table_rows(path))
 
 
 def as_id(value: object) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ import transformers
 from huggingface_hub.errors import GatedRepoError, HFValidationError, OfflineModeIsEnabled
 from safetensors import SafetensorError
 
-from topofuse.common import files, json_files
+from topofuse.common import files, json_files, ranks
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.common.tensors import check_keys
@@ -51,6 +52,12 @@ def download(hub_id: str, revision: str | None, patterns: list[str], kind: str =
     except Exception as error:  # a dropped connection raises classes of the transport's own, which vary by release
         raise UserError(_why_not_downloaded(hub_id, error)) from error
     return Path(folder)
+
+
+def digest_once(paths: Sequence[Path], before: Sequence[str] = (), after: Sequence[str] = ()) -> str:
+    """The digest of large files, between some text. Of the ranks of a job, only the first reads them."""
+    name = files.digest([(str(path), path.stat().st_size) for path in paths], before, after)
+    return ranks.from_first(name, lambda: files.digest(*before, *paths, *after))
 
 
 def _moved_folders() -> list[Path]:
@@ -107,7 +114,7 @@ class Weights:
     @cached_property
     def digest(self) -> str:
         """A hash of the tensor files, which identifies these weights wherever they are kept."""
-        return files.digest(*self.tensor_files())
+        return digest_once(self.tensor_files())
 
     def reference(self, seen_from: Path) -> Json:
         """What a checkpoint in `seen_from` stores to find these weights again, whether it moves with them or alone."""

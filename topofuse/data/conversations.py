@@ -3,12 +3,15 @@
 Reading a mix opens no media. A row is checked when it is used, and then a bad one is skipped by its id.
 """
 
+import hashlib
 import json
 import math
 import os
 from collections.abc import Hashable
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import groupby, islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +82,8 @@ def make_row(source: str, number: int, root: Path, record: Json) -> Row:
         frames = len(images)
     else:
         frames = 1 if images else 0
-    clip = files.digest(source, images, video, record.get("spar_info")) if frames else name
+    shown = repr((source, images, video, record.get("spar_info")))
+    clip = hashlib.sha256(shown.encode()).digest() if frames else name
     length = frames * USUAL_FRAME_TOKENS + len(str(record.get("conversations"))) // 4
     return Row(name, source, root, json.dumps(record), clip, length)
 
@@ -95,7 +99,7 @@ def _read_part(part: Part, source: str, alone: bool) -> list[Row]:
         raise UserError(f"--data {part.path} does not exist; a source is written PATH[,root=FOLDER][,share=0.6]")
     if not part.root.is_dir():
         raise UserError(f"--data {part.path}: the media root {part.root} is not a folder")
-    return [make_row(source, number, part.root, record) for number, record in json_files.read_table(part.path)]
+    return [make_row(source, number, part.root, record) for number, record in json_files.table_rows(part.path)]
 
 
 def read(parts: list[Part], seed: int) -> list[Row]:
@@ -109,17 +113,15 @@ def read(parts: list[Part], seed: int) -> list[Row]:
         if not count:
             raise UserError(f"--data {part.path}: a share of {float(part.share)} of its {len(found)} rows is no row")
         drawn = np.random.default_rng([seed, index]).permutation(len(found))[:count]
-        rows += [found[number] for number in np.sort(drawn)]
+        rows += [found[number] for number in np.sort(drawn).tolist()]
     return rows
 
 
 def first_rows(rows: list[Row]) -> dict[str, list[Row]]:
     """The first rows of each source. To look at the media of all would take minutes on a shared file system."""
     found: dict[str, list[Row]] = {}
-    for row in rows:
-        first = found.setdefault(row.source, [])
-        if len(first) < 20:
-            first.append(row)
+    for source, of_source in groupby(rows, attrgetter("source")):
+        found.setdefault(source, list(islice(of_source, 20)))
     return found
 
 

@@ -298,8 +298,8 @@ def _check_depth_scale(scan: Scan, samples: Sequence[Sample]) -> str | None:
 
 def _check_box_sizes(scan: Scan, samples: Sequence[Sample]) -> str | None:
     """Some tools give half of a box's lengths. Its mask then reaches far beyond it."""
-    as_given = []
-    doubled = []
+    as_given: list[float] = []
+    doubled: list[float] = []
     for sample, thing, pixels in _sightings(samples, scan.objects):
         if thing.box is None:
             continue

@@ -1,10 +1,12 @@
 """Decode image files, still or animated, into upright RGB frames that look as they do in a viewer."""
 
 import io
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Protocol
@@ -82,7 +84,13 @@ def _same_series(a: Path, b: Path) -> bool:
 
 def frame_files(folder: Path) -> list[Path]:
     """A folder's images in natural order: 2.png comes before 10.png."""
-    visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    return list(_frames_among(folder, tuple(os.listdir(folder))))
+
+
+@lru_cache(maxsize=16)
+def _frames_among(folder: Path, names: tuple[str, ...]) -> list[Path]:
+    """Sorting and checking thousands of names costs far more than listing them, and many rows name one folder."""
+    visible = [folder / name for name in names if not name.startswith(".")]
     files = [path for path in visible if path.suffix.lower() in IMAGE_SUFFIXES]
     if not files:
         raise UserError(f"{folder} holds no images")

@@ -3,6 +3,7 @@
 Archives are read in place and never unpacked.
 """
 
+import os
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -50,13 +51,19 @@ class File:
             return cls(root / archive, name)
         return cls(root / name)
 
+    def exists(self) -> bool:
+        """An empty folder does not count."""
+        if not self.member and self.path.is_dir():
+            return any(not name.startswith(".") for name in os.listdir(self.path))
+        return self.stamp() is not None
+
     def stamp(self) -> object:
         """Its size in bytes, or those of a folder's files, by which a change is noticed. None if it is missing."""
         if self.member:
             return _members(self.path).get(self.member)
         if self.path.is_dir():
-            visible = sorted(self.path.glob("[!.]*"))
-            sizes = [path.stat().st_size for path in visible]
+            visible = sorted(name for name in os.listdir(self.path) if not name.startswith("."))
+            sizes = [os.stat(os.path.join(self.path, name)).st_size for name in visible]
             return sizes or None
         if self.path.exists():
             return self.path.stat().st_size
@@ -113,7 +120,7 @@ class Media:
     cell: tuple[int, int] | None = None  # the row group and row of the one parquet file that holds the images
 
     def missing(self) -> list[File]:
-        return [file for file in self.files if file.stamp() is None]
+        return [file for file in self.files if not file.exists()]
 
     def stamp(self) -> str:
         """A short digest of the files' names and sizes, by which a change is noticed."""

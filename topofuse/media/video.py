@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import dropwhile
 from pathlib import Path
@@ -20,6 +21,7 @@ from topofuse.media.images import Blob, readable, to_rgb
 HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG
 TO_SRGB = {"dst_color_trc": ColorTrc.IEC61966_2_1, "dst_color_primaries": ColorPrimaries.BT709}
 WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's default decoders drop WebM's transparency
+HIDDEN_FRAMES = {"vp8"}  # codecs in which an ordinary packet may hold no picture, so that frames must be counted
 
 
 def _apply_display_matrix(image: Image.Image, matrix: bytes) -> Image.Image:
@@ -59,18 +61,36 @@ def _as_shown(frame: av.VideoFrame, stream: av.VideoStream, converter: VideoRefo
     return _apply_display_matrix(image, bytes(matrix))
 
 
-def _count_frames(packets: Iterator[av.Packet]) -> tuple[int, float]:
-    """How many packets hold a frame, and the time from the first to the last in the stream's own units."""
+@dataclass(frozen=True)
+class _Timeline:
+    """What the packets say of the frames. Times are in the stream's own units."""
+
+    count: int
+    times: np.ndarray  # ascending, of those frames that have one
+    keyframes: np.ndarray  # the times of the frames at which decoding can start
+
+    @property
+    def span(self) -> int:
+        return int(self.times[-1] - self.times[0]) if len(self.times) else 0
+
+    @property
+    def names_every_frame(self) -> bool:
+        """Whether each frame has a time of its own."""
+        return len(self.times) == self.count and bool(np.diff(self.times).all())
+
+
+def _read_timeline(packets: Iterator[av.Packet]) -> _Timeline:
     count = 0
-    first = math.inf
-    last = -math.inf
+    times = []
+    keyframes = []
     for packet in packets:
         if packet.size and not packet.is_discard:
             count += 1
             if packet.pts is not None:
-                first = min(first, packet.pts)
-                last = max(last, packet.pts)
-    return count, max(last - first, 0)
+                times.append(packet.pts)
+                if packet.is_keyframe:
+                    keyframes.append(packet.pts)
+    return _Timeline(count, np.sort(times), np.sort(keyframes))
 
 
 def _frame_rate(stream: av.VideoStream, count: int, span: float) -> float:
@@ -106,8 +126,9 @@ class Video:
         self._size: tuple[int, int] | None = None
         with self._open() as (packets, stream):
             limits.check_image(f"a frame of {path}", (stream.width, stream.height))
-            self.length, span = _count_frames(packets)
-            self.rate = _frame_rate(stream, self.length, span)
+            self.timeline = _read_timeline(packets)
+            self.length = self.timeline.count
+            self.rate = _frame_rate(stream, self.length, self.timeline.span)
         if not self.length:
             raise UserError(f"the video {path} has no frames")
 
@@ -143,8 +164,54 @@ class Video:
         except av.FFmpegError as error:
             raise UserError(f"cannot read the video {self.path}: {error.strerror}") from error
 
+    def _shown(self, frame: av.VideoFrame, stream: av.VideoStream, converter: VideoReformatter, of: int) -> Image.Image:
+        """One of this many frames of a sample."""
+        image = _as_shown(frame, stream, converter)
+        limits.check_sample(str(self.path), of, of * image.width * image.height)
+        return image
+
+    def _runs(self, wanted: set[int]) -> dict[int, int]:
+        """What has to be decoded: from the index of a keyframe to that of the last wanted frame that depends on it."""
+        starts = np.union1d(np.searchsorted(self.timeline.times, self.timeline.keyframes), [0])
+        runs = {0: 0}  # the first frame shows whether the count starts where the packets do
+        for index in sorted(wanted):
+            start = starts[np.searchsorted(starts, index, "right") - 1]
+            runs[int(start)] = index
+        return runs
+
+    def _frames_from(self, start: int, stream: av.VideoStream, decoder: Any) -> Iterator[av.VideoFrame]:
+        """Jump to the keyframe with this index, and decode on from there."""
+        time = int(self.timeline.times[start])
+        # Some containers seek by the order of decoding, and land late. So aim a few frames early.
+        container: Any = stream.container
+        container.seek(int(self.timeline.times[max(start - 16, 0)]), stream=stream)
+        decoder.flush_buffers()
+        packets = container.demux(stream)
+        packets = dropwhile(lambda packet: not packet.is_keyframe or packet.pts is None or packet.pts < time, packets)
+        # Frames that are stored behind a keyframe and shown ahead of it need the previous one.
+        return dropwhile(lambda frame: frame.pts is not None and frame.pts < time, _decoded_frames(packets, decoder))
+
+    def _seek(self, wanted: set[int]) -> dict[int, Image.Image] | None:
+        """The wanted frames, each decoded from its keyframe. None if frames do not come out as the packets promise."""
+        converter = VideoReformatter()
+        found = {}
+        with self._open() as (packets, stream):
+            untimed = stream.container.format.name == "avi" and stream.codec_context.has_b_frames  # it has no times
+            if untimed or stream.codec_context.name in HIDDEN_FRAMES or not self.timeline.names_every_frame:
+                return None
+            decoder = _decoder(stream)
+            for start, last in self._runs(wanted).items():
+                frames = self._frames_from(start, stream, decoder) if start else _decoded_frames(packets, decoder)
+                for index in range(start, last + 1):
+                    frame = next(frames, None)
+                    if frame is None or frame.pts != self.timeline.times[index]:
+                        return None
+                    if index in wanted:
+                        found[index] = self._shown(frame, stream, converter, len(wanted))
+        return found
+
     def _decode(self, wanted: set[int]) -> tuple[dict[int, Image.Image], int]:
-        """Those of the wanted frames that exist, and how many frames were decoded to find them."""
+        """Those of the wanted frames that exist, and how many frames were decoded, from the start, to find them."""
         # PyAV's shared converter keeps threads, and would hang in a loader worker that was forked after its use.
         converter = VideoReformatter()
         found = {}
@@ -153,9 +220,7 @@ class Video:
             for index, frame in enumerate(_decoded_frames(packets, _decoder(stream))):
                 count = index + 1
                 if index in wanted:
-                    image = _as_shown(frame, stream, converter)
-                    limits.check_sample(str(self.path), len(wanted), len(wanted) * image.width * image.height)
-                    found[index] = image
+                    found[index] = self._shown(frame, stream, converter, len(wanted))
                 if len(found) == len(wanted):
                     break
         return found, count
@@ -163,6 +228,8 @@ class Video:
     def read(self, indices: Sequence[int]) -> list[Image.Image]:
         """The frames at these ascending indices, as a player shows them."""
         limits.check_sample(str(self.path), len(indices))
+        if found := self._seek(set(indices)):
+            return [found[index] for index in indices]
         found, count = self._decode(set(indices))
         if not count:
             raise UserError(f"the video {self.path} is damaged: none of its frames decodes")
@@ -173,7 +240,7 @@ class Video:
         return [found[index] for index in indices]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _open_version(path: Path, size: int, modified: int) -> Video:
     """`size` and `modified` are only part of the cache's key, so that a changed file is opened again."""
     return Video(path)

@@ -18,7 +18,7 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
-from topofuse.backbones import linear_attention, open_backbone
+from topofuse.backbones import linear_attention, open_backbone, window_attention
 from topofuse.common import files, json_files, ranks
 from topofuse.common.devices import describe
 from topofuse.common.errors import UserError
@@ -151,6 +151,7 @@ def load_stock(weights: Weights, device: torch.device, dtype: str) -> Any:
     transformers.logging.disable_progress_bar()
     load_model = released.load_stock if released.settings(weights) else stock.load
     model = load_model(weights, device, getattr(torch, dtype))
+    window_attention.batch_windows(model)
     attention = ["PyTorch's SDPA", *linear_attention.choose_path(model, device)]
     if ranks.RANK == 0:
         print(f"running on {describe(device)} in {dtype}; attention: {', and '.join(attention)}", file=sys.stderr)

@@ -3,18 +3,20 @@
 Axes: B samples, T tokens, D channels. Positions are (B, T), with a further axis in front for a model with M-RoPE.
 """
 
-from collections import defaultdict
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from topofuse.common.errors import UserError
 from topofuse.model import stock
 from topofuse.model.inputs import Sample
-from topofuse.model.shared_prefix import Branches
+from topofuse.model.shared_prefix import Branches, least_padding
 from topofuse.model.vlm import Vlm
 
 # Runs one more token of each row through the decoder: embeddings (B, 1, D) and their positions -> states (B, 1, D).
@@ -58,7 +60,7 @@ def generate(model: Vlm, samples: Sequence[Sample], max_new_tokens: int) -> list
     def advance(embeddings: Tensor, positions: Tensor) -> Tensor:
         nonlocal mask
         assert mask is not None
-        mask = torch.nn.functional.pad(mask, (0, 1), value=True)
+        mask = F.pad(mask, (0, 1), value=True)
         return model.decode(embeddings, positions, cache, mask)
 
     hidden, _ = model.states(batch, cache=cache)
@@ -92,7 +94,7 @@ def generate_shared(
     start = whole.positions[..., cut : cut + 1]  # with M-RoPE the next position is not the number of tokens
 
     replies: dict[int, str] = {}
-    for indices in question_batches(samples, batch_size, same_length=model.backbone.recurrent):
+    for indices in question_batches(samples, batch_size):
         questions = [samples[index].ids[cut:] for index in indices]
         texts = _answer_behind_prefix(model, prefix, cut, start, questions, max_new_tokens)
         replies.update(zip(indices, texts, strict=True))
@@ -118,21 +120,10 @@ def _generate_in_batches(
     return replies
 
 
-def question_batches(samples: Sequence[Sample], batch_size: int, same_length: bool) -> list[list[int]]:
-    """The indices of the samples in each batch.
-
-    Padding goes between the prefix and a question. It would still pass through a recurrent layer, so a backbone that
-    has those asks for batches whose questions all have the same length.
-    """
-    groups = defaultdict(list)
-    for index, sample in enumerate(samples):
-        key = len(sample.ids) if same_length else None
-        groups[key].append(index)
-    batches = []
-    for group in groups.values():
-        for begin in range(0, len(group), batch_size):
-            batches.append(group[begin : begin + batch_size])
-    return batches
+def question_batches(samples: Sequence[Sample], batch_size: int) -> list[list[int]]:
+    """The indices of the samples in each batch. Batches of even size, and of similar lengths, need least padding."""
+    by_length = np.argsort([len(sample.ids) for sample in samples], kind="stable")
+    return [batch.tolist() for batch in np.array_split(by_length, math.ceil(len(samples) / batch_size))]
 
 
 def _answer_behind_prefix(
@@ -142,6 +133,9 @@ def _answer_behind_prefix(
     ones = [torch.ones_like(question, dtype=torch.bool) for question in questions]
     ids = pad_sequence(questions, batch_first=True, padding_side="left").to(model.device)  # (B, T)
     real = pad_sequence(ones, batch_first=True, padding_side="left").to(model.device)  # False at the padding
+    if len({len(question) for question in questions}) > 1:
+        ids = F.pad(ids, (least_padding(model), 0))
+        real = F.pad(real, (least_padding(model), 0))
     positions = start + (real.cumsum(1) - 1).clamp(min=0)
 
     branches = Branches(model, prefix, cut, len(questions))

@@ -4,7 +4,9 @@ An entry is named by the pixels, the preprocessing, the dtype, and the encoder's
 shares its base model's entries, and a changed encoder misses them.
 """
 
+import operator
 import uuid
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -18,8 +20,10 @@ from topofuse.common import files
 from topofuse.common.code import code_digest
 from topofuse.fusion import FusionConfig, Patches
 from topofuse.geometry import Encoder
+from topofuse.media.pixels import Resized
+from topofuse.model import entries
 from topofuse.model.cache import TensorCache
-from topofuse.model.inputs import Sample, pixel_digests
+from topofuse.model.inputs import Sample
 
 
 def module_digest(module: nn.Module) -> str:
@@ -30,6 +34,17 @@ def module_digest(module: nn.Module) -> str:
         tensors.append(files.digest(as_bytes.data))
     scales = [part.scaling for part in module.modules() if hasattr(part, "lora_A")]  # of another trainer's adapters
     return files.digest(tensors, scales, code_digest(map(type, module.modules())))
+
+
+def _with_bytes(sample: Sample, parts: dict[str, Sequence[Image]]) -> list[Image]:
+    """The frames of these entries, with the bytes that a loader worker has made of them, if it has of them all."""
+    frames = [frame for part in parts.values() for frame in part]
+    prepared = [sample.resized[key] for key in parts if key in sample.resized]
+    prepared_frames = [frame for part in prepared for frame in part]
+    # A training loop may have put other frames in their place.
+    if len(prepared_frames) != len(frames) or not all(map(operator.is_, prepared_frames, frames)):
+        return frames
+    return Resized(frames, [pixels for part in prepared for pixels in part.parts])
 
 
 class Features:
@@ -57,57 +72,42 @@ class Features:
         vision_config = config["vision_config"] | wiring | {"dtype": None}
         return files.digest(towers, vision_config, self.settings, code_digest([type(self.backbone)]))
 
+    def encoder_key(self, encoder: Encoder) -> str:
+        return files.digest(encoder.cache_key, self.settings, self.backbone.seen)
+
     @torch.no_grad()
     def vision(self, sample: Sample) -> Tensor:
         """One row for each visual token: (N, D), or wider with DeepStack."""
-        if not sample.layout.own_grids:
-            return self._vision(sample.frames, sample.pixels, sample.layout)
-        images = zip(sample.frames, sample.pixels, sample.layout.grids, strict=True)
-        return torch.cat([self._vision([frame], [pixels], Layout(1, grid)) for frame, pixels, grid in images])
-
-    def _vision(self, frames: Sequence[Image], pixels: Sequence[str], layout: Layout) -> Tensor:
-        """An entry is one frame, or the whole clip where frames share slots."""
-        size = len(frames) if layout.stride > 1 else 1
-        keys = []
+        needed = entries.vision_entries(self.tower_key, sample)
         found: dict[str, Tensor] = {}
-        missing: dict[str, Sequence[Image]] = {}
-        for start in range(0, len(frames), size):
-            key = files.digest(self.tower_key, layout.grid, layout.video, pixels[start : start + size])
-            keys.append(key)
-            if entry := self.cache.get("vision", key, self.stock.device):
-                found[key] = entry["features"]
+        missing: dict[Layout, dict[str, Sequence[Image]]] = defaultdict(dict)
+        for entry in needed:
+            if cached := self.cache.get("vision", entry.key, self.stock.device):
+                found[entry.key] = cached["features"]
             else:
-                missing[key] = frames[start : start + size]
+                missing[entry.layout].setdefault(entry.key, entry.frames)
 
-        if missing:
-            new_frames = [frame for unit in missing.values() for frame in unit]
-            encoded = self.backbone.encode(self.stock, new_frames, layout).flatten(0, 1)  # (tokens, D)
-            for key, features in zip(missing, encoded.chunk(len(missing)), strict=True):
-                found[key] = self.cache.put("vision", key, {"features": features})["features"]
-        return torch.cat([found[key] for key in keys])
+        for layout, parts in missing.items():
+            encoded = self.backbone.encode(self.stock, _with_bytes(sample, parts), layout).flatten(0, 1)  # (tokens, D)
+            for key, features in zip(parts, encoded.chunk(len(parts)), strict=True):
+                found[key] = self.cache.put("vision", key, {"features": features}, sample.recurs)["features"]
+        return torch.cat([found[entry.key] for entry in needed])
 
     def geometry(self, sample: Sample, encoder: Encoder, config: FusionConfig) -> Patches:
-        """An entry is one layer, which ablations can share, of a whole sample, because VGGT's frames see each other."""
         grid = config.patch_grid(sample.layout.grid)
         layers = [layer for layer, _ in config.pairs]
         if not sample.frames:
             return Patches(encoder([], grid, layers), grid, encoder.skip)
 
-        frames = sample.frames
-        pixels = sample.pixels
-        if other := sample.geometry_frames:  # a control: as many frames, spread over another scene's
-            frames = [other[index * len(other) // len(frames)] for index in range(len(frames))]
-            pixels = pixel_digests(frames)
-
-        content = (encoder.cache_key, self.settings, pixels, grid, self.backbone.seen)
-        keys = {layer: files.digest(content, layer) for layer in layers}
+        keys = entries.geometry_keys(self.encoder_key(encoder), sample, config)
         found: dict[int, Tensor] = {}
         for layer, key in keys.items():
-            if entry := self.cache.get("geometry", key, encoder.device):
-                found[layer] = entry["tokens"]
+            if cached := self.cache.get("geometry", key, encoder.device):
+                found[layer] = cached["tokens"]
 
         missing = [layer for layer in keys if layer not in found]
         if missing:
+            frames = _with_bytes(sample, {keys[layers[0]]: sample.shown_to_encoder})
             for layer, tokens in zip(missing, encoder(frames, grid, missing, self.backbone.seen), strict=True):
-                found[layer] = self.cache.put("geometry", keys[layer], {"tokens": tokens})["tokens"]
+                found[layer] = self.cache.put("geometry", keys[layer], {"tokens": tokens}, sample.recurs)["tokens"]
         return Patches([found[layer] for layer in layers], grid, encoder.skip)

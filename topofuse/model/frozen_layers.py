@@ -7,7 +7,7 @@ Attention is causal, so a sample splits after its last visual token into three e
     text   the state that enters the first trained layer, for the tokens after it
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from topofuse.common import files, ranks
 from topofuse.common.code import code_digest
 from topofuse.model.batch import Batch, pad
+from topofuse.model.entries import layer_keys
 from topofuse.model.features import module_digest
 from topofuse.model.inputs import Sample
 from topofuse.model.vlm import Vlm, passed_through
@@ -53,19 +54,30 @@ def obstacle(model: Vlm, first: int, max_tokens: int) -> str | None:
     return None
 
 
-def collator(model: Vlm, max_tokens: int) -> Callable[[Sequence[Sample]], Batch]:
-    """`model.collate` for a training loop, with as much taken from the cache as is exact. Says how much that is."""
+class Collator:
+    """`model.collate` for a training loop, starting above the frozen layers if there are such."""
+
+    def __init__(self, model: Vlm, frozen: "FrozenLayers | None" = None) -> None:
+        self.model = model
+        self.frozen = frozen
+
+    def __call__(self, samples: Sequence[Sample]) -> Batch:
+        return (self.frozen or self.model).collate(samples)
+
+
+def collator(model: Vlm, max_tokens: int) -> Collator:
+    """One that takes as much from the cache as is exact. Says how much that is."""
     if not model.features.cache.memory_bytes:  # the plain path, which keeps nothing
-        return model.collate
+        return Collator(model)
     first = first_trained_layer(model)
     if reason := obstacle(model, first, max_tokens):
         ranks.say(f"caching the encoders' features, and no decoder layer: {reason}")
-        return model.collate
+        return Collator(model)
     message = f"caching the state that enters layer {first}"
     if model.backbone.recurrent:
         message += "; a recurrent state is not stored, so a new question starts from the cached vision features"
     ranks.say(message)
-    return FrozenLayers(model, first).collate
+    return Collator(model, FrozenLayers(model, first))
 
 
 class FrozenLayers:
@@ -100,11 +112,11 @@ class FrozenLayers:
         decoder.train(was_training)
         return states[self.first][0]
 
-    def _store_keys(self, key: str, keys_and_values: Any) -> None:
+    def _store_keys(self, key: str, keys_and_values: Any, recurs: bool) -> None:
         below = keys_and_values.layers[: self.first]
         keys = torch.stack([layer.keys for layer in below])
         values = torch.stack([layer.values for layer in below])
-        self.cache.put("keys", key, {"keys": keys, "values": values})
+        self.cache.put("keys", key, {"keys": keys, "values": values}, recurs)
 
     @torch.no_grad()
     def _entering(self, sample: Sample) -> Tensor:
@@ -114,10 +126,7 @@ class FrozenLayers:
         if not cut:  # a text alone shares nothing with other samples
             return self._lower_layers(model.collate([sample]), None)
 
-        content = (self.model_key, sample.pixels, asdict(sample.layout), sample.ids[:cut].tolist())
-        clip_key = files.digest(content, "clip")
-        keys_key = files.digest(content, "keys")
-        text_key = files.digest(clip_key, sample.ids[cut:].tolist(), sample.segments[cut:].tolist())
+        clip_key, keys_key, text_key = layer_keys(self.model_key, sample)
         clip = self.cache.get("clip", clip_key, model.device)
         text = self.cache.get("text", text_key, model.device)
         if clip and text:
@@ -132,10 +141,11 @@ class FrozenLayers:
             state = self._lower_layers(model.collate([sample]).head(cut), keys_and_values)
             # The keys are several times the size of the state, and a pack may be all that is ever asked of its clip.
             if (clip or sample.questions == 1) and not model.backbone.recurrent:
-                self._store_keys(keys_key, keys_and_values)
+                self._store_keys(keys_key, keys_and_values, sample.recurs)
             if not clip:
-                clip = self.cache.put("clip", clip_key, {"state": state})
+                clip = self.cache.put("clip", clip_key, {"state": state}, sample.recurs)
         if not text:
             question = pad(model.backbone, model.stock, [sample]).tail(cut)
-            text = self.cache.put("text", text_key, {"state": self._lower_layers(question, keys_and_values)})
+            state = self._lower_layers(question, keys_and_values)
+            text = self.cache.put("text", text_key, {"state": state}, sample.recurs)
         return torch.cat([clip["state"], text["state"]])

@@ -17,6 +17,7 @@ from topofuse.common import files, limits
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.data.conversations import IMAGE, Turn
+from topofuse.media.pixels import Resized
 
 NO_FRAMES = Layout(0, (1, 1))
 _ANSWER = "\ue000"  # stands in for an answer, to find where the template puts one
@@ -41,6 +42,8 @@ class Sample:
     objects: Objects | None = None
     geometry_frames: list[Image] | None = None  # a control: what the geometry encoder sees in place of `frames`
     starts: tuple[int, ...] = ()  # in a pack, where the tokens of each question begin
+    recurs: bool = True  # False if the run is known never to meet these frames again
+    resized: dict[str, Resized] = field(default_factory=dict)  # by a loader worker, under the cache's keys
 
     @property
     def questions(self) -> int:
@@ -61,6 +64,18 @@ class Sample:
     def pixels(self) -> list[str]:
         """A digest of each frame, by which the cache knows it."""
         return pixel_digests(self.frames)
+
+    @property
+    def shown_to_encoder(self) -> list[Image]:
+        """What the geometry encoder sees. Under a control, that is as many frames, spread over another scene's."""
+        other = self.geometry_frames
+        if not other:
+            return self.frames
+        return [other[index * len(other) // len(self.frames)] for index in range(len(self.frames))]
+
+    @cached_property
+    def geometry_pixels(self) -> list[str]:
+        return pixel_digests(self.shown_to_encoder) if self.geometry_frames else self.pixels
 
 
 def pixel_digests(frames: Sequence[Image]) -> list[str]:

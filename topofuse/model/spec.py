@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from topofuse.backbones.base import Backbone
-from topofuse.common import files
 from topofuse.common.json_files import Json
-from topofuse.common.weights import Weights
+from topofuse.common.weights import Weights, digest_once
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import Encoder
 from topofuse.model.adapter_files import ADAPTER_CONFIG, ADAPTER_FILE
@@ -42,4 +41,4 @@ class ModelSpec:
         paths += [folder / ADAPTER_CONFIG for folder in self.adapters]
         for pattern in SETTINGS_FILES:
             paths += sorted(self.weights.folder.glob(pattern))
-        return files.digest(self.weights.digest, *paths, self.backbone.resize.rule, self.backbone.clips_as)
+        return digest_once(paths, [self.weights.digest], [self.backbone.resize.rule, self.backbone.clips_as])

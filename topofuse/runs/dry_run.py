@@ -21,7 +21,7 @@ from topofuse.media import open_frames
 from topofuse.media.images import spaced
 from topofuse.model.inputs import NO_FRAMES, conversation, tokenize
 from topofuse.reports import plots, tables
-from topofuse.runs import loader, memory, outputs
+from topofuse.runs import feeding, memory, outputs
 from topofuse.runs.loader import Batching
 from topofuse.runs.memory import Length
 
@@ -162,7 +162,7 @@ def check(
     backbone: Backbone, rows: list[Row], sampling: FrameSampling, batching: Batching, out: Path, flags: outputs.Flags
 ) -> list[Length]:
     """Writes OUT/dry-run/, which does not stand in the way of the real run. Returns the rows that would train."""
-    findings = loader.ahead(partial(inspect, backbone, sampling, batching.max_tokens), rows, batching.workers)
+    findings = feeding.ahead(partial(inspect, backbone, sampling, batching.max_tokens), rows, batching.workers)
     checked = list(zip(rows, tqdm(findings, "checking", len(rows), unit="row"), strict=True))
     by_source = defaultdict(list)
     by_task = defaultdict(list)

@@ -1,29 +1,22 @@
 """Which samples each step and rank gets, loaded ahead of time. The order follows from the seed and the step alone."""
 
-import atexit
-import ctypes
 import math
-import multiprocessing
-import os
-import pickle
-import signal
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 from PIL.Image import Image
-from torch.utils.data import DataLoader, Dataset
 
 from topofuse.backbones.base import Backbone
 from topofuse.common import ranks
 from topofuse.common.errors import UserError, explain, warn
-from topofuse.common.workers import end_with_parent
 from topofuse.data.conversations import Example, FrameSampling, Row
+from topofuse.model.frozen_layers import Collator
 from topofuse.model.inputs import Sample, about_views, blank
 from topofuse.model.packing import pack
+from topofuse.runs.feeding import ahead, feed
 
 
 class Loadable(Protocol):
@@ -41,7 +34,6 @@ class Loadable(Protocol):
         """A guess at its tokens."""
 
 
-Loaded = TypeVar("Loaded")
 AnyRow = TypeVar("AnyRow", bound=Loadable)
 
 
@@ -61,6 +53,18 @@ class MicroBatch:
     samples: list[Sample]
     seed: int  # for its dropout
     last: bool  # whether the optimiser steps after it
+
+
+@dataclass
+class Share:
+    """One rank's part of a step."""
+
+    micro_batches: list[MicroBatch]
+    skipped: dict[str, str]  # id -> why
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for micro in self.micro_batches for sample in micro.samples]
 
 
 @dataclass
@@ -97,34 +101,6 @@ class ConversationLoader:
         return about_views(self.backbone, example.turns, self.views)
 
 
-def _start_worker(leaving: ctypes.c_bool, _: int) -> None:
-    """A scheduler sends SIGTERM to every process of a job. Workers outlast it, so that the trainer can save."""
-
-    def on_sigterm(*_: object) -> None:
-        if leaving.value:
-            os._exit(0)
-
-    signal.signal(signal.SIGTERM, on_sigterm)
-    end_with_parent()
-
-
-def _pickled(load: Callable[[Any], object], thing: object) -> bytes:
-    """Left to itself, a worker would send each tensor through shared memory, and use up a file descriptor on it."""
-    return pickle.dumps(load(thing), pickle.HIGHEST_PROTOCOL)
-
-
-def ahead(load: Callable[[Any], Loaded], things: Sequence[Any], workers: int) -> Iterator[Loaded]:
-    """`map(load, things)`, computed a little in advance by worker processes."""
-    if not workers:
-        return map(load, things)
-    leaving = multiprocessing.RawValue(ctypes.c_bool)
-    atexit.register(setattr, leaving, "value", True)  # SIGTERM is also how Python ends its workers when it exits
-    start = partial(_start_worker, leaving)
-    send = partial(_pickled, load)
-    sent = DataLoader(cast(Dataset, things), None, collate_fn=send, num_workers=workers, worker_init_fn=start)
-    return map(pickle.loads, sent)
-
-
 def check_batching(batching: Batching, backbone: Backbone) -> None:
     if batching.batch_size % ranks.WORLD:
         below = batching.batch_size // ranks.WORLD * ranks.WORLD
@@ -156,24 +132,43 @@ class Plan(Generic[AnyRow]):
         self.epoch = -1
         self.order = np.empty(0, int)  # of the rows in that epoch
 
+        numbers: dict[Hashable, int] = {}
+        self.clip_of = np.array([numbers.setdefault(row.clip, len(numbers)) for row in rows])
+        self.last_step = self._last_steps(len(numbers))
+
     def _shuffled(self, epoch: int) -> np.ndarray:
         rng = np.random.default_rng([self.batching.seed, epoch])
         if self.packs:
             return np.concatenate([self.packs[index] for index in rng.permutation(len(self.packs))])
         return rng.permutation(len(self.rows))
 
-    def row(self, draw: int) -> AnyRow:
-        """The row at this position of the stream."""
+    def _last_steps(self, clips: int) -> np.ndarray:
+        """For each clip, the last step that draws it, or 0. Only the last two epochs can hold that step."""
+        draws = self.batching.steps * self.batching.batch_size
+        epochs = math.ceil(draws / len(self.rows))
+        last = np.zeros(clips, int)
+        for epoch in range(max(epochs - 2, 0), epochs):
+            first_draw = epoch * len(self.rows)
+            order = self._shuffled(epoch)[: draws - first_draw]
+            steps = (first_draw + np.arange(len(order))) // self.batching.batch_size + 1
+            np.maximum.at(last, self.clip_of[order], steps)
+        return last
+
+    def _index(self, draw: int) -> int:
+        """Which row is at this position of the stream."""
         epoch, offset = divmod(draw, len(self.rows))
         if epoch != self.epoch:
             self.order = self._shuffled(epoch)
             self.epoch = epoch
-        return self.rows[self.order[offset]]
+        return self.order[offset]
+
+    def _indices(self, step: int) -> list[int]:
+        size = self.batching.batch_size
+        return [self._index(draw) for draw in range((step - 1) * size, step * size)]
 
     def drawn(self, step: int) -> list[AnyRow]:
         """The global batch of a step."""
-        size = self.batching.batch_size
-        return [self.row(draw) for draw in range((step - 1) * size, step * size)]
+        return [self.rows[index] for index in self._indices(step)]
 
     def deal(self, rows: Sequence[AnyRow], rank: int, world: int) -> list[list[list[int]]]:
         """A rank's micro-batches, each a list of sequences, each a list of positions in `rows`.
@@ -211,24 +206,30 @@ class Plan(Generic[AnyRow]):
                 loaded.append(sample)
         return pack(loaded, most)
 
-    def __call__(self, step: int) -> tuple[list[MicroBatch], dict[str, str]]:
-        """This rank's part of a step, and the rows that it had to skip. Runs in a loader worker."""
+    def __call__(self, step: int) -> Share:
+        """Runs in a loader worker."""
         rows = self.drawn(step)
+        clips = self.clip_of[self._indices(step)]
+        uses = Counter(clips)
         dealt = self.deal(rows, ranks.RANK, ranks.WORLD)
         micro_batches = []
         skipped: dict[str, str] = {}
         for number, sequences in enumerate(dealt, 1):
             samples = []
             for positions in sequences:
-                samples += self._load_sequence([rows[position] for position in positions], skipped)
-            for sample in samples:
-                _ = sample.pixels  # hashed here, off the training loop
+                loaded = self._load_sequence([rows[position] for position in positions], skipped)
+                clip = clips[positions[0]]
+                twice_in_step = uses[clip] > len(positions) or len(loaded) > 1
+                for sample in loaded:
+                    sample.recurs = bool(twice_in_step or self.last_step[clip] > step)
+                    _ = sample.pixels  # hashed here, off the training loop
+                samples += loaded
 
             # Dropout follows from a micro-batch's first row, whichever rank gets it.
             first_draw = (step - 1) * len(rows) + (sequences[0][0] if sequences else 0)
             seed = int(np.random.SeedSequence([self.batching.seed, first_draw]).generate_state(1)[0])
             micro_batches.append(MicroBatch(samples or [blank()], seed, last=number == len(dealt)))
-        return micro_batches, skipped
+        return Share(micro_batches, skipped)
 
 
 def _warn_of_split_packs(plan: Plan) -> None:
@@ -240,21 +241,34 @@ def _warn_of_split_packs(plan: Plan) -> None:
         warn(f"--pack saves most with a --batch-size that is a multiple of {whole}: whole clips on every rank")
 
 
-def steps(rows: Sequence[AnyRow], load: Callable[[AnyRow], Sample], batching: Batching, done: int) -> Iterator[Step]:
-    """The steps after the first `done`. A row that `load` refuses with a UserError is skipped and reported."""
+def steps(
+    rows: Sequence[AnyRow],
+    load: Callable[[AnyRow], Sample],
+    batching: Batching,
+    done: int,
+    collate: Collator | None = None,
+) -> Iterator[Step]:
+    """The steps after the first `done`. A row that `load` refuses with a UserError is skipped and reported.
+
+    Given the loop's `collate`, the workers also do its work on pixels, and its reads and writes leave the loop.
+    """
     plan = Plan(rows, load, batching)
     _warn_of_split_packs(plan)
-    draws = min(len(rows), batching.steps * batching.batch_size)
-    all_clips = len({plan.row(draw).clip for draw in range(draws)})
+    all_clips = int(np.count_nonzero(plan.last_step))
 
     numbers = range(done + 1, batching.steps + 1)
-    for number, (micro_batches, my_skipped) in zip(numbers, ahead(plan, numbers, batching.workers), strict=True):
-        mine = [sample for micro in micro_batches for sample in micro.samples if sample.frames or sample.answer.any()]
+    if collate:
+        layers_key = collate.frozen.model_key if collate.frozen else None
+        shares = feed(collate.model, plan, numbers, batching.workers, layers_key)
+    else:
+        shares = ahead(plan, numbers, batching.workers)
+    for number, share in zip(numbers, shares, strict=True):
+        mine = [sample for sample in share.samples if sample.frames or sample.answer.any()]
         my_tokens = sum(len(sample.ids) for sample in mine)
         my_answer_tokens = sum(int(sample.answer.sum()) for sample in mine)
-        reasons, tokens, answer_tokens = zip(*ranks.gather((my_skipped, my_tokens, my_answer_tokens)), strict=True)
+        reasons, tokens, answer_tokens = zip(*ranks.gather((share.skipped, my_tokens, my_answer_tokens)), strict=True)
 
         ids = [row.id for row in plan.drawn(number)]
         skipped = {name: part[name] for name in ids for part in reasons if name in part}
         my_clips = len({tuple(sample.pixels) for sample in mine})
-        yield Step(number, micro_batches, my_clips / all_clips, ids, skipped, sum(tokens), sum(answer_tokens))
+        yield Step(number, share.micro_batches, my_clips / all_clips, ids, skipped, sum(tokens), sum(answer_tokens))
