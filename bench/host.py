@@ -95,19 +95,21 @@ def plain_pixel_work(model: Vlm, sample: Sample) -> list[Tensor]:
 
 def cpu_seconds(loaded: Iterator[Loaded], work: Callable[[Sample], object]) -> Watch:
     """Of this process, for each sample: receiving it from a worker, and `work`."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as under torchrun; threads that wait for each other would count twice
     with watching(CPU) as watch:
         clock = time.process_time()
         for each in loaded:
             work(each.samples[0])
             watch.seconds.append(time.process_time() - clock)
             clock = time.process_time()
+    torch.set_num_threads(threads)
     watch.seconds = watch.seconds[1:-1]  # the first starts the workers, and the last was received ahead of its turn
     return watch
 
 
 def pixels(setting: Setting) -> dict[str, Json]:
     """Qwen3.5 and VGGT. The device is PyTorch's meta device, so neither side counts the copy, or what follows it."""
-    torch.set_num_threads(1)  # as under torchrun
     folder = random_models.save_vlm("qwen35", setting.scratch / "model", False, CPU)
     spec = checkpoint.find(folder, Preprocessing(clips_as="images"))
     image_processor = spec.backbone.processor.image_processor
@@ -270,7 +272,7 @@ def rows(setting: Setting) -> dict[str, Json]:
         with watching(CPU) as ours:
             ours.time(partial(script, "train_fusion", data=data, out=setting.scratch / f"run-{count}", **flags))
 
-    baseline = Watch()
+    baseline = Watch()  # in a bare Python, whose garbage collector has less to look at
     for _ in range(3):
         printed = subprocess.check_output([sys.executable, "-c", JSON_LOAD, data], text=True)
         loaded, seconds, baseline.peak_gb = map(float, printed.split())

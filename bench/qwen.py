@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from PIL import Image
 from torch import Tensor, nn
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
@@ -131,6 +132,8 @@ def prefix_memory(setting: Setting) -> dict[str, Json]:
     for name in ("qwen35", "qwen25-7B"):
         folder = random_models.save_settings(name, setting.scratch / name, setting.name != "tiny")
         spec = checkpoint.find(folder, Preprocessing("area:200704-1605632", "images"), backbone_only=True)
-        model = checkpoint.load(spec, tracing.META, "bfloat16", TensorCache(memory_bytes=0))
+        stock = spec.weights.load(transformers.AutoModelForImageTextToText, tracing.META, torch.bfloat16)
+        our_attention.choose_path(stock, tracing.META)
+        model = Vlm(spec, stock, TensorCache(memory_bytes=0))
         rows[f"prefix_memory_{name}"] = trace_questions(model, setting.pick(32, 32, 1))
     return rows

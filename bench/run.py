@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 from bench import answering, host, operators, qwen, report, scaling, training
+from bench.peers import lmms, trl_sft
 from bench.setting import Setting, words
 from topofuse import cli
 from topofuse.common import files, json_files
@@ -47,7 +48,8 @@ CPU_ONLY = {
     "folder": host.folder,
     "rows": host.rows,
 }
-PARTS = ANYWHERE | GPU_ONLY | CPU_ONLY
+PEERS = {"lmms_eval": lmms.lmms_eval, "trl": trl_sft.trl}  # on a CPU; each installs an environment of several GB
+PARTS = ANYWHERE | GPU_ONLY | CPU_ONLY | PEERS
 
 
 def hardware(device: torch.device) -> str:
@@ -83,7 +85,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     device = pick_device("auto")
     setting = "tiny" if args.tiny else "gpu" if device.type == "cuda" else "cpu"
-    parts = args.parts or list(ANYWHERE | (CPU_ONLY if setting == "cpu" else GPU_ONLY))
+    parts = args.parts or list(ANYWHERE | (CPU_ONLY | PEERS if setting == "cpu" else GPU_ONLY))
     if setting == "cpu" and set(parts) & set(GPU_ONLY):
         sys.exit(f"error: {', '.join(GPU_ONLY)} need a GPU, or --tiny")
     path = (args.out or ROOT / "bench/results") / f"{setting}.json"

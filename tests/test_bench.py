@@ -7,15 +7,13 @@ import pytest
 from bench import gpu_check, random_models, report, run, timing
 from helpers import ROOT
 
-PEERS = {"lmms_eval", "trl"}  # each takes an environment of several GB
-
 
 @pytest.mark.slow
 def test_every_row_runs_and_agrees_with_its_baseline(tmp_path):
-    parts = [part for part in run.PARTS if part not in {"scaling", *PEERS}]
+    parts = [part for part in run.PARTS if part not in {"scaling", *run.PEERS}]
     run.main(["--tiny", "--in-process", "--out", str(tmp_path), "--parts", *parts])
     results = json.loads((tmp_path / "tiny.json").read_text())
-    assert results["rows"].keys() == (report.ROWS | report.GROWTH).keys() - PEERS
+    assert results["rows"].keys() == (report.ROWS | report.GROWTH).keys() - run.PEERS.keys()
     assert len(report.speed_table("gpu", results["rows"])) == 1 + sum(bool(gpu) for *_, gpu in report.ROWS.values())
     assert len(report.growth_table(results["rows"])) == 1 + len(report.GROWTH)
 

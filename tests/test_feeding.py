@@ -5,6 +5,8 @@ import resource
 import threading
 from types import SimpleNamespace
 
+import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -147,6 +149,20 @@ def test_what_is_met_once_is_stored_only_in_a_folder_that_is_there_to_be_shared(
 
 
 # --- Workers ---
+
+
+def test_pixels_arrive_whole_and_leave_no_file_open():
+    def make(seed):
+        frames = noise(3, (200, 150), seed)
+        return frames, frames[0], torch.tensor(np.array(frames[1])).permute(2, 0, 1), np.array(frames[2])
+
+    counts = []
+    for seed, (frames, first, tensor, array) in enumerate(feeding.ahead(make, range(30), workers=1)):
+        expected = make(seed)
+        assert frames == expected[0] and first is frames[0] and np.array_equal(array, expected[3])
+        assert torch.equal(tensor.add_(1), expected[2] + 1)
+        counts.append(psutil.Process().num_fds())
+    assert counts[-1] <= counts[2] + 1
 
 
 def test_a_mistake_that_a_worker_finds_stays_one_line():

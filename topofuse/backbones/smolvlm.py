@@ -4,6 +4,7 @@ import math
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.models.smolvlm import processing_smolvlm
 
@@ -43,7 +44,9 @@ class SmolVlm(Backbone):
         processor = self.processor.video_processor if layout.video else self.processor.image_processor
         pixels = normalised(self.pixels_on(model.device, frames, layout), processor)
         tower, connector = self.towers(model)
-        return connector(tower(pixels.to(model.dtype)).last_hidden_state)
+        # On a CPU, several frames' activations are so large that each one gets fresh pages from the system.
+        at_once = 1 if model.device.type == "cpu" else len(pixels)
+        return torch.cat([connector(tower(part).last_hidden_state) for part in pixels.to(model.dtype).split(at_once)])
 
 
 class SmolVlm2(SmolVlm):

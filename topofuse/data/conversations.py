@@ -34,6 +34,8 @@ MEDIA_KEYS = ("images", "image", "video")
 VIDEO_FRAMES = 8  # the most that a video gives, unless another number is asked for
 USUAL_FRAME_TOKENS = 200  # only to sort the rows of a step by length
 
+_as_json = json.JSONEncoder(check_circular=False).encode  # json.dumps, only faster
+
 Turn = tuple[str, str | None]  # what the user says and the answer; None asks the model for it
 
 
@@ -59,33 +61,43 @@ class FrameSampling:
     frame_interval: float  # seconds
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Row:
     id: str  # source:row number. The `id` in a published row may be missing or repeated.
     source: str  # the name of its part
     root: Path
     content: str | Question  # JSON stays text until it is used, because every loader worker holds all rows
     clip: Hashable  # equal for rows that show the same pixels
-    length: int  # a guess at its tokens
+
+    @property
+    def length(self) -> int:
+        """A guess at its tokens."""
+        if isinstance(self.content, Question):
+            return self.content.length
+        record = json.loads(self.content)
+        images = record.get("images") or record.get("image")
+        if record.get("video"):
+            frames = VIDEO_FRAMES
+        elif isinstance(images, list):
+            frames = len(images)
+        else:
+            frames = 1 if images else 0
+        return frames * USUAL_FRAME_TOKENS + len(str(record.get("conversations"))) // 4
 
 
 # --- Reading a mix ---
 
 
 def make_row(source: str, number: int, root: Path, record: Json) -> Row:
+    """It runs for each of some hundred thousand rows before the first step, so it does the least that it can."""
     name = f"{source}:{number}"
     images = record.get("images") or record.get("image")
     video = record.get("video")
-    if video:
-        frames = VIDEO_FRAMES
-    elif isinstance(images, list):
-        frames = len(images)
-    else:
-        frames = 1 if images else 0
-    shown = repr((source, images, video, record.get("spar_info")))
-    clip = hashlib.sha256(shown.encode()).digest() if frames else name
-    length = frames * USUAL_FRAME_TOKENS + len(str(record.get("conversations"))) // 4
-    return Row(name, source, root, json.dumps(record), clip, length)
+    clip: Hashable = name
+    if images or video:
+        shown = repr((source, images, video, record.get("spar_info")))
+        clip = hashlib.blake2b(shown.encode(), digest_size=16).digest()
+    return Row(name, source, root, _as_json(record), clip)
 
 
 def _read_part(part: Part, source: str, alone: bool) -> list[Row]:
@@ -94,7 +106,7 @@ def _read_part(part: Part, source: str, alone: bool) -> list[Row]:
         questions = [question for question in read_questions(part.path, "train") if question.text]
         if not questions:
             raise UserError(f"--data {part.path} has clips but no questions in train.jsonl, and so no answer to learn")
-        return [Row(prefix + q.id, source, part.path, q, q.clip, q.length) for q in questions]
+        return [Row(prefix + q.id, source, part.path, q, q.clip) for q in questions]
     if not part.path.is_file():
         raise UserError(f"--data {part.path} does not exist; a source is written PATH[,root=FOLDER][,share=0.6]")
     if not part.root.is_dir():

@@ -86,7 +86,9 @@ def read(folder: Path, modules: Collection[str]) -> StoredAdapter:
     for key, tensor in tensors.items():
         module = TENSOR_OF_MODULE.sub("", key)
         key = todays.get(module, module) + key.removeprefix(module)
-        if ".lora_" in key:
+        if ".lora_" in key and module not in todays:  # it will be refused, by the name that it has in the file
+            adapter.lora[key] = tensor
+        elif ".lora_" in key:
             adapter.lora[PEFT_PREFIX + key] = tensor
         else:
             adapter.whole[key.replace(".base_layer.", ".")] = tensor

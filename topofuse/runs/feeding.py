@@ -4,7 +4,6 @@ import atexit
 import ctypes
 import multiprocessing
 import os
-import pickle
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -17,6 +16,7 @@ from topofuse.common.workers import end_with_parent
 from topofuse.model.inputs import Sample
 from topofuse.model.preparing import Preparer
 from topofuse.model.vlm import Vlm
+from topofuse.runs.parcels import Parcel
 
 
 class HasSamples(Protocol):
@@ -39,17 +39,15 @@ def _start_worker(leaving: ctypes.c_bool, _: int) -> None:
     end_with_parent()
 
 
-def _pickled(load: Callable[[Any], object], thing: object) -> bytes:
-    """Left to itself, a worker would send each tensor through shared memory, and use up a file descriptor on it."""
+def _sent(load: Callable[[Any], object], thing: object) -> Parcel:
     try:
-        loaded = load(thing)
+        return Parcel(load(thing))
     except UserError as error:  # PyTorch would put a whole traceback into its message
-        loaded = error
-    return pickle.dumps(loaded, pickle.HIGHEST_PROTOCOL)
+        return Parcel(error)
 
 
-def _unpickled(data: bytes) -> Any:
-    loaded = pickle.loads(data)
+def _received(parcel: Parcel) -> Any:
+    loaded = parcel.open()
     if isinstance(loaded, UserError):
         raise loaded
     return loaded
@@ -62,9 +60,9 @@ def ahead(load: Callable[[Any], Loaded], things: Sequence[Any], workers: int) ->
     leaving = multiprocessing.RawValue(ctypes.c_bool)
     atexit.register(setattr, leaving, "value", True)  # SIGTERM is also how Python ends its workers when it exits
     start = partial(_start_worker, leaving)
-    send = partial(_pickled, load)
+    send = partial(_sent, load)
     sent = DataLoader(cast(Dataset, things), None, collate_fn=send, num_workers=workers, worker_init_fn=start)
-    return map(_unpickled, sent)
+    return map(_received, sent)
 
 
 def _load_and_prepare(load: Callable[[Any], Work], preparer: Preparer, thing: object) -> tuple[Work, dict[str, str]]:

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 from tqdm import tqdm
 
-from topofuse.backbones import linear_attention
+from topofuse.backbones import linear_attention, window_attention
 from topofuse.common import ranks
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
@@ -67,6 +67,7 @@ def _without_weights(trainer: Trainer, setup: Setup) -> Vlm:
     spec = trainer.spec
     stock = spec.weights.load(transformers.AutoModelForImageTextToText, META, getattr(torch, setup.dtype))
     linear_attention.choose_path(stock, META)
+    window_attention.batch_windows(stock)
     with META:
         model = Vlm(spec, stock, TensorCache(memory_bytes=0))
         if spec.geometry and spec.fusion:
