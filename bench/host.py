@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,6 +26,7 @@ from topofuse.backbones.base import Backbone
 from topofuse.common import files
 from topofuse.common.json_files import Json
 from topofuse.common.weights import Weights
+from topofuse.data import conversations
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import open_encoder, stretched
 from topofuse.media.images import spaced
@@ -277,4 +279,5 @@ def rows(setting: Setting) -> dict[str, Json]:
         printed = subprocess.check_output([sys.executable, "-c", JSON_LOAD, data], text=True)
         loaded, seconds, baseline.peak_gb = map(float, printed.split())
         baseline.seconds.append(seconds)
-    return {"large_file": row(ours, baseline, abs(loaded - count), 0, file_mb=data.stat().st_size / 1e6)}
+    ours_read = conversations.read([conversations.Part(data, setting.scratch, Fraction(1))], seed=0)
+    return {"large_file": row(ours, baseline, abs(loaded - len(ours_read)), 0, file_mb=data.stat().st_size / 1e6)}

@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 import train_dirichlet
@@ -29,7 +30,6 @@ from topofuse.model import checkpoint
 from topofuse.model.inputs import Sample, about_clip
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
-from topofuse.runs import feeding
 from topofuse.runs.optimizer import Optimizer, Schedule, learning_rate
 from topofuse.topology import pooling
 
@@ -93,7 +93,8 @@ def plain_run(
         baselines.restore_stock_layers(model)
         optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
         clock = now()
-        for number, batch in enumerate(tqdm(feeding.ahead(prepare, log, args.workers), "baseline", len(log)), 1):
+        batches = DataLoader(cast(Dataset, log), None, collate_fn=cast(Any, prepare), num_workers=args.workers)
+        for number, batch in enumerate(tqdm(batches, "baseline", unit="step"), 1):
             found += step(batch, number)
             watch.seconds.append((now() - clock) / len(batch))
             clock = now()

@@ -1,5 +1,6 @@
 """What is done ahead of a step: it changes no result, and spares the loop the pixels and the disk."""
 
+import multiprocessing.connection
 import os
 import resource
 import threading
@@ -21,6 +22,19 @@ from topofuse.model import cache_folder, checkpoint, inputs, preparing
 from topofuse.model.cache import TensorCache
 from topofuse.model.preparing import Preparer
 from topofuse.runs import feeding, loader
+
+
+def test_a_damaged_entry_that_was_read_ahead_is_a_miss(tmp_path, capsys):
+    cache = TensorCache(tmp_path, memory_bytes=0)
+    for key in "abc":
+        cache.put("kind", key, {"x": torch.ones(8)})
+    folder = tmp_path / "topofuse-cache/kind"
+    (folder / "a.safetensors").write_bytes((folder / "a.safetensors").read_bytes()[:-1] + b"\0")
+    (folder / "b.safetensors").write_bytes(b"short")
+    with cache.in_background():
+        cache.read_ahead(dict.fromkeys("abcd", "kind"))
+        assert [bool(cache.get("kind", key, CPU)) for key in "abcd"] == [False, False, True, False]
+    assert capsys.readouterr().err.count("is damaged") == 2
 
 
 def spy(monkeypatch, owner, name):
@@ -151,7 +165,13 @@ def test_what_is_met_once_is_stored_only_in_a_folder_that_is_there_to_be_shared(
 # --- Workers ---
 
 
-def test_pixels_arrive_whole_and_leave_no_file_open():
+@pytest.mark.parametrize("lacking", [None, "memfd_create", "sockets"])
+def test_pixels_arrive_whole_and_leave_no_file_open(monkeypatch, tmp_path, lacking):
+    if lacking == "memfd_create":
+        monkeypatch.delattr(os, lacking, raising=False)
+    if lacking == "sockets":
+        monkeypatch.setattr(multiprocessing.connection, "arbitrary_address", lambda _: str(tmp_path / ("long" * 30)))
+
     def make(seed):
         frames = noise(3, (200, 150), seed)
         return frames, frames[0], torch.tensor(np.array(frames[1])).permute(2, 0, 1), np.array(frames[2])

@@ -76,6 +76,23 @@ def test_a_video_that_starts_with_frames_that_cannot_be_decoded_is_counted_throu
     assert np.array_equal(load_frames(tmp_path / "cut.mkv", 2), [expected[0], expected[-1]])
 
 
+def test_joined_recordings_whose_times_jump_back_keep_the_order_of_the_file(tmp_path):
+    joined = b""
+    for start in (10, 200, 100):
+        with av.open(tmp_path / "piece.ts", "w") as container:
+            stream = container.add_stream("libx264", 25, CLOSED_GOP, width=64, height=48, pix_fmt="yuv420p")
+            for index, picture in enumerate(noise(30, (64, 48), seed=start)):
+                frame = av.VideoFrame.from_image(picture)
+                frame.pts = start + index
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+        joined += (tmp_path / "piece.ts").read_bytes()
+    (tmp_path / "joined.ts").write_bytes(joined)
+    expected, opened = decoded_in_order(tmp_path / "joined.ts"), video.Video(tmp_path / "joined.ts")
+    for index in (5, 40, 66, 75):
+        assert np.array_equal(opened.read([index]), [expected[index]])
+
+
 def test_a_folder_is_sorted_once_and_a_change_in_it_is_seen_at_once(tmp_path, monkeypatch):
     for name, frame in zip(("10", "2", "3"), noise(3), strict=True):
         frame.save(tmp_path / f"{name}.png")

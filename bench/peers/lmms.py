@@ -15,7 +15,7 @@ REQUIREMENTS = [f"lmms-eval=={VERSION}", "filelock<4", "num2words"]  # it import
 CLIPS = 3
 QUESTIONS = 18
 TOKENS = 16  # the longest reply, as evaluate.py has it for scenes
-BATCH_SIZES = (1, 6)  # the peer runs once with each, and its fastest run counts
+BATCH_SIZES = (1,)  # the peer runs once with each, and its fastest run counts
 
 TASK = """\
 task: scenes

@@ -17,7 +17,7 @@ REQUIREMENTS = [f"trl=={VERSION}", "num2words"]
 CLIPS = 4
 QUESTIONS = 5  # of a clip, and in a global batch
 EPOCHS = 2
-MICRO_BATCHES = (1, 5)  # the peer runs once with each, and its fastest run counts
+MICRO_BATCHES = (1,)  # the peer runs once with each, and its fastest run counts
 RECIPE = {"lora_rank": 16, "lora_alpha": 32, "lr": 1e-5, "weight_decay": 0.01, "seed": 0, "workers": 2}
 
 

@@ -21,6 +21,7 @@ from topofuse.media.images import Blob, readable, to_rgb
 HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG
 TO_SRGB = {"dst_color_trc": ColorTrc.IEC61966_2_1, "dst_color_primaries": ColorPrimaries.BT709}
 WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's default decoders drop WebM's transparency
+REORDERED = 32  # the most places between where a frame is stored and where it is shown
 HIDDEN_FRAMES = {"vp8"}  # codecs in which an ordinary packet may hold no picture, so that frames must be counted
 
 
@@ -68,6 +69,7 @@ class _Timeline:
     count: int
     times: np.ndarray  # ascending, of those frames that have one
     keyframes: np.ndarray  # the times of the frames at which decoding can start
+    jumps_back: bool  # as in recordings that were joined, whose frames are then not in the order of their times
 
     @property
     def span(self) -> int:
@@ -75,8 +77,8 @@ class _Timeline:
 
     @property
     def names_every_frame(self) -> bool:
-        """Whether each frame has a time of its own."""
-        return len(self.times) == self.count and bool(np.diff(self.times).all())
+        """Whether each frame has a time of its own, and is shown in that order."""
+        return len(self.times) == self.count and bool(np.diff(self.times).all()) and not self.jumps_back
 
 
 def _read_timeline(packets: Iterator[av.Packet]) -> _Timeline:
@@ -90,7 +92,10 @@ def _read_timeline(packets: Iterator[av.Packet]) -> _Timeline:
                 times.append(packet.pts)
                 if packet.is_keyframe:
                     keyframes.append(packet.pts)
-    return _Timeline(count, np.sort(times), np.sort(keyframes))
+    # A codec moves a frame by a few places at most.
+    moved = np.abs(np.argsort(times) - np.arange(len(times)))
+    jumps_back = keyframes != sorted(keyframes) or bool((moved > REORDERED).any())
+    return _Timeline(count, np.sort(times), np.sort(keyframes), jumps_back)
 
 
 def _frame_rate(stream: av.VideoStream, count: int, span: float) -> float:
@@ -184,7 +189,7 @@ class Video:
         time = int(self.timeline.times[start])
         # Some containers seek by the order of decoding, and land late. So aim a few frames early.
         container: Any = stream.container
-        container.seek(int(self.timeline.times[max(start - 16, 0)]), stream=stream)
+        container.seek(int(self.timeline.times[max(start - REORDERED, 0)]), stream=stream)
         decoder.flush_buffers()
         packets = container.demux(stream)
         packets = dropwhile(lambda packet: not packet.is_keyframe or packet.pts is None or packet.pts < time, packets)

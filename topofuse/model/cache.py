@@ -145,7 +145,7 @@ class TensorCache:
             total += self.disk.size(kind, key)
             if total > READ_AHEAD_BYTES:
                 break
-            started[key] = self.thread.submit(self.disk.read, kind, key, torch.device("cpu"))
+            started[key] = self.thread.submit(self.disk.fetch, kind, key)
         self.reads.append(started)
 
     def _read(self, kind: str, key: str, device: torch.device) -> Entry | None:
@@ -153,8 +153,7 @@ class TensorCache:
             return None
         for step in self.reads:
             if key in step:
-                entry = step.pop(key).result()
-                return entry and {name: tensor.to(device) for name, tensor in entry.items()}
+                return self.disk.read(kind, key, device, step.pop(key))
         if key in self.writes:
             self._finish_writes(leave_bytes=0)
         return self.disk.read(kind, key, device)

@@ -6,6 +6,7 @@ on an entry being there: one that is missing or damaged is computed again, to th
 
 import os
 import time
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from topofuse.common.errors import UserError, warn
 from topofuse.common.tensors import open_tensors
 
 Entry = dict[str, Tensor]
+Unchecked = tuple[Entry, str | None]  # as it is in its file, with the checksum that it should have
 GIB = 2**30
 
 
@@ -36,14 +38,11 @@ def _checksum(key: str, entry: Entry) -> str:
     return files.digest(key, layout, torch.stack(sums).tolist())
 
 
-def _read_entry(path: Path, key: str, device: torch.device) -> Entry:
+def _read_entry(path: Path, device: torch.device) -> Unchecked:
     with open_tensors(path) as file:
         names = file.keys()
         entry = {name: file.get_tensor(name).to(device, copy=True) for name in names}
-        metadata = file.metadata() or {}
-    if not entry or metadata.get("checksum") != _checksum(key, entry):
-        raise UserError(f"{path} is damaged: its checksum is wrong")
-    return entry
+        return entry, (file.metadata() or {}).get("checksum")
 
 
 class CacheFolder:
@@ -66,10 +65,17 @@ class CacheFolder:
         except FileNotFoundError:
             return 0
 
-    def read(self, kind: str, key: str, device: torch.device) -> Entry | None:
+    def fetch(self, kind: str, key: str) -> Unchecked:
+        """The slow half of `read`, for a thread to do ahead: into the host's memory."""
+        return _read_entry(self._file(kind, key), torch.device("cpu"))
+
+    def read(self, kind: str, key: str, device: torch.device, fetched: Future | None = None) -> Entry | None:
         path = self._file(kind, key)
         try:
-            entry = _read_entry(path, key, device)
+            entry, checksum = fetched.result() if fetched else _read_entry(path, device)
+            entry = {name: tensor.to(device) for name, tensor in entry.items()}
+            if not entry or checksum != _checksum(key, entry):
+                raise UserError(f"{path} is damaged: its checksum is wrong")
         except FileNotFoundError:
             return None
         except torch.OutOfMemoryError:  # it is a RuntimeError too, but says nothing about the entry

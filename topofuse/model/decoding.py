@@ -111,6 +111,8 @@ def _generate_in_batches(
     on_reply: Callable[[int], object] | None,
 ) -> list[str]:
     """The replies to samples that have no prefix to share."""
+    for sample in samples:
+        sample.recurs = True  # they may still share their frames' features
     replies = []
     for begin in range(0, len(samples), batch_size):
         texts = generate(model, samples[begin : begin + batch_size], max_new_tokens)

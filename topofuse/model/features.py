@@ -80,14 +80,14 @@ class Features:
         """One row for each visual token: (N, D), or wider with DeepStack."""
         needed = entries.vision_entries(self.tower_key, sample)
         found: dict[str, Tensor] = {}
-        missing: dict[Layout, dict[str, Sequence[Image]]] = defaultdict(dict)
+        missing: dict[tuple[Layout, tuple], dict[str, Sequence[Image]]] = defaultdict(dict)  # by layout and size
         for entry in needed:
             if cached := self.cache.get("vision", entry.key, self.stock.device):
                 found[entry.key] = cached["features"]
             else:
-                missing[entry.layout].setdefault(entry.key, entry.frames)
+                missing[entry.layout, entry.frames[0].size].setdefault(entry.key, entry.frames)
 
-        for layout, parts in missing.items():
+        for (layout, _), parts in missing.items():
             encoded = self.backbone.encode(self.stock, _with_bytes(sample, parts), layout).flatten(0, 1)  # (tokens, D)
             for key, features in zip(parts, encoded.chunk(len(parts)), strict=True):
                 found[key] = self.cache.put("vision", key, {"features": features}, sample.recurs)["features"]

@@ -96,9 +96,12 @@ class FrozenLayers:
         self.model_key = files.digest(model.spec.digest(), fusion, model.features.settings, first, code)
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
+        needs_tower = self.first < self.model.backbone.deep_levels  # some of its features are still to be added
+        for sample in samples:
+            sample.recurs |= needs_tower
         states = pad_sequence([self._entering(sample) for sample in samples], batch_first=True)  # (B, T, D)
         batch = pad(self.model.backbone, self.model.stock, samples)
-        if self.first < self.model.backbone.deep_levels:  # some of the tower's features are still to be added
+        if needs_tower:
             batch.vision = self.model.collate(samples).vision
         return replace(batch, start=(self.first, states))
 

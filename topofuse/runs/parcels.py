@@ -9,7 +9,6 @@ import io
 import mmap
 import os
 import pickle
-import sys
 import tempfile
 from itertools import accumulate, pairwise
 from multiprocessing import reduction
@@ -18,6 +17,8 @@ from typing import Any, BinaryIO
 import torch
 from PIL import Image
 from torch import Tensor
+
+from topofuse.common.errors import warn
 
 LARGE = 2**16  # bytes; fewer are not worth a file
 
@@ -41,38 +42,56 @@ class _Pickler(pickle.Pickler):
 
 
 def _nameless_file() -> BinaryIO:
-    if sys.platform == "linux":  # in memory, and outside the limit of /dev/shm
-        return open(os.memfd_create("pixels"), "w+b")
+    if create := getattr(os, "memfd_create", None):  # in memory, and outside the limit of /dev/shm
+        return open(create("pixels"), "w+b")
     return tempfile.TemporaryFile()
 
 
 class Parcel:
     """A value on its way. It can be opened once, while its sender lives."""
 
+    use_files = True  # until one has failed in this process
+
     def __init__(self, value: object) -> None:
-        stream = io.BytesIO()
-        buffers: list[pickle.PickleBuffer] = []
+        self.file: Any = None
+        self.sizes: list[int] = []
+        if Parcel.use_files:
+            pixels = self._pickle_without_pixels(value)
+            try:
+                self._attach(pixels)
+                return
+            except OSError as error:  # as when TMPDIR is too long for the socket that passes the file on
+                Parcel.use_files = False
+                warn(f"a loader worker sends its pixels the slow way, through a pipe: {error}")
+        self.pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+    def _pickle_without_pixels(self, value: object) -> list[memoryview]:
+        pixels = []
 
         def stays_in_stream(buffer: pickle.PickleBuffer) -> bool:
             if buffer.raw().nbytes < LARGE:
                 return True
-            buffers.append(buffer)
+            pixels.append(buffer.raw())
             return False
 
+        stream = io.BytesIO()
         _Pickler(stream, 5, buffer_callback=stays_in_stream).dump(value)
         self.pickled = stream.getvalue()
-        self.sizes = [buffer.raw().nbytes for buffer in buffers]
-        self.file = None
-        if buffers:
-            with _nameless_file() as file:
-                file.writelines(buffer.raw() for buffer in buffers)
-                file.flush()
-                self.file = reduction.DupFd(file.fileno())
+        return pixels
+
+    def _attach(self, pixels: list[memoryview]) -> None:
+        if not pixels:
+            return
+        with _nameless_file() as file:
+            file.writelines(pixels)
+            file.flush()
+            self.file = reduction.DupFd(file.fileno())
+        self.sizes = [part.nbytes for part in pixels]
 
     def open(self) -> Any:
-        mapped = memoryview(bytearray())
-        if self.file:
-            with open(self.file.detach(), "rb") as file:
-                mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        if not self.file:
+            return pickle.loads(self.pickled)
+        with open(self.file.detach(), "rb") as file:
+            mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         edges = accumulate(self.sizes, initial=0)
         return pickle.loads(self.pickled, buffers=[mapped[start:end] for start, end in pairwise(edges)])
