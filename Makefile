@@ -4,7 +4,7 @@ READY := .venv/.ready
 # The install compiles nothing, so without stored bytecode every process would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo study bench gpu-check test test-all test-pretrained kills lint
+.PHONY: demo study bench gpu-check test test-all test-long test-pretrained kills lint
 
 demo: $(READY)
 	PYTHON=$(BIN)/python bash recipes/demo.sh out/demo
@@ -22,9 +22,13 @@ gpu-check:
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-# The tests that `make test` leaves out: ZeRO-2, kills, kernel compilation, packaging, and the real models.
+# The tests that `make test` leaves out: whole runs, ZeRO-2, kills, kernel compilation, packaging, and the real models.
 test-all: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "slow or pretrained"
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "(slow or pretrained) and not long"
+
+# The tests for which CI has no time: the demo at its smallest, and every script on a pretend GPU for every family.
+test-long: $(READY)
+	$(BIN)/python -m pytest -n 2 -m long
 
 # Downloads SmolVLM and DINOv2, checks the adapter on them, and runs the demo at its smallest.
 test-pretrained: $(READY)

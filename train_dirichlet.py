@@ -64,7 +64,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    parse_args()  # answers --help, or a wrong flag, ahead of the slow imports
+    cli.before_imports(parse_args)  # answers --help, or a wrong flag, ahead of the slow ones
 
 import numpy as np
 import torch

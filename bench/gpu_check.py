@@ -25,12 +25,13 @@ SECONDS = 8 * 60
 RESULTS = ROOT / "bench/results/gpu-check.json"
 ENVIRONMENT = {"TOPOFUSE_TEST_DEVICE": "cuda", "HF_HUB_OFFLINE": "1"}
 PYTEST = ["-m", "pytest", "-q"]
+ONE_PROCESS = ["-m", "", "-k", "not (zero2 or rank or new_process or that_comparison)"]
 BENCH = ["-m", "bench.run", "--parts"]
 PARTS = {
     "devices": [*PYTEST, "tests/test_devices.py", "-m", "not pretrained"],
-    "kernel-tests": [*PYTEST, "tests/test_kernels.py"],
-    "trainers": [*PYTEST, "tests/test_training.py", "tests/test_dirichlet.py"],
-    "other-scripts": [*PYTEST, "tests/test_evaluate.py", "tests/test_rooms.py", "tests/test_released.py"],
+    "kernel-tests": [*PYTEST, "tests/test_kernels.py", "-k", "not compiles", "-m", ""],
+    "trainers": [*PYTEST, "tests/test_training.py", "tests/test_dirichlet.py", *ONE_PROCESS],
+    "other-scripts": [*PYTEST, "tests/test_evaluate.py", "tests/test_rooms.py", "tests/test_released.py", *ONE_PROCESS],
     "evaluation": [*BENCH, "evaluation"],
     "dirichlet": [*BENCH, "dirichlet"],
     "fusion": [*BENCH, "fusion"],

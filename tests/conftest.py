@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -20,6 +21,17 @@ pytest.register_assert_rewrite("helpers")
 import tiny  # noqa: E402
 from helpers import conversation, noise, script, write_rows, write_video  # noqa: E402
 from topofuse.reports import plots, probe_pages  # noqa: E402
+
+QUICK_FAMILIES = {"smolvlm", "qwen35"}  # outside test_backbones.py, the others are left to `make test-all`
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        family = item.callspec.params.get("vlm") if hasattr(item, "callspec") else None
+        if family and family not in QUICK_FAMILIES and item.path.name != "test_backbones.py":
+            item.add_marker(pytest.mark.slow)
+    gc.freeze()  # everything has been imported by now, and need not be looked at again
 
 
 @pytest.fixture(autouse=True)

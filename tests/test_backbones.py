@@ -238,6 +238,7 @@ def test_the_remote_code_internvl_is_pointed_to_its_hf_checkpoint(tmp_path):
         checkpoint.find(tmp_path)
 
 
+@pytest.mark.slow
 def test_roi_maps_are_brightest_where_the_image_looks_like_the_box(vlm, vggt, tmp_path, monkeypatch):
     build = checkpoint.load
 

@@ -60,6 +60,7 @@ def foreign_adapter(base, folder, **settings):
 
 
 @pytest.mark.parametrize("kind", ADAPTERS)
+@pytest.mark.slow
 def test_a_foreign_adapter_gives_pefts_logits_and_trains_further(models, data, tmp_path, kind):
     base = models["qwen35" if "tied" in kind else "qwen25"]
     theirs = foreign_adapter(base, tmp_path / "adapter", **ADAPTERS[kind])

@@ -9,6 +9,7 @@ from helpers import ROOT, rows
 
 
 @pytest.mark.pretrained
+@pytest.mark.long
 def test_the_five_scripts_run_on_the_real_models(tmp_path):
     small = {"PYTHON": sys.executable, "SCENES": "16", "FRAMES": "1", "QUESTIONS": "4", "STEPS": "2"}
     done = subprocess.run(

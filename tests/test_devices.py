@@ -95,7 +95,11 @@ def few(tmp_path_factory):
     return script("render_scenes", out=tmp_path_factory.mktemp("few"), workers=1, **flags)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family",
+    [name if name in ("qwen35", "smolvlm") else pytest.param(name, marks=pytest.mark.long) for name in tiny.FAMILIES],
+)
 def test_every_script_gives_the_cpus_results(models, vggt, few, tmp_path, family):
     shared = dict(model=models[family], data=few, resize="native")
     probes = both_ways("probe layers", tmp_path / "probe", threshold=0.02, show=[], rank_sweep=[1], **shared)
@@ -119,6 +123,7 @@ def test_every_script_gives_the_cpus_results(models, vggt, few, tmp_path, family
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_other_commands_give_the_cpus_results(smolvlm, dinov2, few, tmp_path):
     shared = dict(model=smolvlm, data=few)
     both_ways("probe layers", tmp_path / "tokens", pool="tokens", **shared)

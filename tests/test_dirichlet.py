@@ -58,6 +58,7 @@ def test_each_baseline_changes_its_one_thing(smolvlm, data):
 @pytest.mark.parametrize(
     "flags", [dict(baseline="2d"), dict(baseline="cogmap"), dict(pool="names", loss_layers="3")], ids=str
 )
+@pytest.mark.slow
 def test_variants_train_without_a_probe_and_evaluate(smolvlm, data, tmp_path, flags):
     shared = dict(no_basis=True, lora_layers="1-3", threshold=0.1, steps=2, batch_size=2, workers=0, eval_every=0)
     run = script("train_dirichlet", model=smolvlm, data=data, out=tmp_path / "run", **shared, **flags)
@@ -67,6 +68,7 @@ def test_variants_train_without_a_probe_and_evaluate(smolvlm, data, tmp_path, fl
     assert room == (512 if flags.get("baseline") == "cogmap" else 16)
 
 
+@pytest.mark.slow
 def test_a_name_pooled_probe_of_a_fused_model_feeds_training(models, vggt, data, tmp_path):
     shared = dict(data=data, steps=1, batch_size=2, workers=0, lr=1e-2)
     fused = script(
@@ -83,6 +85,7 @@ def test_a_name_pooled_probe_of_a_fused_model_feeds_training(models, vggt, data,
 
 
 @pytest.mark.draws
+@pytest.mark.slow
 def test_validation_agrees_with_the_other_scripts_and_changes_no_weight(smolvlm, data, probed, tmp_path):
     flags = dict(
         model=smolvlm, data=data, probe=probed, steps=5, batch_size=2, lr=1e-2, warmup=0, workers=0, save_every=3

@@ -78,6 +78,7 @@ def no_file_over(size):
 
 
 @pytest.mark.parametrize("owner", [checkpoint, optimizer.Optimizer])
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint(shaping, tmp_path, monkeypatch, owner):
     flags, save = shaping | dict(keep=1, out=tmp_path / "run"), owner.save
 
@@ -92,6 +93,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(shaping, tmp_path, monkeypatch, o
     assert_same(script("train_dirichlet", **flags), script("train_dirichlet", **flags | dict(out=tmp_path / "whole")))
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(shaping, tmp_path, capsys):
     whole = script("train_dirichlet", **shaping, out=tmp_path / "whole")
     for name, damage in {
@@ -120,6 +122,7 @@ def test_a_checkpoint_runs_no_code(shaping, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_probe_skips_an_unreadable_clip_and_takes_it_up_once_mended(smolvlm, data, probed, tmp_path):
     copy = shutil.copytree(data, tmp_path / "data")
     flags = dict(model=smolvlm, data=copy, threshold=0.1, basis_rank=4, show=[], rank_sweep=[], out=tmp_path / "probe")

@@ -309,6 +309,7 @@ def test_ratio_stays_float32_under_autocast(backend):
         assert torch.equal(pooled_dirichlet_ratio(*inputs, backend=backend), expected)
 
 
+@pytest.mark.slow
 def test_descent_on_the_ratio_finds_the_second_laplacian_eigenvector(backend):
     x = torch.tensor([[-3, 0.2], [-2, -0.6], [-0.7, 0.5], [0.4, -0.3], [1.9, 0.6], [3.1, -0.2]], dtype=torch.float64)
     tau = statistics.median(torch.pdist(x).tolist()) / 2
@@ -429,6 +430,7 @@ def test_every_kernel_compiles_with_wide_loads_and_no_spill(capability, tmp_path
     }  # fmt: skip
 
 
+@pytest.mark.slow
 def test_the_references_work_where_triton_is_not_installed():
     code = """if True:
         import sys, torch

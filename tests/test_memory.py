@@ -46,6 +46,7 @@ def test_every_family_is_traced_without_its_weights(vlm, dinov2, data, tmp_path)
     assert [path.name for path in (tmp_path / "b").iterdir()] == ["dry-run"]
 
 
+@pytest.mark.slow
 def test_the_flags_that_it_proposes_do_fit(smolvlm, data, tmp_path, monkeypatch, capsys):
     flags = dict(model=smolvlm, data=data, geometry="none", dry_run=True, workers=0, batch_size=4, out=tmp_path)
     card = estimate(script("train_fusion", **flags))["tensors_gb"] + (memory.RUNTIME + memory.MEMORY_BYTES) / 1e9
@@ -73,7 +74,9 @@ def test_with_checkpointing_a_fused_layer_keeps_only_its_input(models, vggt):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags, card", [(dict(lora=True), 80), (dict(ranks=8), 40)], ids=str)
+@pytest.mark.parametrize(
+    "flags, card", [pytest.param(dict(lora=True), 80, marks=pytest.mark.long), (dict(ranks=8), 40)], ids=str
+)
 def test_qwen35_4b_with_vggt_fits_its_card_at_max_tokens(tmp_path, monkeypatch, flags, card):
     monkeypatch.setattr(memory, "CARDS", ())
     random_models.full_config("qwen35").save_pretrained(tmp_path / "model")

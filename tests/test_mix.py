@@ -109,6 +109,7 @@ def faulty(published, tmp_path):
     return f"{write_rows(tmp_path / 'mine.jsonl', good * 4 + bad)},root={published}"
 
 
+@pytest.mark.slow
 def test_the_dry_run_needs_no_weights_and_predicts_training(models, vggt, published, faulty, tmp_path, capsys):
     model = shutil.copytree(models["qwen35"], tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     sources = [

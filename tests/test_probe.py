@@ -222,6 +222,7 @@ def test_too_few_valid_objects_give_nulls_and_warnings(smolvlm, data, tmp_path, 
 
 
 @pytest.mark.draws
+@pytest.mark.slow
 def test_analysing_again_needs_no_model_and_probes_compare(probed, data, tmp_path):
     flags = dict(model="/no/such/model", data=data, show=[], rank_sweep=[])
     again = script("probe layers", activations=probed, basis="logistic", probe=probed, out=tmp_path / "<b>$x$", **flags)

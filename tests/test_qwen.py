@@ -56,6 +56,7 @@ def test_train_save_load_in_a_new_process_and_generate(models, vggt, published, 
 
 
 @pytest.mark.parametrize("family, side", [("qwen25", 7), ("qwen35", 6)])
+@pytest.mark.slow
 def test_probing_and_shaping(models, data, tmp_path, family, side):
     shared = dict(model=models[family], data=data)
     probed = script(

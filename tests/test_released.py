@@ -123,6 +123,7 @@ def test_without_its_own_vggt_the_configs_is_used(models, vggt, tmp_path):
     assert torch.equal(one_image(load(folder)), one_image(expected))
 
 
+@pytest.mark.slow
 def test_it_works_in_every_script(models, vggt, data, tmp_path):
     folder, expected = write(tmp_path / "released", models["qwen35"], vggt)
     shared = dict(model=folder, data=data, resize="native")

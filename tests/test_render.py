@@ -200,6 +200,7 @@ def marched(scene, k, frame, size):
 
 
 @pytest.mark.parametrize("camera", ["free6dof", "walk"])
+@pytest.mark.slow
 def test_masks_depth_and_colours_agree_with_marched_rays(camera, tmp_path):
     script("render_scenes", out=tmp_path, workers=1, camera=camera, **SMALL | dict(scenes=2, counterfactuals=0))
     for row in rows(tmp_path / "train.jsonl")[::5]:

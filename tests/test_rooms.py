@@ -252,6 +252,7 @@ def test_a_token_is_at_the_median_point_of_its_pixels(smolvlm, unlabelled):
 
 
 @pytest.mark.draws
+@pytest.mark.slow
 def test_scans_with_no_labels_are_probed_and_shaped_on_tokens(smolvlm, unlabelled, tmp_path):
     flags = dict(model=smolvlm, data=unlabelled, pool="tokens")
     report = read(script("probe layers", out=tmp_path / "probe", **flags | QUICK))

@@ -118,6 +118,7 @@ def test_a_warm_step_runs_nothing_frozen_and_a_new_question_only_its_own_tokens(
     assert ran == length - cut and len(encoded) == 1
 
 
+@pytest.mark.slow
 def test_other_weights_frames_resolution_dtype_or_band_miss(models, dinov2, tmp_path, monkeypatch):
     computed, base = counting(monkeypatch, frozen_layers.FrozenLayers, "_lower_layers"), models["qwen25"]
 
@@ -152,6 +153,7 @@ def test_what_cannot_be_exact_falls_back_and_says_so(models, dinov2, capsys):
     assert "cached vision features" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_scripts_train_the_same_with_and_without_the_cache(trainer, tmp_path, monkeypatch, capsys):
     name, flags = trainer
     flags |= dict(lora_layers="2-4", cache_dir=tmp_path / "cache") | ({"lora": True} if "fusion" in name else {})

@@ -95,6 +95,7 @@ def test_fusion_trains_what_it_should_and_then_needs_its_geometry(smolvlm, dinov
     assert (model(batch)[0] - seeing).abs().max() > 1e-3
 
 
+@pytest.mark.slow
 def test_the_dirichlet_term_lowers_the_ratio_and_the_output_opens_with_plain_peft(smolvlm, data, probed, tmp_path):
     flags = dict(model=smolvlm, data=subset(data, tmp_path / "few", 8), probe=probed, steps=12, batch_size=8)
     flags |= dict(micro_batch=8, lr=5e-3, warmup=0, workers=0, eval_every=0)
@@ -116,6 +117,7 @@ def test_the_dirichlet_term_lowers_the_ratio_and_the_output_opens_with_plain_pef
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.slow
 def test_runs_chain_and_carry_what_they_inherit(smolvlm, dinov2, data, probed, tmp_path, lora):
     flags = dict(data=data, steps=2, batch_size=2, warmup=0, workers=0, dtype="bfloat16")
     shaped = script("train_dirichlet", model=smolvlm, probe=probed, out=tmp_path / "a", lr=1e-2, **flags)
@@ -166,6 +168,7 @@ def interrupt(run, step):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_a_run_stopped_in_its_second_epoch_ends_where_an_unbroken_one_does(trainer, uneven, tmp_path, dtype):
     name, flags = trainer
     flags |= dict(data=uneven, steps=6, save_every=3, dtype=dtype)

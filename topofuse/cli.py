@@ -5,6 +5,7 @@ Nothing else in the library imports this file.
 
 import argparse
 import dataclasses
+import gc
 import math
 import re
 import sys
@@ -90,8 +91,17 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
 
 
+def before_imports(parse_args: Callable[[], object]) -> None:
+    """Check the flags, and pause the garbage collector until `run`. It would take a third of the imports' time."""
+    parse_args()
+    gc.disable()
+
+
 def run(main: Callable[[], None]) -> None:
     """Call a script's `main`. A mistake ends it with one line of text in place of a traceback."""
+    if not gc.isenabled():
+        gc.freeze()  # what has been imported stays, and need not be looked at again
+        gc.enable()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         main()
