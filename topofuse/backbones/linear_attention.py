@@ -19,6 +19,7 @@ from packaging.version import Version
 from torch import Tensor
 
 CHUNK = 64
+BLOCK = 16 * CHUNK  # tokens whose chunks are prepared at once; larger tensors would each need fresh memory
 # What a layer calls in its module of transformers, for several tokens and for one.
 REPLACED = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
 
@@ -38,6 +39,18 @@ def gated_delta_rule(
 
     The writes u of a chunk depend on each other through a triangular system, so only the chunks need a loop.
     """
+    state: Any = initial_state
+    outputs = []
+    blocks = [tensor.split(BLOCK, 1) for tensor in (query, key, value, g, beta)]
+    for q, k, v, decay, strength in zip(*blocks, strict=True):
+        output, state = _one_block(q, k, v, decay, strength, state)
+        outputs.append(output)
+    return torch.cat(outputs, 1), state
+
+
+def _one_block(
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None
+) -> tuple[Tensor, Tensor]:
     batch, length, heads = g.shape
     size = min(CHUNK, length)
 
@@ -73,7 +86,7 @@ def gated_delta_rule(
         writes = values - correction @ state  # (B, H, C, V)
         outputs.append((of_state @ state + of_writes @ writes).to(query.dtype))
         state = decay * state + keys @ writes
-    return torch.cat(outputs, 2)[:, :, :length].transpose(1, 2).contiguous(), state
+    return torch.cat(outputs, 2)[:, :, :length].transpose(1, 2), state
 
 
 def _obstacle(device: torch.device) -> str | None:
