@@ -108,6 +108,8 @@ def test_patterns_of_transformers_4_s_names_mean_what_they_meant(models, tmp_pat
     theirs = foreign_adapter(models["qwen25"], tmp_path, **settings)
     older = {pattern.replace(".language_model", ""): 40}
     edit_json(tmp_path / "adapter_config.json", target_modules=targets, alpha_pattern=older)
+    settings_file = tmp_path / "adapter_config.json"
+    settings_file.write_text(settings_file.read_text(), encoding="utf-8-sig", newline="\r\n")  # as Notepad saves it
     rewrite(tmp_path / "adapter_model.safetensors", lambda t: {k.replace(".language_model", ""): t[k] for k in t})
     model = load(tmp_path, clips_as="images")
     torch.testing.assert_close(our_logits(model), stock_logits(theirs, model.backbone), atol=2e-4, rtol=1e-4)

@@ -96,7 +96,8 @@ def test_pairs_outside_either_model_are_refused(smolvlm, vggt, data, tmp_path):
 
 
 @pytest.mark.parametrize("length", [1, 64, 150])
-def test_linear_attention_equals_its_recurrence_in_float64(length):
+def test_linear_attention_equals_its_recurrence_in_float64(length, monkeypatch):
+    monkeypatch.setattr("topofuse.backbones.linear_attention.BLOCK", 128)
     torch.manual_seed(length)
     q, k = torch.randn(2, 2, length, 2, 8)
     inputs = [q, k, torch.randn(2, length, 4, 6), -torch.rand(2, length, 4) / 4, torch.rand(2, length, 4)]

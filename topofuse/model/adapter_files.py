@@ -60,7 +60,7 @@ def read(folder: Path, modules: Collection[str]) -> StoredAdapter:
     for name in UNREAD_SETTINGS:
         if settings.get(name):
             raise UserError(f"the adapter in {folder} uses {name}, which is not read; merge it with peft first")
-    config = peft.LoraConfig.from_pretrained(str(folder))
+    config = peft.LoraConfig.from_peft_type(**settings)
     tensors = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in read_tensors(folder / ADAPTER_FILE).items()}
     todays = _todays_names(tensors, modules)
 
