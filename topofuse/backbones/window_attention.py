@@ -48,8 +48,8 @@ def _attend(
     query, key = stock.apply_rotary_pos_emb_vision(query, key, *position_embeddings)
     output = torch.empty_like(query)
     for patches in windows(cu_seqlens):
-        parts = [part[patches].transpose(1, 2) for part in (query, key, value)]  # each (W, H, L, C)
-        output[patches] = F.scaled_dot_product_attention(*parts, scale=attention.scaling).transpose(1, 2)
+        q, k, v = (part[patches].transpose(1, 2) for part in (query, key, value))  # each (W, H, L, C)
+        output[patches] = F.scaled_dot_product_attention(q, k, v, scale=attention.scaling).transpose(1, 2)
     return attention.proj(output.flatten(1))
 
 

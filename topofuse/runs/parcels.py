@@ -37,7 +37,7 @@ class _Pickler(pickle.Pickler):
         if type(thing) is Image.Image and thing.mode == "RGB" and 3 * thing.width * thing.height >= LARGE:
             return _image, (pickle.PickleBuffer(thing.tobytes()), thing.size)
         if type(thing) is Tensor and thing.dtype == torch.uint8 and thing.numel() >= LARGE:
-            return _tensor, (pickle.PickleBuffer(thing.contiguous().numpy()), thing.shape)
+            return _tensor, (pickle.PickleBuffer(thing.contiguous().numpy().data), thing.shape)
         return NotImplemented
 
 
