@@ -1,62 +1,106 @@
-"""A user's own questions: a JSON Lines file with media, question, options and answer in each row."""
+"""A user's own questions: a table with media, a question, perhaps options, and an answer in each row."""
 
+import re
 from pathlib import Path
-from string import ascii_uppercase as LETTERS
 
+from topofuse.benchmarks import meaning, options
 from topofuse.benchmarks.base import MODELS_OWN, Benchmark, Found
 from topofuse.benchmarks.item import Item
 from topofuse.benchmarks.prompts import CHOOSE, ONE_WORD, lettered
 from topofuse.benchmarks.rows import Row, read_rows
 from topofuse.benchmarks.scoring import score_leniently
+from topofuse.common import spreadsheets
 from topofuse.common.errors import UserError
-from topofuse.media.references import user_media
+from topofuse.media.references import File, Media, local_path, user_media
+
+SUFFIXES = (".json", ".jsonl", ".parquet", *spreadsheets.SUFFIXES)
+IMAGE_KEYS = ("images", "image", "image_path")
+VIDEO_KEYS = ("video", "videos", "video_path")
+PLACEHOLDERS = re.compile(r"^(\s*<(image|video)>)+\s*|(\s*<(image|video)>)+\s*$")  # media goes in front in any case
+LONGEST_PATH = 4096
 
 
-def _without_letters(options: tuple[str, ...]) -> tuple[str, ...]:
-    """Options that were written as "A. left" and "B. right" lose their letters, since the prompt adds them again."""
-    for letter, option in zip(LETTERS, options, strict=False):
-        if not option.startswith(f"{letter}. "):
-            return options
-    return tuple(option[len("A. ") :] for option in options)
+def _unpack_cells(row: Row) -> None:
+    """In a spreadsheet, a list is text. An answer such as [1, 2] may be meant as one, so there only words count."""
+    for key in ("media", *IMAGE_KEYS, *VIDEO_KEYS, *options.KEYS):
+        if key in row.values:
+            row.values[key] = spreadsheets.unpacked(row.values[key])
+    listed = spreadsheets.unpacked(row.values.get("answer"))
+    if row.from_spreadsheet and isinstance(listed, list) and all(isinstance(entry, str) for entry in listed):
+        row.values["answer"] = listed
 
 
-def _answer_letter(row: Row, answer: str, options: tuple[str, ...]) -> str:
-    """The letter of the option that the answer names, as "B", "(B)", "right" or "B. right", in upper or lower case."""
-    meant = []
-    for letter, text in zip(LETTERS, options, strict=False):
-        spellings = (letter, f"({letter})", text, f"{letter}. {text}")
-        if answer.lower() in map(str.lower, spellings):
-            meant.append(letter)
-    if len(meant) != 1 or len(options) > len(LETTERS):
-        raise UserError(f"{row.where}: the answer {answer!r} must be the letter or the text of exactly one option")
-    return meant[0]
+def _media_key(row: Row) -> str:
+    if row.values.get("media"):
+        return "media"
+    keys = [key for key in (*IMAGE_KEYS, *VIDEO_KEYS) if row.values.get(key)]
+    paths = [key for key in keys if max(map(len, row.texts(key))) <= LONGEST_PATH]
+    if keys and not paths:
+        raise UserError(f"{row.where}: {keys[0]!r} holds an encoded image; save it as a file, and give its path")
+    if not paths:
+        raise UserError(
+            f"{row.where}: 'media' is missing, and so are 'image' and 'video'; to ask without it, use --blind"
+        )
+    if len({row.texts(key) for key in paths}) > 1:
+        raise UserError(f"{row.where}: {paths[0]!r} and {paths[1]!r} both name media; put what to show in 'media'")
+    return paths[0]
+
+
+def _media(row: Row, folder: Path) -> tuple[Media, str]:
+    """The media, and its names as one text."""
+    key = _media_key(row)
+    names = [name.replace("\\", "/") for name in row.texts(key)]
+    if row.from_spreadsheet and len(names) == 1 and not (folder / names[0]).exists():
+        names = re.split(r"\s*[;|\n]\s*|(?<=\.\w{3}),\s*|(?<=\.\w{4}),\s*", names[0])
+    try:
+        paths = [local_path(folder, name) for name in names]
+    except UserError as error:
+        raise UserError(f"{row.where}: {error}") from error
+    if key in VIDEO_KEYS and len(paths) > 1:  # a list of frames
+        return Media(tuple(map(File, paths)), clip=True), " ".join(names)
+    return user_media(paths), " ".join(names)
+
+
+def _answers(row: Row, has_options: bool) -> list[str]:
+    """Any one of them is right."""
+    answers = [answer.strip() for answer in row.texts("answer")]
+    if not answers or not all(answers):
+        raise UserError(f"{row.where}: 'answer' is missing, or is not text or a number")
+    if has_options and len(answers) > 1:
+        raise UserError(f"{row.where}: the answer {answers} must be the letter or the text of exactly one option")
+    for answer in answers:
+        if meaning.has_decimal_comma(answer) and not has_options:
+            advice = "write a number with a decimal point, or a list with a space after each comma"
+            raise UserError(f"{row.where}: the answer {answer!r} may be one number or several; {advice}")
+    return answers
 
 
 def read_custom(path: Path, split: str) -> Found:
-    if not path.is_file():
-        raise UserError(f"--data {path} must be a .jsonl file with media, question, options and answer in each row")
+    if not path.is_file() or path.suffix.lower() not in SUFFIXES:
+        raise UserError(
+            f"--data {path} must be a .jsonl, .json, .csv or .tsv file with media, question, options and answer in each row"
+        )
     for number, row in enumerate(read_rows([path]), 1):
-        name = row.id("id", default=str(number))
-        answer = row.text("answer").strip()
-        options = _without_letters(row.texts("options"))
-        question = row.text("question")
-        if options:
-            prompt = f"{question}\nOptions:\n{lettered(options)}{CHOOSE}"
-            answer = _answer_letter(row, answer, options)
+        _unpack_cells(row)
+        question = PLACEHOLDERS.sub("", row.text("question"))
+        offered, labels = options.read(row)
+        answer, *also_right = _answers(row, bool(offered))
+        if offered:
+            prompt = f"{question}\nOptions:\n{lettered(offered)}{CHOOSE}"
+            answer = options.answer_letter(row, answer, offered, labels)
         else:
             prompt = f"{question}\n{ONE_WORD}"
 
-        media_names = [entry.replace("\\", "/") for entry in row.texts("media")]
-        if not media_names:
-            raise UserError(f"{row.where}: 'media' is missing; to ask without it, use --blind")
+        media, media_names = _media(row, path.parent)
         item = Item(
-            id=name,
-            media=user_media([path.parent / entry for entry in media_names]),
-            scene=row.id("scene", default=" ".join(media_names)),
+            id=row.id("id", default=str(number)),
+            media=media,
+            scene=row.id("scene", default=media_names),
             task=row.text("task", default="all"),
             prompt=prompt,
             answer=answer,
-            options=options,
+            options=offered,
+            also_right=tuple(also_right),
         )
         yield row, item
 
@@ -66,6 +110,7 @@ BENCHMARK = Benchmark(
     score=score_leniently,
     prompt=f"{{question}}\n then either Options:\n{{options}}\n{CHOOSE} or {ONE_WORD}",
     system=MODELS_OWN,
+    version=2,
     clips_as=None,
     resize=None,
 )

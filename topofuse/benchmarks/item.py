@@ -21,3 +21,4 @@ class Item:
     options: tuple[str, ...] = ()  # the text of A, B, ... in a multiple-choice question
     labels: tuple[str, ...] = ()  # groups besides the task that the benchmark's averages use
     blind_guess: str | None = None  # what a guesser that sees no image would reply
+    also_right: tuple[str, ...] = ()  # further answers to a question without options

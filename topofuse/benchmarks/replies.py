@@ -2,8 +2,11 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from string import ascii_uppercase
+
+from topofuse.benchmarks import meaning
 
 # 50% down to 5%, as the public code computes them in floats: an error of exactly 20% or 45% fails its own tolerance.
 TOLERANCES = (
@@ -114,39 +117,64 @@ def motion(text: str) -> list[float] | None:
     return [amounts.get(plus, 0) - amounts.get(minus, 0) for plus, minus in MOTION_AXES]
 
 
+def _quoted_options(reply: str, options: Sequence[str]) -> tuple[set[int], str]:
+    """The options whose text the reply holds, and the reply without those texts.
+
+    The longest go first, so that "front-left" is not also "left", and the A of "Point A" is not also a letter.
+    """
+    quoted = set()
+    for index in sorted(range(len(options)), key=lambda index: -len(options[index])):
+        words = re.split(
+            r"(?<=\w)[\s-]+(?=\w)", unicodedata.normalize("NFKC", options[index]).strip().removesuffix(".")
+        )
+        if not words[0]:
+            continue
+        text = r"[\s-]+".join(map(re.escape, words))
+        pattern = re.compile(rf"(?i)(?<!\w)(?<!\d[.,]){text}(?!\w|(?<=\d)[.,]\d)")
+        if pattern.search(reply):
+            quoted.add(index)
+            if not re.fullmatch("[A-Za-z]", options[index]):
+                reply = pattern.sub("\N{OBJECT REPLACEMENT CHARACTER}", reply)
+    return quoted, reply
+
+
 def lenient_letter(reply: str, options: Sequence[str]) -> str | None:
     """The option that a person would take the reply to choose. The rules are tried from the surest down."""
     letters = ascii_uppercase[: len(options)]
+    reply = unicodedata.normalize("NFKC", reply)
 
-    # The reply states its answer: "The answer is (B)".
-    stated = re.findall(rf"(?i:answer)(?: is)?[\s:>*(\[]*([{letters}])\b", reply)
-    if stated:
-        return stated[-1]
-
-    # The reply is a letter and nothing else: "(b)".
+    # The reply is an option's text to the letter, or a letter and nothing else: "(b)".
+    exact = [
+        index for index, text in enumerate(options) if len(text) > 1 and meaning.folded(text) == meaning.folded(reply)
+    ]
+    if len(exact) == 1:
+        return letters[exact[0]]
     lone = re.fullmatch(rf"\W*([{letters}])\W*", reply.upper())
     if lone:
         return lone[1]
 
+    # The reply states its answer: "The answer is (B)".
+    quoted, rest = _quoted_options(reply, options)
+    stated = re.findall(rf"(?i:answer)(?: is)?[\s:>*(\[]*([{letters}])\b", rest)
+    if stated:
+        return stated[-1]
+
     # A letter stands as a word, and is not the English word "A" or "I".
-    article = r"(?:^|(?<=[.!?] ))A (?!(?:is|was|because|seems|looks|appears|since|as)\b)[a-z]"
-    standing = re.search(rf"\b(?!{article}|I [a-z])([{letters}])\b", reply)
+    article = (
+        r"(?:^|(?<=[.!?] ))A (?!(?:is|was|because|seems|looks|appears|since|as)\b)[a-z\N{OBJECT REPLACEMENT CHARACTER}]"
+    )
+    standing = re.search(rf"\b(?!{article}|I [a-z])([{letters}])\b", rest)
     if standing:
         return standing[1]
 
-    # The reply quotes the text of exactly one option.
-    quoted = [index for index, text in enumerate(options) if _quotes(reply, text)]
-    return letters[quoted[0]] if len(quoted) == 1 else None
-
-
-def _quotes(reply: str, text: str) -> bool:
-    if not text:
-        return False
-    return re.search(rf"(?<!\w){re.escape(text)}(?!\w)", reply, re.IGNORECASE) is not None
+    # The reply means the same as exactly one option, or quotes exactly one.
+    same = {index for index, text in enumerate(options) if text and meaning.is_same(reply, text)}
+    chosen = same or quoted
+    return letters[chosen.pop()] if len(chosen) == 1 else None
 
 
 def lenient_number(reply: str) -> float | None:
-    """The first number anywhere, in digits or as an English word up to twenty."""
+    """The rule for a folder of scenes: the first number anywhere, in digits or as an English word up to twenty."""
     words = WORDS.split()
     in_digits = r"-?(?:\d{1,3}(?:,\d{3})+|\d*\.\d+|\d+)"
     in_words = rf"\b(?:{'|'.join(words)})\b"

@@ -1,4 +1,4 @@
-"""The rows of a benchmark's tables, whether they are JSON, JSON Lines or parquet files."""
+"""The rows of a benchmark's tables, whether they are JSON, JSON Lines, CSV, TSV or parquet files."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from topofuse.benchmarks import replies
-from topofuse.common import json_files
+from topofuse.common import json_files, spreadsheets
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.media.references import IMAGE_COLUMNS, File, Media
@@ -16,10 +16,11 @@ from topofuse.media.references import IMAGE_COLUMNS, File, Media
 class Row:
     """A row of a benchmark file. A value that is missing or of the wrong kind is reported with its file and row."""
 
-    def __init__(self, where: str, values: Json, images: Media | None = None) -> None:
+    def __init__(self, where: str, values: Json, images: Media | None = None, from_spreadsheet: bool = False) -> None:
         self.where = where
         self.values = values
         self.images = images  # those in the cells of a parquet row
+        self.from_spreadsheet = from_spreadsheet  # where a number cannot be told from its text
 
     def text(self, key: str, default: str | None = None) -> str:
         return str(self._scalar(key, self.values.get(key), default))
@@ -68,6 +69,9 @@ def read_rows(paths: Sequence[Path]) -> Iterator[Row]:
     for path in paths:
         if path.suffix == ".parquet":
             yield from _read_parquet(path)
+        elif path.suffix.lower() in spreadsheets.SUFFIXES:
+            for number, cells in spreadsheets.read_rows(path):
+                yield Row(f"{path}:{number}", cells, from_spreadsheet=True)
         else:
             for number, values in json_files.read_table(path):
                 yield Row(f"{path}:{number}", values)

@@ -8,7 +8,7 @@ from string import ascii_uppercase as LETTERS
 
 import numpy as np
 
-from topofuse.benchmarks import replies
+from topofuse.benchmarks import meaning, replies
 from topofuse.benchmarks.item import Item, Scored
 
 MOTION_TASK = "view_change_infer"  # the task of SPAR-Bench whose answer is a camera motion
@@ -38,24 +38,26 @@ def by_motion(item: Item, reply: str) -> Scored:
     return statistics.mean(accuracies), True
 
 
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.lower())
+def _by_meaning(answer: str, reply: str) -> Scored:
+    """A quantity gets its mean relative accuracy, and words are right or wrong."""
+    true = meaning.quantity(answer)
+    if true is None:
+        return float(meaning.says(reply, answer)), bool(reply.strip())
+    said = meaning.first_quantity(reply)
+    value = said.in_unit_of(true) if said else None
+    if value is None:
+        return 0.0, False
+    return replies.relative_accuracy(value, true.value), True
 
 
 def score_leniently(item: Item, reply: str) -> Scored:
     """Score what a person would take the reply to mean. The gap to the official score is the cost of its format."""
     if item.options:
         return by_letter(item, replies.lenient_letter(reply, item.options))
-    if replies.number(item.answer) is not None:
-        return by_number(item, replies.lenient_number(reply))
     if item.task == MOTION_TASK:
         without_spaces = re.sub(r"\s", "", reply)
         return by_motion(item, without_spaces.rstrip("."))
-    return float(_words(reply) == _words(item.answer)), bool(reply.strip())
-
-
-def _asks_for_number(item: Item) -> bool:
-    return not item.options and replies.number(item.answer) is not None
+    return max(_by_meaning(answer, reply) for answer in (item.answer, *item.also_right))
 
 
 def chance(items: Sequence[Item]) -> list[float]:
@@ -66,15 +68,15 @@ def chance(items: Sequence[Item]) -> list[float]:
     """
     numbers = defaultdict(list)
     for item in items:
-        if _asks_for_number(item):
-            numbers[item.task].append(float(item.answer))
+        if not item.options and (true := meaning.quantity(item.answer)):
+            numbers[item.task].append(true.value)
     medians = {task: statistics.median(values) for task, values in numbers.items()}
 
     scores = []
     for item in items:
         if item.options:
             score = 1 / len(item.options)
-        elif _asks_for_number(item):
+        elif meaning.quantity(item.answer):
             score, _ = score_leniently(item, f"{medians[item.task]:f}")
         else:
             score, _ = score_leniently(item, NO_MOTION)

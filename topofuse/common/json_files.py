@@ -16,6 +16,7 @@ from topofuse.common.errors import UserError
 
 Json = dict[str, Any]
 ARRAY_START = re.compile(r"[ \t\n\r]*\[[ \t\n\r]*")
+ARRAY_OF_OBJECTS = re.compile(r"\s*\[\s*(\{|$)")
 AFTER_ELEMENT = re.compile(r"[ \t\n\r]*(?:(,)[ \t\n\r]*|\][ \t\n\r]*\Z)")
 
 
@@ -94,6 +95,8 @@ def _lines(path: Readable) -> Iterator[tuple[int, Json]]:
         for number, line in enumerate(lines, 1):
             where = f"{path}:{number}"
             _check_length(line, where)
+            if number == 1 and ARRAY_OF_OBJECTS.match(line):
+                raise UserError(f"{where} begins a JSON array, and this file must be JSON Lines: one object a line")
             if line.strip():
                 row = parse(line, where, dict)
                 if not _has_few_brackets(line):
@@ -133,13 +136,20 @@ def _array_rows(path: Path) -> Iterator[tuple[int, Json]]:
         yield number, row
 
 
-def table_rows(path: Path) -> Iterator[tuple[int, Json]]:
-    """Numbered objects, one at a time, from JSON Lines (.jsonl) or from one JSON array (.json)."""
+def _is_array(path: Path) -> bool:
+    """Tools give either suffix to either kind of file, so the content decides wherever it can."""
+    with _opened(path) as file:
+        start = file.read(4096)
     if path.suffix.lower() == ".jsonl":
-        return _lines(path)
-    if path.suffix.lower() != ".json":
+        return ARRAY_OF_OBJECTS.match(start) is not None
+    return not re.match(r"\s*\{[ \t]*\S", start)  # an object that is spread over lines is not a row of JSON Lines
+
+
+def table_rows(path: Path) -> Iterator[tuple[int, Json]]:
+    """Numbered objects, one at a time, from JSON Lines or from one JSON array."""
+    if path.suffix.lower() not in (".json", ".jsonl"):
         raise UserError(f"{path} must end in .json (one array of rows) or .jsonl (one row a line)")
-    return _array_rows(path)
+    return _array_rows(path) if _is_array(path) else _lines(path)
 
 
 def read_table(path: Path) -> list[tuple[int, Json]]:

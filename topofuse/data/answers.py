@@ -10,7 +10,7 @@ from topofuse.data.scenes import Question
 RELATIONS = {"to the left of": (0, -1), "to the right of": (0, 1), "in front of": (1, -1), "behind": (1, 1)}
 RELATION_QUESTION = re.compile(rf"Is the (.+?) ({'|'.join(RELATIONS)}) the (.+?)\?")
 DISTANCE_QUESTION = re.compile(r"Which is closer to the (.+?), the (.+?) or the (.+?)\?")
-MAP_LINE = re.compile(r"[^\n()]+: \([-\d., ]*(?:\)|$)")  # "red cube: (1.2, 7.5, 0.4)", perhaps cut short
+MAP_LINE = re.compile(r"[^\n]+?: \([-\d., ]*(?:\)|$)")  # "red cube: (1.2, 7.5, 0.4)", perhaps cut short
 
 
 def words(text: str) -> str:
@@ -24,6 +24,12 @@ def words(text: str) -> str:
 def without_map(reply: str) -> str:
     """A model that was trained to write a cognitive map puts that ahead of its answer."""
     return MAP_LINE.sub("", reply)
+
+
+def final_reply(text: str, writes_map: bool) -> str:
+    """What a scorer gets to see of a model's text: not its reasoning, and not the map that it was trained to write."""
+    reply = re.sub(r"(?s)<think>.*?</think>", "", text)
+    return (without_map(reply) if writes_map else reply).strip()
 
 
 def options(question: Question) -> tuple[str, ...]:

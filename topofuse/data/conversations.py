@@ -3,40 +3,41 @@
 Reading a mix opens no media. A row is checked when it is used, and then a bad one is skipped by its id.
 """
 
+import base64
+import binascii
 import hashlib
 import json
 import math
 import os
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import groupby, islice
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL.Image import Image
 
-from topofuse.common import files, json_files
-from topofuse.common.errors import UserError
+from topofuse.common import files, json_files, ranks
+from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
-from topofuse.data import spar_marks
+from topofuse.data import dialogues, first_reading, spar_marks
+from topofuse.data.dialogues import IMAGE, VIDEO, Dialogue, Turn
 from topofuse.data.scenes import Question, fingerprint_questions, read_questions
 from topofuse.media import open_frames
-from topofuse.media.images import Frames, Stills, spaced
-from topofuse.media.references import File
+from topofuse.media.images import Blob, Frames, Stills, spaced
+from topofuse.media.references import File, local_path
 
-IMAGE = "<image>"  # marks the place of an image, or of the one video, in a user turn
-VIDEO = "<video>"
-SPEAKERS = {"human": "human", "user": "human", "gpt": "gpt", "assistant": "gpt", "system": "system"}
-MEDIA_KEYS = ("images", "image", "video")
 VIDEO_FRAMES = 8  # the most that a video gives, unless another number is asked for
 USUAL_FRAME_TOKENS = 200  # only to sort the rows of a step by length
 
-_as_json = json.JSONEncoder(check_circular=False).encode  # json.dumps, only faster
+# The keys of the paper's mix. A row that has no others, and whose turns are text, holds nothing that would be left out.
+PLAIN_KEYS = frozenset({"conversations", "images", "image", "video", "spar_info"})
+LABEL_KEYS = frozenset({"id", "data_source", "scene_name", "question_type"})
 
-Turn = tuple[str, str | None]  # what the user says and the answer; None asks the model for it
+_as_json = json.JSONEncoder(check_circular=False).encode  # json.dumps, only faster
 
 
 class MissingMedia(UserError):
@@ -50,6 +51,7 @@ class Part:
     path: Path
     root: Path  # media paths in its rows start here
     share: Fraction  # of its rows, to be drawn
+    first_reading: bool = False  # see first_reading.py
 
 
 @dataclass(frozen=True)
@@ -68,62 +70,124 @@ class Row:
     root: Path
     content: str | Question  # JSON stays text until it is used, because every loader worker holds all rows
     clip: Hashable  # equal for rows that show the same pixels
+    images: int = 0  # how many it lists
+    has_video: bool = False
+    first_reading: bool = False
+
+    def dialogue(self) -> Dialogue:
+        assert isinstance(self.content, str)
+        parse = first_reading.parse if self.first_reading else dialogues.parse
+        return parse(json.loads(self.content))
 
     @property
     def length(self) -> int:
         """A guess at its tokens."""
         if isinstance(self.content, Question):
             return self.content.length
-        record = json.loads(self.content)
-        images = record.get("images") or record.get("image")
-        if record.get("video"):
-            frames = VIDEO_FRAMES
-        elif isinstance(images, list):
-            frames = len(images)
+        text: object = ""
+        if self.first_reading:
+            text = json.loads(self.content).get("conversations")
         else:
-            frames = 1 if images else 0
-        return frames * USUAL_FRAME_TOKENS + len(str(record.get("conversations"))) // 4
+            with suppress(UserError):  # the loop skips the row, and says why
+                text = self.dialogue().turns
+        frames = VIDEO_FRAMES if self.has_video else self.images
+        return frames * USUAL_FRAME_TOKENS + len(str(text)) // 4
 
 
 # --- Reading a mix ---
 
 
-def make_row(source: str, number: int, root: Path, record: Json) -> Row:
-    """It runs for each of some hundred thousand rows before the first step, so it does the least that it can."""
+def _is_plain(record: Json) -> bool:
+    """Whether the row is one exchange like those of the paper's mix, whose media can be seen without parsing it."""
+    for key in record.keys() - PLAIN_KEYS:
+        if key not in LABEL_KEYS or "." in str(record[key]):
+            return False
+    if "image" in record and "images" in record:
+        return False
+    match record.get("conversations"):
+        case [{"from": "human", "value": str()}, {"value": str()}]:
+            return True
+    return False
+
+
+def make_row(
+    source: str,
+    number: int,
+    root: Path,
+    record: Json,
+    as_first_read: bool = False,
+    unread: dict[str, str] | None = None,
+) -> Row:
+    """It runs for each of some hundred thousand rows before the first step, so it does the least that it can.
+
+    What the row holds and training will leave out is noted in `unread`, with the first row that holds it.
+    """
     name = f"{source}:{number}"
     images = record.get("images") or record.get("image")
     video = record.get("video")
+    marks = record.get("spar_info")
+    if not as_first_read and not _is_plain(record):
+        try:
+            dialogue = dialogues.parse(record)
+        except UserError:  # the loop skips the row, and says why
+            return Row(name, source, root, _as_json(record), name)
+        images = dialogue.images
+        video = dialogue.video
+        marks = dialogue.marks
+        for what in dialogue.unread:
+            if unread is not None:
+                unread.setdefault(what, name)
+
+    # One name and a list of one are the same media.
+    images = [images] if images and not isinstance(images, list) else images or []
+    video = [video] if video and not isinstance(video, list) else video or []
     clip: Hashable = name
     if images or video:
-        shown = repr((source, images, video, record.get("spar_info")))
+        shown = repr((source, images, video, marks))
         clip = hashlib.blake2b(shown.encode(), digest_size=16).digest()
-    return Row(name, source, root, _as_json(record), clip)
+    return Row(name, source, root, _as_json(record), clip, len(images), bool(video), as_first_read)
 
 
-def _read_part(part: Part, source: str, alone: bool) -> list[Row]:
-    if part.path.is_dir():
-        prefix = "" if alone else f"{source}:"  # alone, it logs the same ids as the other trainer
-        questions = [question for question in read_questions(part.path, "train") if question.text]
-        if not questions:
-            raise UserError(f"--data {part.path} has clips but no questions in train.jsonl, and so no answer to learn")
-        return [Row(prefix + q.id, source, part.path, q, q.clip) for q in questions]
+def _read_scenes(folder: Path, source: str, prefix: str, split: str) -> list[Row]:
+    questions = [question for question in read_questions(folder, split) if question.text]
+    if not questions:
+        raise UserError(f"{folder} has clips but no questions in {split}.jsonl, and so no answer to learn")
+    return [Row(prefix + q.id, source, folder, q, q.clip) for q in questions]
+
+
+def _read_file(part: Part, source: str, flag: str) -> list[Row]:
     if not part.path.is_file():
-        raise UserError(f"--data {part.path} does not exist; a source is written PATH[,root=FOLDER][,share=0.6]")
+        raise UserError(f"{flag} {part.path} does not exist; a source is written PATH[,root=FOLDER][,share=0.6]")
     if not part.root.is_dir():
-        raise UserError(f"--data {part.path}: the media root {part.root} is not a folder")
-    return [make_row(source, number, part.root, record) for number, record in json_files.table_rows(part.path)]
+        raise UserError(f"{flag} {part.path}: the media root {part.root} is not a folder")
+    unread: dict[str, str] = {}
+    rows = [
+        make_row(source, number, part.root, record, part.first_reading, unread)
+        for number, record in json_files.table_rows(part.path)
+    ]
+    if ranks.RANK == 0:
+        for what, name in unread.items():
+            warn(f"{what} is not read, in {name} and any later rows that have it")
+        if part.first_reading:
+            warn(f"an earlier release began this run, so {source} is read as it was then, without any system turns")
+    return rows
 
 
-def read(parts: list[Part], seed: int) -> list[Row]:
-    """floor(rows x share) rows of each part, drawn without replacement."""
+def read(parts: list[Part], seed: int, held_out: bool = False) -> list[Row]:
+    """floor(rows x share) rows of each part, drawn without replacement. `held_out` takes a folder's val.jsonl."""
+    flag = "--eval-data" if held_out else "--data"
     rows: list[Row] = []
     names = [part.path.resolve().name for part in parts]
     for index, (part, name) in enumerate(zip(parts, names, strict=True)):
         source = name if names.count(name) == 1 else f"{name}#{index + 1}"
-        found = _read_part(part, source, alone=len(parts) == 1)
+        if part.path.is_dir():
+            prefix = "" if len(parts) == 1 else f"{source}:"  # alone, it logs the same ids as the other trainer
+            found = _read_scenes(part.path, source, prefix, "val" if held_out else "train")
+        else:
+            found = _read_file(part, source, flag)
         count = math.floor(len(found) * part.share)
         if not count:
-            raise UserError(f"--data {part.path}: a share of {float(part.share)} of its {len(found)} rows is no row")
+            raise UserError(f"{flag} {part.path}: a share of {float(part.share)} of its {len(found)} rows is no row")
         drawn = np.random.default_rng([seed, index]).permutation(len(found))[:count]
         rows += [found[number] for number in np.sort(drawn).tolist()]
     return rows
@@ -137,36 +201,43 @@ def first_rows(rows: list[Row]) -> dict[str, list[Row]]:
     return found
 
 
-def _paths(row: Row, value: Any) -> list[Path]:
-    """The files that one key of a row names: none, one, or a list."""
-    if not value:
+def _source(row: Row, name: str) -> Path | Blob:
+    """The file that a row names, or the image that it holds as a data: URL."""
+    if name.startswith("data:") and ";base64," in name:
+        try:
+            return Blob(base64.b64decode(name.partition(";base64,")[2]), f"in {row.id}")
+        except (binascii.Error, ValueError) as error:
+            raise UserError(f"a data: URL is not valid base64: {error}") from error
+    path = local_path(row.root, name)
+    if not os.path.exists(path):
+        raise MissingMedia(f"{str(path)[:300]} does not exist")
+    return path
+
+
+def _media_names(row: Row) -> list[str]:
+    if isinstance(row.content, Question):
         return []
-    names = value if isinstance(value, list) else [value]
-    if not all(isinstance(name, str) for name in names):
-        raise UserError(f"media paths must be text, not {value!r}")
-    paths = [row.root / name.replace("\\", "/") for name in names]
-    for path in paths:
-        if not os.path.exists(path):
-            raise MissingMedia(f"{str(path)[:300]} does not exist")
-    return paths
+    if row.first_reading:  # even those of a bad row, since they are part of a stored run's fingerprint
+        record = json.loads(row.content)
+        return [name for key in ("images", "image", "video") for name in first_reading.names(record.get(key))]
+    dialogue = row.dialogue()
+    return dialogue.images + dialogue.video
 
 
 def scene_names(row: Row) -> list[str]:
     """What in a row may tell which scene it shows: the scene's id, or the paths of its media as they are written."""
     if isinstance(row.content, Question):
         return [row.content.clip.scene_id, row.content.clip.place]
-    record = json.loads(row.content)
-    names = []
-    for key in MEDIA_KEYS:
-        value = record.get(key)
-        names += value if isinstance(value, list) else [value]
-    return [name for name in names if isinstance(name, str)]
+    try:
+        return _media_names(row)
+    except UserError:  # the row will not train
+        return []
 
 
 def _media_sizes(row: Row) -> list[object]:
-    record = json.loads(row.content) if isinstance(row.content, str) else {}
     try:
-        return [File(path).stamp() for key in MEDIA_KEYS for path in _paths(row, record.get(key))]
+        sources = [_source(row, name) for name in _media_names(row)]
+        return [File(source).stamp() for source in sources if isinstance(source, Path)]
     except UserError:  # the loop skips the row, and says why
         return []
 
@@ -188,27 +259,14 @@ def frame_count(length: int, rate: float, sampling: FrameSampling) -> int:
     return min(max(wanted, sampling.min_frames), sampling.frames or VIDEO_FRAMES)
 
 
-def _turns(conversation: Any) -> list[Turn]:
-    try:
-        speakers = [SPEAKERS[turn["from"].strip().lower()] for turn in conversation]
-        values = [turn["value"] for turn in conversation]
-    except (TypeError, KeyError, AttributeError) as error:
-        raise UserError('\'conversations\' must be a list of {"from": "human" or "gpt", "value": text}') from error
-    if speakers and speakers[0] != "human":
-        del speakers[0], values[0]
-    if not speakers or speakers != ["human", "gpt"] * (len(speakers) // 2):
-        raise UserError("'conversations' must alternate between human and gpt, and end with gpt")
-    if not all(isinstance(value, str | int | float) and str(value).strip() for value in values):
-        raise UserError("a turn's 'value' is empty or not text")
-    return [(str(question), str(answer)) for question, answer in zip(values[::2], values[1::2], strict=True)]
-
-
-def _place_frames(text: str, count: int) -> str:
-    """A video's frames take the place of <video>, else of <image>, and else go in front of the text."""
-    for placeholder in (VIDEO, IMAGE):
-        if placeholder in text:
-            return text.replace(placeholder, IMAGE * count)
-    return IMAGE * count + text
+def _place_frames(questions: list[str], count: int) -> list[str]:
+    """A video's frames take the place of <video>, else of the first turn's <image>, and else go in front."""
+    first, *later = questions
+    if any(VIDEO in question for question in questions):
+        return [question.replace(VIDEO, IMAGE * count) for question in questions]
+    if IMAGE in first:
+        return [first.replace(IMAGE, IMAGE * count), *later]
+    return [IMAGE * count + first, *later]
 
 
 class Example:
@@ -217,6 +275,7 @@ class Example:
     frames: Frames
     indices: list[int]  # of the chosen frames
     turns: list[Turn]
+    system: str | None = None
     task: str
 
     def __init__(self, row: Row, sampling: FrameSampling) -> None:
@@ -225,7 +284,7 @@ class Example:
         if isinstance(row.content, Question):
             self._from_scene(row.content, sampling)
         else:
-            self._from_conversation(json.loads(row.content), sampling)
+            self._from_dialogue(row.dialogue(), json.loads(row.content).get("question_type"), sampling)
 
     def _from_scene(self, question: Question, sampling: FrameSampling) -> None:
         self.frames = open_frames(question.clip.folder)
@@ -233,29 +292,27 @@ class Example:
         self.turns = [(IMAGE * len(self.indices) + question.text, question.answer)]
         self.task = question.kind
 
-    def _from_conversation(self, record: Json, sampling: FrameSampling) -> None:
-        (question, answer), *later = _turns(record.get("conversations"))
-        images = _paths(self.row, record.get("images") or record.get("image"))
-        videos = _paths(self.row, record.get("video"))
-        if len(videos) > 1 or (videos and images):
-            raise UserError("a row takes images or one video, not more")
-
-        if videos:
-            self.frames = open_frames(videos[0])
+    def _from_dialogue(self, dialogue: Dialogue, task: object, sampling: FrameSampling) -> None:
+        questions = [question for question, _ in dialogue.turns]
+        sources = [_source(self.row, name) for name in dialogue.images + dialogue.video]
+        if dialogue.video:
+            self.frames = open_frames(sources[0]) if len(sources) == 1 else Stills(sources)
             self.indices = spaced(len(self.frames), frame_count(len(self.frames), self.frames.rate, sampling))
-            question = _place_frames(question, len(self.indices))
+            questions = _place_frames(questions, len(self.indices))
             self.task = "video"
         else:  # images are never subsampled or reordered, because questions cite them by number
-            self.frames = Stills(images)
-            self.indices = list(range(len(images)))
-            self.task = "images" if images else "text"
+            self.frames = Stills(sources)
+            self.indices = list(range(len(sources)))
+            self.task = "images" if sources else "text"
+        if any(VIDEO in question for question in questions):
+            raise UserError(f"{VIDEO} belongs in a row that has a 'video'")
 
-        self.turns = [(question.replace(IMAGE + "\n", IMAGE), answer), *later]
-        if any(VIDEO in text for text, _ in self.turns):
-            raise UserError(f"{VIDEO} belongs in the first turn of a row that has a 'video'")
-        self.task = str(record.get("question_type") or self.task)
-        if record.get("spar_info"):
-            self.task, self.marks = spar_marks.parse(record["spar_info"], len(self.indices))
+        questions[0] = questions[0].replace(IMAGE + "\n", IMAGE)
+        self.turns = [(question, answer) for question, (_, answer) in zip(questions, dialogue.turns, strict=True)]
+        self.system = dialogue.system
+        self.task = str(task or self.task)
+        if dialogue.marks:
+            self.task, self.marks = spar_marks.parse(dialogue.marks, len(self.indices))
 
     def images(self) -> list[Image]:
         images = self.frames.read(self.indices)
@@ -273,6 +330,7 @@ def check_sources(rows: list[Row], sampling: FrameSampling) -> None:
                 Example(row, sampling)
                 break
             except UserError as error:
-                problems.append(f"{row.id}: {error}")
+                problems.append(error)
         else:
-            raise UserError(f"{problems[0]}. None of the first rows of {source} can be used; check its root=")
+            advice = "; check its root=" if isinstance(problems[0], MissingMedia) else ""
+            raise UserError(f"{first[0].id}: {problems[0]}. None of the first rows of {source} can be used{advice}")

@@ -62,6 +62,8 @@ RULES: dict[str, tuple[str, list[str]]] = {
 }
 # These two types draw only those of their colours that the row has a box for.
 ONLY_THOSE_PRESENT = ("obj_spatial_relation_oc_mv", "obj_spatial_relation_oo_mv")
+COLOR_KEYS = frozenset(f"{color}_{shape}" for color in COLORS for shape in ("point", "bbox"))
+MARK_KEYS = COLOR_KEYS | {"point_list", "bbox_list", "point_img_idx", "bbox_img_idx"}
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,17 @@ def _check(mark: Mark, images: int) -> None:
     in_range = all(abs(value) < 1e4 for value in mark.place)
     if len(mark.place) != coordinates or not in_range:
         raise ValueError(f"a {mark.style} at {list(mark.place)}")
+
+
+def info_of(record: dict[str, Any]) -> Any:
+    """What `parse` takes, if the row has marks. SpatialStack's files keep them in `spar_info`, and SPAR-7M's beside
+    the row's other keys."""
+    if record.get("spar_info"):
+        return record["spar_info"]
+    info = {key: value for key, value in record.items() if key in (*MARK_KEYS, "type") and value is not None}
+    if str(info.get("type")) in RULES or COLOR_KEYS & info.keys():
+        return info
+    return None
 
 
 def parse(spar_info: Any, images: int) -> tuple[str, list[Mark]]:

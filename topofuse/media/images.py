@@ -1,5 +1,6 @@
 """Decode image files, still or animated, into upright RGB frames that look as they do in a viewer."""
 
+import importlib.util
 import io
 import os
 import re
@@ -17,8 +18,11 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 from topofuse.common import limits
 from topofuse.common.errors import UserError, warn
 
-UNREAD_SUFFIXES = {".heic", ".heif", ".dng", ".jxl", ".exr"}  # Pillow cannot decode these, or reads only a thumbnail
-IMAGE_SUFFIXES = UNREAD_SUFFIXES | {
+UNREAD_SUFFIXES = {".dng", ".jxl", ".exr"}  # Pillow cannot decode these, or reads only a thumbnail
+HEIF_SUFFIXES = {".heic", ".heif", ".hif"}
+IMAGE_SUFFIXES = {
+    *UNREAD_SUFFIXES,
+    *HEIF_SUFFIXES,
     ".png",
     ".apng",
     ".jpg",
@@ -42,6 +46,13 @@ OTHER_SERIES = re.compile(r"depth|(?<![a-z])(?:conf|confidence|mask|normal|label
 SRGB = ImageCms.createProfile("sRGB")
 
 Images = list[Image.Image]
+
+
+if importlib.util.find_spec("pi_heif"):  # only an iPhone's photos need it
+    import pi_heif
+
+    pi_heif.register_heif_opener()
+    FORMATS.append("HEIF")
 
 
 @dataclass(frozen=True)
@@ -109,13 +120,15 @@ def _opened(path: Path | Blob) -> Iterator[Image.Image]:
     suffix = Path(str(path)).suffix.lower()
     if suffix in UNREAD_SUFFIXES:
         raise UserError(f"cannot read the image {path}: {suffix} is not supported; export it as JPEG or PNG")
+    if suffix in HEIF_SUFFIXES and "HEIF" not in FORMATS:
+        raise UserError(f"reading the image {path} needs a plug-in; `pip install pi-heif`")
     try:
         with Image.open(readable(path), formats=FORMATS) as image:
             limits.check_image("it", image.size)
             yield image
     except Image.DecompressionBombError as error:
         raise UserError(f"{path} has more pixels than the limit of {limits.IMAGE_PIXELS:,}; scale it down") from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         raise UserError(f"cannot read the image {path}: {error}") from error
 
 
@@ -284,7 +297,7 @@ def is_still(path: Path) -> bool:
     if path.suffix.lower() not in IMAGE_SUFFIXES or path.is_dir():
         return False
     with suppress(UserError), _opened(path) as image:
-        if image.format == "MPO":  # a photo, whose further frames are a depth map or a gain map
+        if image.format in ("MPO", "HEIF"):  # a photo, whose further frames are a depth map, a gain map or a burst
             return True
         return not getattr(image, "is_animated", False)
     return True

@@ -4,12 +4,14 @@ Archives are read in place and never unpacked.
 """
 
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,19 +20,50 @@ from PIL.Image import Image
 from topofuse import media
 from topofuse.common import files, limits
 from topofuse.common.errors import UserError
-from topofuse.media.images import Blob, Stills, is_still, spaced
+from topofuse.media.images import Blob, Stills, frame_files, is_still, spaced
 
 IMAGE_COLUMNS = ("image", "image_1", "image_2", "image_3", "image_4")
+WEB_ADDRESS = re.compile(r"(?i)\s*(?!file:)[a-z][a-z0-9+.-]+:/")  # a Path keeps one slash of the two; C:/ is a drive
+
+
+def local_path(root: Path, name: str | os.PathLike) -> Path:
+    """The path of a media file that a user names. Nothing is ever fetched."""
+    name = os.fspath(name)
+    if WEB_ADDRESS.match(name):
+        raise UserError(f"{name[:200]} is a web address, and media is never fetched; download it, and give its path")
+    if name.startswith("file://"):
+        name = unquote(name.removeprefix("file://"))
+    return root / name.replace("\\", "/")
+
+
+def _checksum(path: Path) -> int:
+    """CRC-32, which a zip archive lists for each of its members, so that unpacking one changes nothing."""
+    status = path.stat()
+    return _checksum_of_version(path, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=64)
+def _checksum_of_version(path: Path, size: int, changed: int) -> int:
+    """Thousands of items may lie in one parquet file. `size` and `changed` are only part of the cache's key."""
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 @lru_cache(maxsize=8)
-def _members(archive: Path) -> dict[str, int]:
-    """The name and the unpacked size of each file in a zip archive."""
+def _members_of_version(archive: Path, changed: int) -> dict[str, zipfile.ZipInfo]:
     try:
         with zipfile.ZipFile(archive) as opened:
-            return {info.filename: info.file_size for info in opened.infolist()}
+            return {info.filename: info for info in opened.infolist()}
     except zipfile.BadZipFile as error:
         raise UserError(f"{archive} is damaged: {error}") from error
+
+
+def _members(archive: Path) -> dict[str, zipfile.ZipInfo]:
+    """The files in a zip archive, by name."""
+    return _members_of_version(archive, archive.stat().st_ctime_ns)
 
 
 @dataclass(frozen=True)
@@ -60,7 +93,8 @@ class File:
     def stamp(self) -> object:
         """Its size in bytes, or those of a folder's files, by which a change is noticed. None if it is missing."""
         if self.member:
-            return _members(self.path).get(self.member)
+            info = _members(self.path).get(self.member)
+            return info.file_size if info else None
         if self.path.is_dir():
             visible = sorted(name for name in os.listdir(self.path) if not name.startswith("."))
             sizes = [os.stat(os.path.join(self.path, name)).st_size for name in visible]
@@ -68,6 +102,9 @@ class File:
         if self.path.exists():
             return self.path.stat().st_size
         return None
+
+    def checksum(self) -> int:
+        return _members(self.path)[self.member].CRC if self.member else _checksum(self.path)
 
     def source(self) -> Path | Blob:
         """What a decoder can open: the path, or the content of the archive's member."""
@@ -113,7 +150,7 @@ def _images_in_row(file: File, group: int, index: int) -> list[Blob]:
 
 @dataclass(frozen=True)
 class Media:
-    """One clip, from which frames are picked, or some images, which are all used."""
+    """One clip, which may be a list of frames and from which frames are picked, or some images, which are all used."""
 
     files: tuple[File, ...] = ()
     clip: bool = False
@@ -123,9 +160,20 @@ class Media:
         return [file for file in self.files if not file.exists()]
 
     def stamp(self) -> str:
-        """A short digest of the files' names and sizes, by which a change is noticed."""
+        """A short digest of the files' names and sizes, by which most changes are noticed."""
         stamps = [(Path(str(file)).name, file.stamp()) for file in self.files]
         return files.digest(stamps)[:8]
+
+    def digest(self, frames: int | None) -> str:
+        """A short digest of the content. A folder may hold thousands of frames, so of it only those count that
+        `load(frames)` shows, and then their number follows a slash."""
+        shown = list(self.files)
+        suffix = ""
+        if self.clip and shown[0].path.is_dir():
+            paths = frame_files(shown[0].path)
+            shown = [File(paths[index]) for index in spaced(len(paths), frames)]
+            suffix = f"/{len(shown)}" if len(shown) < len(paths) else ""
+        return files.digest([file.checksum() for file in shown], self.cell)[:12] + suffix
 
     def load(self, frames: int | None) -> list[Image]:
         """All the images, or up to `frames` evenly spaced frames of the clip. None means all of its frames."""
@@ -133,11 +181,11 @@ class Media:
             group, index = self.cell
             blobs = _images_in_row(self.files[0], group, index)
             return Stills(blobs).read(range(len(blobs)))
-        if self.clip:
+        if self.clip and len(self.files) == 1:
             clip = media.open_frames(self.files[0].source())
             return clip.read(spaced(len(clip), frames))
         sources = [file.source() for file in self.files]
-        return Stills(sources).read(range(len(sources)))
+        return Stills(sources).read(spaced(len(sources), frames if self.clip else None))
 
 
 def user_media(paths: Sequence[Path]) -> Media:

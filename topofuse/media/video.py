@@ -11,15 +11,18 @@ from typing import Any
 
 import av
 import numpy as np
-from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
+from av.video import reformatter
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from topofuse.common import limits
 from topofuse.common.errors import UserError
 from topofuse.media.images import Blob, readable, to_rgb
 
-HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG
-TO_SRGB = {"dst_color_trc": ColorTrc.IEC61966_2_1, "dst_color_primaries": ColorPrimaries.BT709}
+# Transfer functions and primaries, by their numbers in ITU-T H.273.
+HDR = (16, 18)  # PQ and HLG
+TO_SRGB = {"dst_color_trc": 13, "dst_color_primaries": 1}
+CONVERTS_HDR = hasattr(reformatter, "ColorPrimaries")  # lmms-eval holds PyAV at a release that cannot
 WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's default decoders drop WebM's transparency
 REORDERED = 32  # the most places between where a frame is stored and where it is shown
 HIDDEN_FRAMES = {"vp8"}  # codecs in which an ordinary packet may hold no picture, so that frames must be counted
@@ -51,7 +54,7 @@ def _as_shown(frame: av.VideoFrame, stream: av.VideoStream, converter: VideoRefo
 
     has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
     pixel_format = "rgba" if has_alpha else "rgb24"
-    colours: dict[str, Any] = TO_SRGB if frame.color_trc in HDR else {}
+    colours: dict[str, Any] = TO_SRGB if CONVERTS_HDR and frame.color_trc in HDR else {}
     pixels = converter.reformat(frame, format=pixel_format, **colours).to_ndarray()
     image = to_rgb(Image.fromarray(pixels))
     image = image.resize(size, Image.Resampling.BICUBIC)
@@ -164,6 +167,10 @@ class Video:
                     or stream.disposition & av.stream.Disposition.attached_pic  # the cover of an audio file
                 ):
                     raise UserError(f"{self.path} has no video stream that can be decoded")
+                if not CONVERTS_HDR and stream.codec_context.color_trc in HDR:
+                    raise UserError(
+                        f"{self.path} is an HDR video, which needs PyAV 18 or later; this is {av.__version__}"
+                    )
                 packets = dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
                 yield packets, stream
         except av.FFmpegError as error:

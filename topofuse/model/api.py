@@ -17,7 +17,7 @@ from topofuse.common import limits
 from topofuse.common.devices import pick_device, pick_dtype
 from topofuse.common.errors import UserError
 from topofuse.media.images import as_shown
-from topofuse.media.references import File, Media, user_media
+from topofuse.media.references import File, Media, local_path, user_media
 from topofuse.model import checkpoint, decoding
 from topofuse.model.cache import TensorCache
 from topofuse.model.inputs import Sample, about_media, ask_again
@@ -53,7 +53,7 @@ def _read_media(media: MediaArgument, frames: int) -> tuple[list[Image], bool]:
         raise UserError(f"media must be a path, a PIL image or a list of these, not {media!r:.80}")
     limits.check_sample("media", len(items))
     if not any(isinstance(item, Image) for item in items):
-        files = user_media([Path(item).expanduser() for item in items])
+        files = user_media([local_path(Path(), item).expanduser() for item in items])
         return files.load(frames), files.clip
 
     images = []
@@ -61,7 +61,7 @@ def _read_media(media: MediaArgument, frames: int) -> tuple[list[Image], bool]:
         if isinstance(item, Image):
             images.append(as_shown(item))
         else:
-            images += Media((File(Path(item).expanduser()),)).load(None)
+            images += Media((File(local_path(Path(), item).expanduser()),)).load(None)
     return images, False
 
 

@@ -3,9 +3,10 @@
 Axes: T tokens, n objects.
 """
 
+import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 import torch
@@ -16,11 +17,14 @@ from topofuse.backbones.base import Backbone, Layout
 from topofuse.common import files, limits
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
-from topofuse.data.conversations import IMAGE, Turn
+from topofuse.data.dialogues import IMAGE, Turn
 from topofuse.media.pixels import Resized
 
 NO_FRAMES = Layout(0, (1, 1))
 _ANSWER = "\ue000"  # stands in for an answer, to find where the template puts one
+THINK_TAGS = ("<think>", "</think>")  # tokens of their own in some models, but ones that a text may hold
+NO_THINKING = "<think>\n\n</think>\n\n"  # how a model that can reason is told to answer at once
+REASONED = re.compile(r"(?s)\s*<think>(.*?)</think>(.*)")
 
 
 @dataclass
@@ -86,8 +90,18 @@ def _check_plain(backbone: Backbone, text: str) -> None:
     if re.search("[\ud800-\udfff]", text):
         raise UserError(f"the text {text[:60]!r} holds half of a Unicode character")
     for token in (_ANSWER, IMAGE, "<video>", *backbone.tokenizer.get_added_vocab()):
-        if token in text and token.strip():
+        if token in text and token.strip() and token not in THINK_TAGS:
             raise UserError(f"the text {text[:60]!r} contains the special token {token}")
+
+
+def refuse_think_tokens(backbone: Backbone, turns: Sequence[Turn]) -> None:
+    """For a run that skipped such rows from its start: see data/first_reading.py."""
+    for tag in THINK_TAGS:
+        if (
+            any(tag in f"{question}{answer}" for question, answer in turns)
+            and tag in backbone.tokenizer.added_tokens_encoder
+        ):
+            raise UserError(f"the text contains the special token {tag}")
 
 
 def _message(role: str, text: str, video: bool) -> Json:
@@ -101,11 +115,13 @@ def _message(role: str, text: str, video: bool) -> Json:
     return {"role": role, "content": content or [{"type": "text", "text": ""}]}
 
 
-def _render(backbone: Backbone, turns: Sequence[Turn], video: bool = False) -> str:
+def _render(backbone: Backbone, turns: Sequence[Turn], video: bool = False, system: str | None = None) -> str:
     """The chat template's text for a conversation. If the last answer is None, it ends in the generation prompt."""
     messages = []
-    if backbone.system is not None:
-        messages.append(_message("system", backbone.system, video))
+    if system is None:
+        system = backbone.system
+    if system is not None:
+        messages.append(_message("system", system, video))
     for question, answer in turns:
         messages.append(_message("user", question, video))
         if answer is not None:
@@ -130,18 +146,35 @@ def answer_frame(backbone: Backbone) -> tuple[str, str]:
     return lead, closing
 
 
-def _prompt(backbone: Backbone, question: str, layout: Layout, first_turn: bool) -> str:
+def _prompt(backbone: Backbone, question: str, layout: Layout, first_turn: bool, system: str | None = None) -> str:
     """The text from the start, or from the end of the previous answer, up to where this question's answer begins."""
     if first_turn:
-        text = _render(backbone, [(question, None)], layout.video)
+        text = _render(backbone, [(question, None)], layout.video, system)
+        if system and system.strip() not in text:
+            raise UserError(f"the chat template of {backbone.name} has no place for a system turn")
     else:
         _, closing = answer_frame(backbone)
         text = _render(backbone, [("?", _ANSWER), (question, None)], layout.video).split(_ANSWER + closing)[1]
     return backbone.expand(text, layout)
 
 
-def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout) -> Sample:
-    """Turn by turn, so that each answer follows exactly the prompt that inference would use."""
+def _with_reasoning(prompt: str, answer: str) -> tuple[str, str]:
+    """Where the prompt ends in an empty think block, an answer's own takes its place, as the template would write it."""
+    reasoned = REASONED.fullmatch(answer)
+    if not reasoned or not prompt.endswith(NO_THINKING):
+        return prompt, answer
+    reasoning = reasoned[1].strip()
+    conclusion = reasoned[2].lstrip()
+    if not reasoning:
+        return prompt, conclusion
+    return prompt.removesuffix(NO_THINKING) + "<think>\n", f"{reasoning}\n</think>\n\n{conclusion}"
+
+
+def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout, system: str | None = None) -> Sample:
+    """Turn by turn, so that each answer follows exactly the prompt that inference would use.
+
+    `system` takes the place of the backbone's own system turn.
+    """
     placeholders = sum(question.count(IMAGE) for question, _ in turns)
     expected = 1 if layout.video else layout.frames
     if placeholders != expected:
@@ -159,11 +192,19 @@ def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout) -> Sampl
         in_loss.extend([is_answer] * len(tokens))
         limits.check("the sample", len(ids), limits.TOKENS, "tokens or more")
 
+    if system:
+        _check_plain(backbone, system)
+    to_come = layout
     for question, answer in turns:
         for text in (*question.split(IMAGE), answer or ""):
             _check_plain(backbone, text)
-        append(_prompt(backbone, question, layout, first_turn=not ids), is_answer=False)
-        if answer is not None:
+        prompt = _prompt(backbone, question, to_come, first_turn=not ids, system=system)
+        to_come = replace(to_come, own_grids=to_come.own_grids[question.count(IMAGE) :])
+        if answer is None:
+            append(prompt, is_answer=False)
+        else:
+            prompt, answer = _with_reasoning(prompt, answer)
+            append(prompt, is_answer=False)
             append(lead + answer + closing, is_answer=True)
 
     visual = backbone.visual(torch.tensor(ids), layout)
@@ -177,10 +218,12 @@ def conversation(backbone: Backbone, turns: Sequence[Turn], images: Sequence[Ima
     return about_views(backbone, turns, backbone.view(images, video), video)
 
 
-def about_views(backbone: Backbone, turns: Sequence[Turn], frames: list[Image], video: bool = False) -> Sample:
+def about_views(
+    backbone: Backbone, turns: Sequence[Turn], frames: list[Image], video: bool = False, system: str | None = None
+) -> Sample:
     """`conversation`, for images that have been through `backbone.view`."""
     layout = backbone.layout(frames[0].size, len(frames), video) if frames else NO_FRAMES
-    sample = tokenize(backbone, turns, layout)
+    sample = tokenize(backbone, turns, layout, system)
     sample.frames = frames
     return sample
 
@@ -211,6 +254,12 @@ def about_media(backbone: Backbone, images: Sequence[Image], is_clip: bool, fuse
     if not fused and len({image.size for image in images}) > 1:
         return about_images(backbone, images)
     return conversation(backbone, [(IMAGE * len(images), None)], images)
+
+
+def differ_in_shape(sizes: Sequence[tuple[int, int]]) -> bool:
+    """Whether bringing these images to the first one's size would visibly squash any."""
+    aspects = [width / height for width, height in sizes]
+    return any(not math.isclose(aspect, aspects[0], rel_tol=0.05) for aspect in aspects)
 
 
 def ask_again(backbone: Backbone, sample: Sample, question: str, answer: str | None = None) -> Sample:

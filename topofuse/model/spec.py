@@ -31,6 +31,11 @@ class ModelSpec:
         """The digest of the pretrained model that all this was tuned from."""
         return self.tuned_from or self.weights.digest
 
+    @property
+    def writes_map(self) -> bool:
+        """Whether it was trained to list the objects' places ahead of each answer."""
+        return self.flags.get("baseline") == "cogmap"
+
     def digest(self) -> str:
         """Names the model by its weights, its settings and its preprocessing."""
         paths = [folder / ADAPTER_FILE for folder in self.adapters]

@@ -19,7 +19,7 @@ from topofuse.data.conversations import IMAGE, Example, FrameSampling, MissingMe
 from topofuse.data.scenes import Question, by_clip
 from topofuse.media import open_frames
 from topofuse.media.images import spaced
-from topofuse.model.inputs import NO_FRAMES, conversation, tokenize
+from topofuse.model.inputs import NO_FRAMES, about_views, differ_in_shape, tokenize
 from topofuse.reports import plots, tables
 from topofuse.runs import feeding, memory, outputs
 from topofuse.runs.loader import Batching
@@ -41,6 +41,7 @@ class Finding:
     answer_tokens: int = 0
     problem: str | None = None
     reason: str = ""
+    squashed: bool = False  # its images differ in shape, and are all brought to the first one's
 
 
 Checked = list[tuple[Row, Finding]]
@@ -53,7 +54,7 @@ def inspect(backbone: Backbone, sampling: FrameSampling, max_tokens: int, row: R
         sizes = [example.frames.size(index) for index in example.indices]
         layout = backbone.layout(backbone.resize.size(sizes[0]), len(sizes), video=False) if sizes else NO_FRAMES
         # One token stands for each frame, which spares the tokenizer thousands of placeholders.
-        sample = tokenize(backbone, example.turns, replace(layout, grid=(1, 1)))
+        sample = tokenize(backbone, example.turns, replace(layout, grid=(1, 1)), example.system)
     except MissingMedia as error:
         return Finding(problem=MISSING_MEDIA, reason=explain(error))
     except (UserError, OSError) as error:
@@ -61,7 +62,7 @@ def inspect(backbone: Backbone, sampling: FrameSampling, max_tokens: int, row: R
     tokens = len(sample.ids) + len(sizes) * (layout.cells - 1)
     if tokens > max_tokens:
         return Finding(example.task, problem=TOO_LONG, reason=f"{tokens} tokens, over --max-tokens {max_tokens}")
-    return Finding(example.task, tokens, int(sample.answer.sum()))
+    return Finding(example.task, tokens, int(sample.answer.sum()), squashed=differ_in_shape(sizes))
 
 
 def vsibench_room(row: Row) -> str | None:
@@ -83,6 +84,7 @@ def count(checked: Checked) -> dict[str, int]:
     }
     for problem in (MISSING_MEDIA, BAD_ROW, TOO_LONG):
         counts[problem] = sum(finding.problem == problem for finding in findings)
+    counts["squashed"] = sum(finding.squashed for finding in findings)
     return counts
 
 
@@ -106,12 +108,14 @@ def chart(groups: list[Json], path: Path) -> None:
 def _sheet_entry(backbone: Backbone, sampling: FrameSampling, row: Row) -> tuple[str, list[Image]]:
     """A row's text, and its frames with their marks, after the resize and in the token grid's shape."""
     example = Example(row, sampling)
-    sample = conversation(backbone, example.turns, example.images())
+    sample = about_views(backbone, example.turns, backbone.view(example.images(), False), system=example.system)
     rows, columns = sample.layout.grid
     heading = f"{row.id} ({example.task}): {len(sample.ids)} tokens"
     if sample.frames:
         heading += f", {len(sample.frames)} x {rows} x {columns} visual"
     text = " ".join(f"Q: {question} A: {answer}" for question, answer in example.turns)
+    if example.system:
+        text = f"System: {example.system} {text}"
 
     wanted = [mark.image for mark in example.marks] + spaced(len(sample.frames), SHEET_FRAMES)  # marked ones first
     shown = sorted(list(dict.fromkeys(wanted))[:SHEET_FRAMES])
@@ -182,6 +186,7 @@ def check(
         "sources": {source: count(members) for source, members in by_source.items()},
         "tasks": [{"source": source, "task": task} | count(by_task[source, task]) for source, task in sorted(by_task)],
         "problems": problems,
+        "squashed": [row.id for row, finding in checked if finding.squashed],
         "vsibench": {"rows": len(leaks), "rooms": len(set(leaks.values())), "ids": leaks},
     }
     folder = out / outputs.DRY_RUN
@@ -197,6 +202,9 @@ def check(
         warn(f"{problem['id']}: {problem['reason']}")
     if problems:
         warn(f"training would skip {len(problems)} of {len(rows)} rows; {report} lists them all")
+    if summary["squashed"]:
+        problem = "have images of different shapes, which are squashed to the first one's"
+        warn(f"{len(summary['squashed'])} of {len(rows)} rows {problem}; {report} lists them")
     if leaks:
         warn(f"training on those {len(leaks)} rows would inflate the model's score on VSI-Bench; {report} lists them")
     return [Length(row, finding.tokens, finding.answer_tokens) for row, finding in checked if not finding.problem]

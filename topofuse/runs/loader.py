@@ -14,7 +14,7 @@ from topofuse.common import ranks
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.data.conversations import Example, FrameSampling, Row
 from topofuse.model.frozen_layers import Collator
-from topofuse.model.inputs import Sample, about_views, blank
+from topofuse.model.inputs import Sample, about_views, blank, refuse_think_tokens
 from topofuse.model.packing import pack
 from topofuse.runs.feeding import ahead, feed
 
@@ -95,10 +95,12 @@ class ConversationLoader:
 
     def __call__(self, row: Row) -> Sample:
         example = Example(row, self.sampling)
+        if row.first_reading:
+            refuse_think_tokens(self.backbone, example.turns)
         if row.clip != self.clip:
             self.views = self.backbone.view(example.images(), video=False)
             self.clip = row.clip
-        return about_views(self.backbone, example.turns, self.views)
+        return about_views(self.backbone, example.turns, self.views, system=example.system)
 
 
 def check_batching(batching: Batching, backbone: Backbone) -> None:
@@ -235,6 +237,9 @@ class Plan(Generic[AnyRow]):
 def _warn_of_split_packs(plan: Plan) -> None:
     sizes = {len(members) for members in plan.packs or []}
     if len(sizes) != 1 or ranks.RANK > 0:
+        return
+    if sizes == {1}:
+        warn("--pack has no effect, since no two rows show the same media")
         return
     whole = sizes.pop() * ranks.WORLD
     if plan.batching.batch_size % whole:
