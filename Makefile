@@ -4,7 +4,7 @@ READY := .venv/.ready
 # The install compiles nothing, so without stored bytecode every process would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo study bench gpu-check test test-all test-long test-pretrained kills lint
+.PHONY: demo study bench gpu-check test test-all test-long test-pretrained test-lmms-eval kills lint
 
 demo: $(READY)
 	PYTHON=$(BIN)/python bash recipes/demo.sh out/demo
@@ -33,6 +33,13 @@ test-long: $(READY)
 # Downloads SmolVLM and DINOv2, checks the adapter on them, and runs the demo at its smallest.
 test-pretrained: $(READY)
 	$(BIN)/python -m pytest -m pretrained
+
+# Installs topofuse with the real lmms-eval, in an environment of their own, and runs local tasks through the plug-in.
+test-lmms-eval:
+	$(PYTHON) -m venv out/lmms-eval
+	out/lmms-eval/bin/python -m pip install --no-compile ".[lmms-eval]" pytest
+	out/lmms-eval/bin/python -m pytest -m lmms_eval tests/test_lmms_eval.py
+	out/lmms-eval/bin/python -m pytest tests/test_media.py
 
 # Kills every script again and again, and checks that each ends as an unbroken run does.
 kills: $(READY)

@@ -1,10 +1,11 @@
 """Score a model on spatial benchmarks, by their official protocols.
 
 run      answer a benchmark's questions with greedy decoding. A scene is decoded, encoded and passed through the
-         decoder once, however many questions it has. Writes predictions.jsonl as answers come, and results.json at
-         the end. The same command again resumes, and under torchrun the ranks take whole scenes.
-score    score anyone's predictions; needs no model and no media
-compare  a table and a plot of several runs, with paired intervals
+         decoder once, however many questions it has. Writes predictions.jsonl as answers come, and at the end
+         results.json and index.html, a page of the items. The same command again resumes, and under torchrun the
+         ranks take whole scenes.
+score    score anyone's predictions, or a sample log of lmms-eval; needs no model and no media
+compare  a table and a plot of several runs, with paired intervals, and a page of the answers that changed
 ask      put your own questions about a clip or some images
 
     torchrun --nproc-per-node 8 evaluate.py run --model out/run --benchmark vsibench --out out/vsibench
@@ -13,9 +14,9 @@ ask      put your own questions about a clip or some images
 """
 
 import argparse
-import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,7 @@ from topofuse.benchmarks import BENCHMARKS
 
 
 def add_benchmark_flags(add: cli.AddFlag) -> None:
-    add("--benchmark", choices=BENCHMARKS, required=True, help="synspat is a folder of scenes; custom is your JSONL")
+    add("--benchmark", choices=BENCHMARKS, required=True, help="synspat is a folder of scenes; custom is your own file")
     add("--data", type=Path, help="the folder as the hub publishes it, or your own (default: download it)")
     choices = [f"{name}: {'|'.join(entry.splits)}" for name, entry in BENCHMARKS.items() if len(entry.splits) > 1]
     add("--split", help="; ".join(choices))
@@ -58,7 +59,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     add = command("score", "score a file of predictions", model=False)
     add_benchmark_flags(add)
-    add("--predictions", type=Path, required=True, help=".jsonl or .json rows with id and prediction")
+    add("--predictions", type=Path, required=True, help="rows with id and prediction, or a sample log of lmms-eval")
 
     add = command("compare", "paired differences from the first run", model=False)
     add("arms", nargs="+", metavar="EVAL", help="a folder, or NAME=FOLDER,FOLDER,... for the seeds of one arm")
@@ -82,6 +83,18 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     return args
 
 
+def check_model_flags(args: argparse.Namespace) -> None:
+    cli.no_effect(args, "--seed", "on greedy decoding")
+    if args.command == "run" and args.blind:
+        cli.no_effect(args, "--frames --resize --clips-as --cache-dir --cache-size", "with --blind")
+    elif args.command == "run" and args.no_prefix_reuse:
+        cli.no_effect(args, "--cache-dir --cache-size", "with --no-prefix-reuse")
+    else:
+        cli.check_cache_flags(args)
+    if args.command == "run" and args.no_prefix_reuse:
+        cli.no_effect(args, "--batch-size", "with --no-prefix-reuse")
+
+
 if __name__ == "__main__":
     cli.before_imports(parse_args)  # answers --help, or a wrong flag, ahead of the slow ones
 
@@ -91,8 +104,8 @@ from tqdm import tqdm
 
 import topofuse
 from topofuse.backbones.base import Backbone
-from topofuse.benchmarks import synspat
-from topofuse.benchmarks.base import MODELS_OWN, Benchmark
+from topofuse.benchmarks import lmms_logs, synspat
+from topofuse.benchmarks.base import Benchmark
 from topofuse.benchmarks.item import Item
 from topofuse.benchmarks.rows import read_rows
 from topofuse.common import files, json_files, ranks
@@ -100,17 +113,20 @@ from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError, explain
 from topofuse.common.json_files import Json
 from topofuse.common.weights import download
-from topofuse.media.references import Media
+from topofuse.data import answers
+from topofuse.media.references import Media, local_path, user_media
 from topofuse.model import checkpoint, decoding
 from topofuse.model.cache import TensorCache
-from topofuse.model.inputs import Sample, about_media, ask_again
+from topofuse.model.inputs import Sample, about_media, ask_again, differ_in_shape
 from topofuse.model.preprocessing import Preprocessing
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
-from topofuse.reports import scores, stats
+from topofuse.reports import comparable, item_pages, scores, stats, thumbnails
 from topofuse.reports.comparison import comparison
+from topofuse.reports.item_pages import Answers
 from topofuse.runs import feeding, outputs
 from topofuse.runs.ledger import Ledger, check_skipped
+from topofuse.runs.protocol import find_for
 
 # --- The benchmark and its protocol ---
 
@@ -128,26 +144,26 @@ def read_benchmark(args: argparse.Namespace) -> tuple[Benchmark, list[Item], str
 
 
 def fingerprint(items: Sequence[Item]) -> str:
-    return files.digest([(item.id, item.task, item.scene, item.prompt, item.answer, item.labels) for item in items])
+    return files.digest(
+        [(item.id, item.task, item.scene, item.prompt, item.answer, item.labels, *item.also_right) for item in items]
+    )
 
 
 def apply_protocol(args: argparse.Namespace, benchmark: Benchmark, items: Sequence[Item]) -> ModelSpec:
     """Find the model, and fill in from the benchmark whatever the flags leave open."""
-    protocol = Preprocessing(benchmark.resize, benchmark.clips_as, benchmark.max_pixels, is_protocol=True)
-    spec = checkpoint.find(args.model, Preprocessing(args.resize, args.clips_as), default=protocol)
-    if benchmark.system != MODELS_OWN:
-        spec.backbone.system = benchmark.system
+    spec = find_for(benchmark, args.model, Preprocessing(args.resize, args.clips_as))
     if args.geometry_control and not spec.fusion:
         raise UserError(f"--geometry-control needs a fused model, and {args.model} is not one")
 
+    if not args.blind and not any(item.media.clip for item in items):
+        cli.no_effect(args, "--frames --clips-as", "on images, which are all shown")
     args.frames = args.frames or benchmark.frames
     if args.max_new_tokens is None:
         args.max_new_tokens = benchmark.max_new_tokens
         # A reply about scenes repeats an option, which may be long. One baseline writes its map ahead of any reply.
         to_repeat = items if args.benchmark == "synspat" else []
-        writes_map = spec.flags.get("baseline") == "cogmap"
-        if to_repeat or writes_map:
-            room = synspat.reply_tokens(to_repeat, spec.backbone.tokenizer, writes_map)
+        if to_repeat or spec.writes_map:
+            room = synspat.reply_tokens(to_repeat, spec.backbone.tokenizer, spec.writes_map)
             args.max_new_tokens = max(benchmark.max_new_tokens, room)
     return spec
 
@@ -197,13 +213,32 @@ def plan(items: Sequence[Item], args: argparse.Namespace) -> list[list[Item]]:
     return units
 
 
-def other_scenes(items: Sequence[Item]) -> dict[str, Media]:
-    """For --geometry-control other: each scene gets the next one's media."""
+def other_scenes(items: Sequence[Item]) -> dict[Media, Media]:
+    """For --geometry-control other: the media of the next scene with which it shares neither a label nor a file."""
+    ties: dict[Media, set[object]] = defaultdict(set)
+    for item in items:
+        ties[item.media] |= {item.scene, *((file, item.media.cell) for file in item.media.files)}
     media_of = {item.scene: item.media for item in items}
-    if len(media_of) < 2:
-        raise UserError("--geometry-control other needs two scenes or more")
-    first, *rest = media_of.values()
-    return dict(zip(media_of, [*rest, first], strict=True))
+    if len(media_of) < 2 or len(ties) < 2:
+        raise UserError("--geometry-control other needs two scenes or more, with different media")
+
+    order = list(media_of.values())
+    position = {scene: number for number, scene in enumerate(media_of)}
+    others = {}
+    for media, scene in {item.media: item.scene for item in items}.items():
+        following = (order[(position[scene] + step) % len(order)] for step in range(1, len(order)))
+        unrelated = (other for other in following if ties[other].isdisjoint(ties[media]))
+        others[media] = next(unrelated, None) or next(other for other in ties if other != media)
+    return others
+
+
+def identify(media: Media, args: argparse.Namespace) -> Json:
+    """What a prediction records of its media: `media` follows the names and sizes, and `media_digest` the content."""
+    identity = {"media": media.stamp()}
+    if not args.blind:
+        with suppress(UserError, OSError):  # it cannot be loaded either, and is then skipped with the reason
+            identity["media_digest"] = media.digest(args.frames)
+    return identity
 
 
 @dataclass
@@ -213,26 +248,36 @@ class Prepared:
     items: list[Item]
     samples: list[Sample]  # their prompts
     skipped: dict[str, str]  # id -> why
+    squashed: set[Media]  # images of different shapes, which a fused model takes at the first one's size
 
 
 def prepare(
-    backbone: Backbone, fused: bool, args: argparse.Namespace, others: dict[str, Media], unit: list[Item]
+    backbone: Backbone,
+    fused: bool,
+    args: argparse.Namespace,
+    others: dict[Media, Media],
+    identities: dict[Media, Json],
+    unit: list[Item],
 ) -> Prepared:
-    """Runs in a loader worker. `others` has, for each scene, the media whose geometry the control gives it."""
+    """Runs in a loader worker. `others` has, for each piece of media, that whose geometry the control gives it."""
+    ready = Prepared([], [], {}, set())
 
-    def show(item: Item) -> Sample:
-        media = Media() if args.blind else item.media
-        sample = about_media(backbone, media.load(args.frames), media.clip, fused)
+    def show(media: Media) -> Sample:
+        images = media.load(args.frames)
+        sample = about_media(backbone, images, media.clip, fused)
         if others:
-            sample.geometry_frames = backbone.view(others[item.scene].load(args.frames), video=False)
+            sample.geometry_frames = backbone.view(others[media].load(args.frames), video=False)
+        if fused and not media.clip and differ_in_shape([image.size for image in images]):
+            ready.squashed.add(media)
+        if images:
+            thumbnails.write(args.out, identities[media]["media_digest"], images)
         return sample
 
-    ready = Prepared([], [], {})
     shown: dict[Media, Sample] = {}
     for item in unit:
         try:
             if item.media not in shown:
-                shown[item.media] = show(item)
+                shown[item.media] = show(Media() if args.blind else item.media)
             prompt = ask_again(backbone, shown[item.media], item.prompt)
             prompt.recurs = False  # a unit has all the questions about its media
             ready.samples.append(prompt)
@@ -250,33 +295,45 @@ def generate(model: Vlm, ready: Prepared, args: argparse.Namespace) -> list[str]
     return decoding.generate(model, ready.samples, args.max_new_tokens)
 
 
+def scored_row(benchmark: Benchmark, item: Item, text: str, writes_map: bool) -> Json:
+    """A row of predictions.jsonl. No scorer sees the model's reasoning, or the map that one baseline writes."""
+    reply = answers.final_reply(text, writes_map)
+    if benchmark.one_line:
+        reply = " ".join(reply.split())
+    row = scores.prediction_row(benchmark, item, reply)
+    if writes_map and (places := answers.MAP_LINE.findall(text)):
+        row["map"] = "\n".join(places)
+    return row
+
+
 def answer(
     model: Vlm,
     units: list[list[Item]],
-    others: dict[str, Media],
-    stamps: dict[Media, str],
+    others: dict[Media, Media],
+    identities: dict[Media, Json],
     ledger: Ledger,
     args: argparse.Namespace,
 ) -> dict[str, str]:
     """Answer and log these units. Returns the items that could not be read, which are never scored."""
     benchmark = BENCHMARKS[args.benchmark]
-    load_unit = partial(prepare, model.backbone, model.fusion is not None, args, others)
+    load_unit = partial(prepare, model.backbone, model.fusion is not None, args, others, identities)
     skipped: dict[str, str] = {}
     with tqdm(desc="answering", total=sum(map(len, units)), unit="question", disable=ranks.RANK > 0) as progress:
         for ready in feeding.feed(model, load_unit, units, args.workers):
             skipped |= ready.skipped
             for item, text in zip(ready.items, generate(model, ready, args), strict=True):
-                reply = re.sub(r"(?s)<think>.*?</think>", "", text).strip()
-                if benchmark.one_line:
-                    reply = " ".join(reply.split())
-                ledger.append(scores.prediction_row(benchmark, item, reply) | {"media": stamps[item.media]})
+                row = scored_row(benchmark, item, text, model.spec.writes_map) | identities[item.media]
+                if item.media in ready.squashed:
+                    row["squashed"] = True
+                ledger.append(row)
             progress.update(len(ready.items) + len(ready.skipped))
     return skipped
 
 
-def is_answered(item: Item, stamps: dict[Media, str], ledger: Ledger) -> bool:
-    """Whether it has a prediction, and from the same media as is there now."""
-    return item.id in ledger.done and ledger.done[item.id].get("media") in (None, stamps[item.media])
+def is_answered(item: Item, identity: Json, ledger: Ledger) -> bool:
+    """Whether it has a prediction, and as far as its row tells, from the same media as is there now."""
+    row = ledger.done.get(item.id)
+    return row is not None and all(row[key] == identity.get(key) for key in ("media", "media_digest") if key in row)
 
 
 def run(args: argparse.Namespace, device: torch.device) -> None:
@@ -300,49 +357,70 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     ledger = Ledger(args.out / "predictions.jsonl", [item.id for item in chosen])
     units = ranks.my_share(plan([item for item in chosen if item.id not in skipped], args))
     my_media = {item.media for unit in units for item in unit}
-    stamps = {media: media.stamp() for media in my_media}
-    todo = [unit for unit in units if not all(is_answered(item, stamps, ledger) for item in unit)]
+    identities = {media: identify(media, args) for media in tqdm(my_media, "checking media", delay=5, leave=False)}
+    todo = [unit for unit in units if not all(is_answered(item, identities[item.media], ledger) for item in unit)]
     unreadable = {}
     if todo:
         cache = TensorCache(memory_bytes=0) if args.no_prefix_reuse else TensorCache(args.cache_dir, args.cache_size)
         model = checkpoint.load(spec, device, args.dtype, cache)
         model.zero_geometry = args.geometry_control == "zero"
-        unreadable = answer(model, todo, others, stamps, ledger, args)
+        unreadable = answer(model, todo, others, identities, ledger, args)
     unreadable = ranks.merged(unreadable)
+    identities = ranks.merged(identities)
     rows = ledger.collect()
     if unreadable:
         skipped |= unreadable
         check_skipped(skipped, len(chosen), "questions", args.max_skipped)
+    if ranks.RANK > 0:
+        return
 
-    # Score them all.
-    if ranks.RANK == 0:
-        predictions = {name: row["prediction"] for name, row in rows.items() if name not in skipped}
-        protocol = describe_protocol(args, benchmark, spec.backbone)
-        record = manifest | {"protocol": protocol, "revision": revision, "skipped": skipped}
-        report(args, record, everything, predictions)
+    # Score them all. A row that an earlier release stored gets today's score and fields.
+    for item in chosen:
+        if "score" in rows.get(item.id, {}):
+            rows[item.id] |= scored_row(benchmark, item, rows[item.id]["prediction"], spec.writes_map)
+    files.write_rows(ledger.path, rows.values())
+    protocol = describe_protocol(args, benchmark, spec.backbone)
+    record = manifest | {"protocol": protocol, "revision": revision, "skipped": skipped}
+    scored = [item for item in chosen if item.id not in skipped]
+    if not args.blind:
+        thumbnails.fill_in(
+            args.out, {item.media: identities[item.media].get("media_digest") for item in scored}, args.frames
+        )
+    report(args, record, everything, {item.id: identities[item.media] | rows[item.id] for item in scored})
 
 
-def report(args: argparse.Namespace, record: Json, everything: list[Item], predictions: dict[str, str]) -> None:
-    """Write results.json, and print its table."""
+def report(args: argparse.Namespace, record: Json, everything: list[Item], rows: dict[str, Json]) -> None:
+    """Write results.json and the page of items, and print the table."""
+    benchmark = BENCHMARKS[args.benchmark]
+    predictions = {name: row["prediction"] for name, row in rows.items()}
     results = record | {"benchmark": args.benchmark, "split": args.split}
-    results |= scores.results(args.benchmark, BENCHMARKS[args.benchmark], everything, predictions)
+    results |= scores.results(args.benchmark, benchmark, everything, predictions)
+    results["squashed"] = sum("squashed" in row for row in rows.values())
     files.write_json(args.out / "results.json", results)
     print(scores.as_text(results))
+
+    answered = [item for item in everything if item.id in rows]
+    shown = [scores.prediction_row(benchmark, item, predictions[item.id]) | rows[item.id] for item in answered]
+    title = f"{args.benchmark}: {results['overall']:.1f} on {results['count']} items"
+    print(f"Every item: {item_pages.items_page(args.out, title, shown)}")
 
 
 # --- score ---
 
 
 def read_predictions(args: argparse.Namespace, everything: list[Item]) -> dict[str, str]:
-    known = {item.id for item in everything}
+    known = {item.id: item for item in everything}
     predictions = {}
     for row in read_rows([args.predictions]):
-        name = row.id()
+        is_logged = lmms_logs.is_sample(row)
+        name = lmms_logs.item_id(row, known, everything) if is_logged else row.id()
         if name in predictions:
             raise UserError(f"{row.where}: the id {name!r} is used twice")
         if name not in known and args.split != "debiased":  # the full set's predictions serve for that subset
             raise UserError(f"{row.where}: {args.benchmark} ({args.split}) has no id {name!r}")
-        if "prediction" in row.values and row.values["prediction"] is None:  # a reply that scores nothing
+        if is_logged:
+            predictions[name] = lmms_logs.reply(row)
+        elif "prediction" in row.values and row.values["prediction"] is None:  # a reply that scores nothing
             predictions[name] = "(no reply)"
         elif row.values.get("prediction") == "":
             predictions[name] = ""
@@ -361,35 +439,46 @@ def score(args: argparse.Namespace) -> None:
     inputs = {"data": fingerprint(chosen), "predictions": files.digest(predictions)}
     manifest = outputs.claim(args.out, "eval.json", cli.record(args), inputs)
 
-    rows = [scores.prediction_row(benchmark, item, predictions[item.id]) for item in chosen]
-    files.write_rows(args.out / "predictions.jsonl", rows)
+    rows = {item.id: scores.prediction_row(benchmark, item, predictions[item.id]) for item in chosen}
+    files.write_rows(args.out / "predictions.jsonl", rows.values())
     protocol = dict.fromkeys(("prompt", "frames", "resize"), "unknown")
-    report(args, manifest | {"protocol": protocol, "revision": revision, "skipped": {}}, everything, predictions)
+    report(args, manifest | {"protocol": protocol, "revision": revision, "skipped": {}}, everything, rows)
 
 
 # --- compare ---
 
 
 def read_results(arms: dict[str, list[Path]]) -> dict[Path, Json]:
-    """Every run's results.json. The runs must have answered the same questions, and an arm's by the same protocol."""
     results = {}
     for seeds in arms.values():
         for folder in seeds:
             if not (folder / "results.json").is_file():
                 raise UserError(f"{folder} has no results.json; run `evaluate.py run` to the end first")
             results[folder] = files.read_stored(folder / "results.json")
-
-    first_folder, first = next(iter(results.items()))
-    for folder, result in results.items():
-        for key in ("scorer", "items", "prompts"):
-            if key not in result or result[key] != first[key]:
-                raise UserError(
-                    f"{folder} and {first_folder} differ in their {key}, so their scores cannot be compared"
-                )
-    for name, seeds in arms.items():
-        if any(results[folder]["protocol"] != results[seeds[0]]["protocol"] for folder in seeds):
-            raise UserError(f"the runs of {name} differ in their protocol, so they are not seeds of one arm")
+    comparable.check_results(arms, results)
     return results
+
+
+def read_answers(results: dict[Path, Json]) -> dict[Path, dict[str, Json]]:
+    """The rows of each run that were scored, by id."""
+    rows = {}
+    for folder, result in results.items():
+        logged = json_files.read_rows(folder / "predictions.jsonl")
+        rows[folder] = {row["id"]: row for _, row in logged if row["id"] not in result["skipped"]}
+        if len(rows[folder]) != result["count"]:
+            raise UserError(f"the predictions in {folder} are not those of its results.json; run its command again")
+    comparable.check_pictures(results, rows)
+    return rows
+
+
+def changed_pairs(arms: dict[str, list[Path]], rows: dict[Path, dict[str, Json]]) -> list[tuple[Answers, Answers]]:
+    """Each run of the later arms, behind the first arm's run that it is held against. Seeds are paired in order."""
+    runs = []
+    for arm, seeds in arms.items():
+        names = [f"{arm} ({number + 1})" for number in range(len(seeds))] if len(seeds) > 1 else [arm]
+        runs.append([Answers(name, folder, rows[folder]) for name, folder in zip(names, seeds, strict=True)])
+    first, *later = runs
+    return [(first[number % len(first)], run) for seeds in later for number, run in enumerate(seeds)]
 
 
 def differing_settings(arms: dict[str, list[Path]], results: dict[Path, Json]) -> dict[str, Json]:
@@ -411,13 +500,16 @@ def compare(args: argparse.Namespace) -> None:
         raise UserError(f"{first_folder} is a run of the benchmark {first['benchmark']}, which this program lacks")
 
     # Each run's figures, on the same resamples of the scenes.
+    rows = read_answers(results)
+    scenes_of = defaultdict(set)
+    for row in rows[first_folder].values():
+        scenes_of[row["task"]].add(row["scene"])
+    scenes = len(set().union(*scenes_of.values()))
     resampled = {}
-    for folder, result in results.items():
-        logged = json_files.read_rows(folder / "predictions.jsonl")
-        rows = [row for _, row in logged if row["id"] not in result["skipped"]]
-        scenes = len({row["scene"] for row in rows})
-        values = [row["score"] for row in rows]
-        resampled[folder] = scores.figures(BENCHMARKS[first["benchmark"]], rows, values, stats.resamples(scenes))
+    for folder, by_id in rows.items():
+        listed = list(by_id.values())
+        values = [row["score"] for row in listed]
+        resampled[folder] = scores.figures(BENCHMARKS[first["benchmark"]], listed, values, stats.resamples(scenes))
 
     # Each arm's mean over its seeds, and its paired difference from the first arm.
     first_seeds = next(iter(arms.values()))
@@ -425,11 +517,12 @@ def compare(args: argparse.Namespace) -> None:
     for arm, seeds in arms.items():
         summary[arm] = {}
         for name in resampled[first_folder]:
+            counted = len(scenes_of.get(name, ())) or scenes  # a task may be asked in only a few
             ours = np.stack([resampled[folder][name] for folder in seeds])  # (seeds, draws)
             theirs = np.stack([resampled[folder][name] for folder in first_seeds])
-            summary[arm][name] = stats.interval(ours.mean(0), scenes) | {
+            summary[arm][name] = scores.credible(stats.interval(ours.mean(0), counted), least=0) | {
                 "two_se": stats.over_seeds(ours[:, 0])["two_se"],
-                "difference": stats.paired(ours, theirs, scenes),
+                "difference": scores.credible(stats.paired(ours, theirs, counted), least=-100),
             }
 
     content = files.digest(list(arms), *(folder / "predictions.jsonl" for folder in results))
@@ -440,6 +533,7 @@ def compare(args: argparse.Namespace) -> None:
     name = f"{first['benchmark']} (partial)" if first["partial"] else first["benchmark"]
     title = f"{name}: {first['count']} items in {scenes} scenes"
     comparison(args.out, title, summary, differing_settings(arms, results))
+    item_pages.changes_page(args.out, title, changed_pairs(arms, rows))
 
 
 # --- ask ---
@@ -447,8 +541,10 @@ def compare(args: argparse.Namespace) -> None:
 
 def ask(args: argparse.Namespace, device: torch.device) -> None:
     for path in args.media:
-        if not path.exists():  # found out ahead of the weights
+        if not local_path(Path(), path).exists():  # found out ahead of the weights
             raise UserError(f"{path} does not exist")
+    if not user_media(args.media).clip:
+        cli.no_effect(args, "--frames --clips-as", "on images, which are all shown")
     model = topofuse.load(
         args.model, device, args.dtype, args.resize, args.cache_dir, clips_as=args.clips_as, cache_size=args.cache_size
     )
@@ -464,6 +560,7 @@ def main(argv: list[str] | None = None) -> None:
     elif args.command == "compare":
         compare(args)
     else:
+        check_model_flags(args)
         with ranks.joined(args.device) as device:
             args.dtype = pick_dtype(args.dtype, device)
             if args.command == "run":

@@ -261,6 +261,8 @@ def show_warnings(imported: list[Outcome], report_path: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
+    if not args.questions:
+        cli.no_effect(args, "--kinds", "with --questions 0")
     sources = layouts.find_scans(args.layout, args.scans)
     inputs = {"scans": files.digest([source.id for source in sources])}
     outputs.claim(args.out, "dataset.json", cli.record(args, unrecorded=["workers"]), inputs)
@@ -291,6 +293,8 @@ def main(argv: list[str] | None = None) -> None:
         held_out = set()
     elif held_out:
         print(f"{len(held_out)} places are in VSI-Bench and go to val.jsonl; --allow-vsibench lets them be trained on")
+    else:
+        cli.no_effect(args, "--allow-vsibench", "here, since no scan is of one of its rooms")
     validation = validation_places({outcome.group for outcome in imported}, held_out, args.val_share, args.seed)
 
     # The sheet shows scans with warnings first, then others from all over the input.

@@ -98,6 +98,15 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def check_flags(args: argparse.Namespace) -> None:
+    if args.command == "layers" and args.activations:
+        cli.no_effect(args, "--model --dtype --cache-dir --cache-size", "with --activations, which needs no model")
+    elif args.command != "roi":
+        cli.check_cache_flags(args)
+    if args.command == "counterfactual":
+        cli.no_effect(args, "--seed", "on counterfactuals, where nothing is drawn")
+
+
 if __name__ == "__main__":
     cli.before_imports(parse_args)  # answers --help, or a wrong flag, ahead of the slow ones
 
@@ -394,7 +403,7 @@ def sweep_ranks(args: argparse.Namespace, probed: Probed, layer: int, chosen: np
     metrics = {}
     for name in [*MAP_METRICS, *probe_metric_names(probed.truth)]:
         by_rank = [probed.by_scene(scored[str(rank)].get(name, nothing)) for rank in tried]
-        metrics[name] = [stats.estimate(tally[chosen]) for tally in by_rank]
+        metrics[name] = [stats.within(stats.estimate(tally[chosen]), *probe_stats.range_of(name)) for tally in by_rank]
     return {"layer": layer, "ranks": tried, "metrics": metrics}
 
 
@@ -467,8 +476,6 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
     data = data_digests(questions)
     if unknown := set(args.show or []) - {clip.scene_id for clip in clips}:
         raise UserError(f"--show: {args.data} has no scene {min(unknown)}")
-    if args.pool == "tokens" and (args.basis or args.basis_rank):
-        warn("--basis and --basis-rank have no effect with --pool tokens, since tokens have no identity")
     if args.pool != "tokens" and not args.activations and not any(clip.names for clip in clips):
         warn(f"--data {args.data} lists no objects, so there will be nothing to measure; use --pool tokens")
     args.basis = args.basis or ("prototypes" if is_rendered(clips) else "adjusted")
@@ -488,6 +495,10 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
         spec, extraction = plan_extraction(args)
         pooling.check_depth(clips, cli.fill(Pooling, args))
         inputs["model"] = spec.digest()
+    if extraction["pool"] == "tokens":
+        cli.no_effect(args, "--basis --basis-rank --rank-sweep", "with --pool tokens, since tokens have no identity")
+    if extraction["pool"] != "mask":
+        cli.no_effect(args, "--threshold", f"with --pool {extraction['pool']}")
     if other and any(other["extraction"][key] != extraction[key] for key in ("origin", "pool")):
         raise UserError(f"--probe {args.probe} was made for another model or pooling")
     manifest = outputs.claim_together(args.out, "probe.json", cli.record(args, free=["show"]), inputs)
@@ -629,7 +640,7 @@ def read_counterfactuals(data: Path) -> list[tuple[Question, Json]]:
 
 def answer_variants(args: argparse.Namespace, model: Vlm, questions: list[Question], ledger: Ledger) -> dict[str, str]:
     """Returns the scenes that could not be read. Each goes with all its variants, since a flip needs them all."""
-    room = synspat.reply_tokens([], model.backbone.tokenizer, writes_map=model.spec.flags.get("baseline") == "cogmap")
+    room = synspat.reply_tokens([], model.backbone.tokenizer, writes_map=model.spec.writes_map)
     skipped = {}
     for clip, asked in tqdm(ranks.my_share(list(by_clip(questions).items())), "answering", disable=ranks.RANK > 0):
         if all(question.id in ledger.done for question in asked):
@@ -770,6 +781,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.command == "compare":
         compare(args)
         return
+    check_flags(args)
     with ranks.joined(args.device) as device:
         args.dtype = pick_dtype(args.dtype, device)
         if args.command == "layers":

@@ -38,7 +38,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--data", type=Path, required=True, help="folder from import_scans.py or render_scenes.py")
     add("--probe", type=Path, help="folder from `probe.py layers` on this model or its base; optional with --no-basis")
     add("--out", type=Path, required=True, help="folder to write")
-    add("--merge", action="store_true", help="also write OUT/merged/, a stock checkpoint; works on a finished run too")
+    cli.add_output_flags(add)
     add("--eval-every", type=cli.COUNT, default=100, help="steps between measurements on val.jsonl; 0 for none")
     add("--eval-scenes", type=cli.POSITIVE, default=50, help="most scenes to measure on")
     cli.add_dry_run_flags(add)
@@ -86,11 +86,11 @@ from topofuse.model.inputs import Sample
 from topofuse.model.preprocessing import Preprocessing
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
-from topofuse.runs import activations, dry_run, loader, memory, outputs
-from topofuse.runs.checkpoints import RUN_MANIFEST, Checkpoints, Saving, has_finished
+from topofuse.runs import activations, dry_run, loader, memory, outputs, trackers
+from topofuse.runs.checkpoints import RUN_MANIFEST, Checkpoints, Saving, check_mergeable, has_finished, merge
 from topofuse.runs.log import TrainingLog
 from topofuse.runs.optimizer import Optimizer, Schedule, check_zero2, learning_rate
-from topofuse.topology.pooling import Pooling, check_depth, ratio_count, scene_sample
+from topofuse.topology.pooling import PooledObjects, Pooling, check_depth, pooled_objects, ratio_count, scene_sample
 from topofuse.topology.validation import Validation, collapse
 
 # --- The flags that default to the probe's ---
@@ -127,6 +127,20 @@ def settle_layers(args: argparse.Namespace, backbone: Backbone, proposed: list[i
         raise UserError(f"--loss-layers start below the first LoRA layer, {args.lora_layers[0]}, where nothing trains")
 
 
+def warn_of_idle_flags(args: argparse.Namespace) -> None:
+    cli.check_training_flags(args)
+    if args.baseline in ("plain", "cogmap"):
+        cli.no_effect(args, "--lambda-dir", f"with --baseline {args.baseline}, which has no ratio in its loss")
+    elif not args.lambda_dir:
+        cli.no_effect(args, "--baseline", "with --lambda-dir 0")
+    if args.pool != "mask":
+        cli.no_effect(args, "--threshold", f"with --pool {args.pool}")
+    if args.pool == "tokens":
+        cli.no_effect(args, "--no-basis", "with --pool tokens, which has no basis")
+    if not args.eval_every:
+        cli.no_effect(args, "--eval-scenes", "with --eval-every 0")
+
+
 def settle_flags(args: argparse.Namespace) -> ModelSpec:
     """Fill in the flags that default to the probe's, and refuse those that do not fit it or the model."""
     report = activations.read_report(args.probe) if args.probe else {}
@@ -136,14 +150,15 @@ def settle_flags(args: argparse.Namespace) -> ModelSpec:
     spec = checkpoint.find(args.model, asked, default, backbone_only=args.dry_run and not report)
     if report:
         check_probe(args, report, spec)
-    if args.merge and spec.fusion:
-        raise UserError("--merge: a stock checkpoint has no place for the mergers of a fused model")
+    if args.merge:
+        check_mergeable(fused=spec.fusion is not None)
 
     args.pool = args.pool or probed.get("pool", "mask")
     args.frames = args.frames or probed.get("frames")
     if args.threshold is None:
         args.threshold = probed.get("threshold", 0.3)
     settle_layers(args, spec.backbone, report.get("lora_layers"))
+    warn_of_idle_flags(args)
     return spec
 
 
@@ -173,13 +188,32 @@ def cognitive_map(clip: Clip, frames: int | None) -> str:
     return lines
 
 
+def shuffled_places(args: argparse.Namespace, clip: Clip, objects: PooledObjects) -> Tensor:
+    """Each row gets another's place, (n, 3): as strong a pull, towards a wrong map. A scene has one such map.
+
+    Places go round among the rows that the clip pools. Where a scene has further clips, which hide other objects, they
+    go round among all its objects.
+    """
+    rng = np.random.default_rng([args.seed, zlib.crc32(clip.scene_id.encode())])
+    if args.pool == "tokens" or not clip.names or not clip.has_siblings:
+        places = objects.coords(clip)
+        cycle = rng.permutation(np.flatnonzero(objects.valid))
+        places[cycle] = places[np.roll(cycle, 1)]
+        return torch.tensor(places).float()
+    places = np.array(clip.coords)
+    cycle = rng.permutation(len(places))
+    places[cycle] = places[np.roll(cycle, 1)]
+    return torch.tensor(places).float()[objects.index]
+
+
 def load_sample(backbone: Backbone, args: argparse.Namespace, question: Question) -> Sample:
     """The frames, the question and its answer, and the weights that pool each object's tokens."""
     clip = question.clip
     answer = question.answer or None  # a clip with no question trains on the ratio alone
     if answer and args.baseline == "cogmap":
         answer = cognitive_map(clip, args.frames) + answer
-    sample = scene_sample(backbone, clip, cli.fill(Pooling, args), question.text, answer)
+    pooling = cli.fill(Pooling, args)
+    sample = scene_sample(backbone, clip, pooling, question.text, answer)
 
     objects = sample.objects
     assert objects is not None
@@ -187,10 +221,8 @@ def load_sample(backbone: Backbone, args: argparse.Namespace, question: Question
         projected = torch.tensor(project(objects.coords.numpy(), *clip.first_camera())).float()  # x, y, depth
         objects.valid &= projected[:, 2] > 0
         objects.coords = projected.nan_to_num(0, 0, 0) * torch.tensor([1, 1, 0])
-    if args.baseline == "shuffled":  # the same places and graph, so the same pull, towards a wrong map
-        rng = np.random.default_rng([args.seed, zlib.crc32(clip.scene_id.encode())])
-        cycle = torch.from_numpy(rng.permutation(np.flatnonzero(objects.valid)))
-        objects.coords[cycle] = objects.coords[cycle.roll(1)]
+    if args.baseline == "shuffled":
+        objects.coords = shuffled_places(args, clip, pooled_objects(backbone, clip, pooling))
     return sample
 
 
@@ -276,10 +308,11 @@ def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> No
     rows, held_out = read_data(args, spec.backbone)
     probe = files.digest(args.probe / "basis.safetensors") if args.probe else "none"
     inputs = {"model": spec.digest(), **data_digests(rows), "probe": probe}
-    manifest = outputs.claim_together(args.out, RUN_MANIFEST, cli.record(args, free=["merge"]), inputs)
+    manifest = outputs.claim_together(args.out, RUN_MANIFEST, cli.record(args, free=["merge", "report_to"]), inputs)
     if has_finished(args.out):
         return
     bases = read_bases(args, device)
+    watching = trackers.connect(args.report_to, args.out, manifest["flags"])
 
     if args.no_frozen_cache:
         cache = TensorCache(memory_bytes=0)
@@ -293,7 +326,7 @@ def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> No
     collate = frozen_layers.collator(model, args.max_tokens)  # takes what frozen weights compute from the cache
     validation = Validation(rows, held_out, args.eval_scenes, cli.fill(Pooling, args), bases, args.baseline == "cogmap")
 
-    log = TrainingLog(args.out, args.steps, args.max_skipped, cache)
+    log = TrainingLog(args.out, args.steps, args.max_skipped, cache, watching)
     checkpoints = Checkpoints(cli.fill(Saving, args), manifest["flags"], optimizer, log)
     done = checkpoints.resume(model)
     if held_out and done == 0:
@@ -345,12 +378,8 @@ def main(argv: list[str] | None = None) -> None:
         args.dtype = pick_dtype(args.dtype, device)
         spec = settle_flags(args)
         train(args, spec, device)
-
-    merged = args.out / "merged"
-    if args.merge and ranks.RANK == 0 and not merged.exists():
-        model = checkpoint.load(checkpoint.find(args.out), torch.device("cpu"), args.dtype)
-        checkpoint.save_merged(model, merged)
-        print(f"saved {merged}")
+    if args.merge:
+        merge(args.out, args.dtype)
 
 
 if __name__ == "__main__":

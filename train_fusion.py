@@ -4,8 +4,9 @@ A frozen geometry encoder, VGGT, sees the same pixels as the vision tower. Its f
 through a merger (topofuse/fusion.py) and are added to the visual tokens after decoder layers 0, 1 and 2. The mergers
 and the decoder train on answer cross-entropy. The mergers start at zero, so step 0 is the base model.
 
-Reads annotation files in the conversation format, and folders of scenes. Writes metrics.jsonl,
-curves.png, checkpoints/ and final/, which every script here opens. The same command again resumes.
+Reads annotation files in the conversation format, and folders of scenes. Writes metrics.jsonl, curves.png,
+checkpoints/ and final/, which every script here opens; with --eval-data also validation.jsonl. The same command again
+resumes.
 
     torchrun --nproc-per-node 8 train_fusion.py --data spar_234k.json,root=data/media,share=0.6 --out out/run
     python train_fusion.py --model HuggingFaceTB/SmolVLM-256M-Instruct --geometry facebook/dinov2-small \\
@@ -22,6 +23,8 @@ from pathlib import Path
 from topofuse import cli
 
 # --- Settings: the defaults are Table B's ---
+
+FREE_FLAGS = ["merge", "report_to", "eval_data", "eval_every", "eval_rows"]  # a run may resume with other values
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -43,6 +46,16 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--out", type=Path, required=True, help="folder to write")
     add("--frame-interval", type=cli.number(float, 1e-3), default=2.0, help="seconds of video for each frame")
     add("--min-frames", type=cli.number(int, 1, 1024), default=4, help="per video; the most is --frames, by default 8")
+    add(
+        "--eval-data",
+        type=cli.data_source,
+        nargs="+",
+        metavar="SOURCE",
+        help="held-out conversations to measure the loss and accuracy on; of a folder of scenes, its val.jsonl",
+    )
+    add("--eval-every", type=cli.COUNT, default=100, help="steps between measurements on --eval-data; 0 for none")
+    add("--eval-rows", type=cli.POSITIVE, default=500, help="most rows to measure on, evenly spaced")
+    cli.add_output_flags(add)
     cli.add_dry_run_flags(add)
 
     add = parser.add_argument_group("method").add_argument
@@ -88,7 +101,7 @@ import torch.nn.functional as F
 
 from topofuse.common import ranks
 from topofuse.common.devices import pick_dtype
-from topofuse.common.errors import UserError
+from topofuse.common.errors import UserError, warn
 from topofuse.common.weights import VGGT, Weights
 from topofuse.data import conversations
 from topofuse.data.conversations import FrameSampling, Row
@@ -101,8 +114,9 @@ from topofuse.model.cache import TensorCache
 from topofuse.model.preprocessing import TRAINING, Preprocessing
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
-from topofuse.runs import dry_run, loader, memory, outputs
-from topofuse.runs.checkpoints import RUN_MANIFEST, Checkpoints, Saving, has_finished
+from topofuse.runs import dry_run, loader, memory, outputs, trackers
+from topofuse.runs.checkpoints import RUN_MANIFEST, Checkpoints, Saving, check_mergeable, has_finished, merge
+from topofuse.runs.held_out import HeldOut, warn_of_overlap
 from topofuse.runs.log import TrainingLog
 from topofuse.runs.optimizer import Optimizer, Schedule, check_zero2, learning_rate
 
@@ -158,6 +172,43 @@ def input_digests(spec: ModelSpec, rows: list[Row], encoder: Encoder | None) -> 
 # --- Training ---
 
 
+def warn_of_idle_flags(args: argparse.Namespace, rows: list[Row]) -> None:
+    cli.check_training_flags(args)
+    if not args.lora:
+        cli.no_effect(args, "--lora-rank --lora-alpha --lora-dropout", "without --lora: the whole decoder trains")
+    if args.geometry == "none":
+        cli.no_effect(args, "--merger-width --merger-norm", "with --geometry none")
+    if not args.eval_data:
+        cli.no_effect(args, "--eval-every --eval-rows", "without --eval-data")
+    elif not args.eval_every:
+        cli.no_effect(args, "--eval-data --eval-rows", "with --eval-every 0")
+
+    most = args.frames or conversations.VIDEO_FRAMES
+    if not any(row.has_video for row in rows):
+        cli.no_effect(args, "--min-frames --frame-interval", "here, since no row has a video")
+    elif args.min_frames > most:
+        cli.no_effect(args, "--min-frames --frame-interval", f"here: --frames allows only {most} frames of a video")
+    elif args.min_frames == most:
+        cli.no_effect(args, "--frame-interval", f"here: every video gives {most} frames")
+    if any(row.images > most for row in rows) or not any(
+        row.has_video or isinstance(row.content, Question) for row in rows
+    ):
+        cli.no_effect(args, "--frames", "on a list of images, which questions may cite by number; give it as a 'video'")
+    for part in [*args.data, *(args.eval_data or [])]:
+        if part.path.is_dir() and part.root != part.path.parent and ranks.RANK == 0:
+            warn(f"root= has no effect on {part.path}, a folder of scenes")
+
+
+def read_held_out(args: argparse.Namespace, training: list[Row]) -> HeldOut | None:
+    if not (args.eval_data and args.eval_every):
+        return None
+    rows = conversations.read(args.eval_data, args.seed, held_out=True)
+    sampling = cli.fill(FrameSampling, args)
+    conversations.check_sources(rows, sampling)
+    warn_of_overlap(training, rows)
+    return HeldOut(rows, args.eval_rows, sampling, args.max_tokens)
+
+
 def read_run(args: argparse.Namespace) -> tuple[list[Row], ModelSpec, tuple[Encoder, FusionConfig] | None]:
     """The data, the model and its fusion. What does not fit is refused here, before any weights load."""
     rows = conversations.read(args.data, args.seed)
@@ -171,6 +222,9 @@ def read_run(args: argparse.Namespace) -> tuple[list[Row], ModelSpec, tuple[Enco
     if args.lora_layers is None:
         args.lora_layers = list(range(spec.backbone.depth))
     spec.backbone.check_layers("--lora-layers", args.lora_layers)
+    if args.merge:
+        check_mergeable(fused=args.geometry != "none")
+    warn_of_idle_flags(args, rows)
     return rows, spec, plan_fusion(args, spec)
 
 
@@ -192,6 +246,7 @@ def rehearse(args: argparse.Namespace) -> None:
         return F.cross_entropy(model(batch)[0], batch.targets)
 
     rows, spec, plan = read_run(args)
+    read_held_out(args, rows)
     sampling = cli.fill(FrameSampling, args)
     batching = cli.fill(loader.Batching, args)
     setup = memory.on_a_gpu(batching, args.dtype, args.ranks, args.activation_checkpointing, args.lora)
@@ -206,10 +261,13 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     rows, spec, plan = read_run(args)
     sampling = cli.fill(FrameSampling, args)
     batching = cli.fill(loader.Batching, args)
+    held_out = read_held_out(args, rows)
     encoder = plan[0] if plan else None
-    manifest = outputs.claim_together(args.out, RUN_MANIFEST, cli.record(args), input_digests(spec, rows, encoder))
+    flags = cli.record(args, free=FREE_FLAGS)
+    manifest = outputs.claim_together(args.out, RUN_MANIFEST, flags, input_digests(spec, rows, encoder))
     if has_finished(args.out):
         return
+    watching = trackers.connect(args.report_to, args.out, manifest["flags"])
 
     if args.no_frozen_cache:
         cache = TensorCache(memory_bytes=0)
@@ -224,9 +282,11 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     schedule = cli.fill(Schedule, args)
     collate = frozen_layers.collator(model, args.max_tokens)  # takes what frozen weights compute from the cache
 
-    log = TrainingLog(args.out, args.steps, args.max_skipped, cache)
+    log = TrainingLog(args.out, args.steps, args.max_skipped, cache, watching)
     checkpoints = Checkpoints(cli.fill(Saving, args), manifest["flags"], optimizer, log)
     done = checkpoints.resume(model)
+    if held_out and done == 0:
+        log.add_validation(0, held_out.measure(model))
     for step in loader.steps(rows, loader.ConversationLoader(model.backbone, sampling), batching, done, collate):
         for micro in step.micro_batches:
             torch.manual_seed(micro.seed)
@@ -241,6 +301,8 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
         lr = learning_rate(step.number, schedule)
         grad_norm = optimizer.step(lr)
         log.end_step(step, lr, grad_norm)
+        if held_out and (step.number % args.eval_every == 0 or step.number == args.steps):
+            log.add_validation(step.number, held_out.measure(model))
         checkpoints.save_if_due(step.number, model)
     checkpoints.finish(model)
 
@@ -254,6 +316,8 @@ def main(argv: list[str] | None = None) -> None:
     with ranks.joined(args.device) as device:
         args.dtype = pick_dtype(args.dtype, device)
         train(args, device)
+    if args.merge:
+        merge(args.out, args.dtype)
 
 
 if __name__ == "__main__":

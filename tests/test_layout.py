@@ -15,7 +15,7 @@ LEVELS = [
     ["topology"],
     ["reports"],
     ["runs"],
-    ["cli"],
+    ["cli", "plugins"],
 ]
 LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names}
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}

@@ -6,17 +6,19 @@ Nothing else in the library imports this file.
 import argparse
 import dataclasses
 import gc
+import importlib.util
 import math
 import re
 import sys
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from topofuse.common import limits
-from topofuse.common.errors import UserError, explain
-from topofuse.data import conversations
+from topofuse.common import json_files, limits, ranks
+from topofuse.common.errors import UserError, explain, warn
+from topofuse.data import conversations, first_reading
 from topofuse.media.resize import check_rule
 from topofuse.runs.outputs import Flags
 
@@ -56,9 +58,9 @@ class _Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpF
 
 
 class _Parsed(argparse.Namespace):
-    """Parsed flags that remember which of them differ from their defaults. A slot keeps that out of `vars`."""
+    """Parsed flags that remember which were typed, and which differ from their defaults. `vars` leaves out slots."""
 
-    __slots__ = ("_changed",)
+    __slots__ = ("_changed", "_typed")
 
 
 def _changed_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> set[str]:
@@ -77,6 +79,19 @@ def _changed_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) ->
     return changed
 
 
+def _keep_first_reading(args: argparse.Namespace) -> None:
+    """A run goes on reading its conversations as the release that began it did. Here that holds for copies too."""
+    parts = getattr(args, "data", None)
+    out = getattr(args, "out", None)
+    if not (
+        isinstance(out, Path) and isinstance(parts, list) and all(isinstance(p, conversations.Part) for p in parts)
+    ):
+        return
+    with suppress(UserError, OSError, KeyError):  # it is a new run, or else `outputs.claim` says what is wrong
+        if json_files.read_json(out / "run.json")["versions"]["topofuse"].startswith(first_reading.RELEASES):
+            args.data = [dataclasses.replace(part, first_reading=True) for part in parts]
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, description: str | None = None, **options: Any) -> None:
         # No abbreviations: one that is unique today would stop working when a flag is added.
@@ -85,6 +100,8 @@ class Parser(argparse.ArgumentParser):
     def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
         parsed = _Parsed(**vars(super().parse_args(args, namespace)))
         parsed._changed = _changed_flags(self, parsed)
+        parsed._typed = {word.partition("=")[0] for word in (sys.argv[1:] if args is None else args)}
+        _keep_first_reading(parsed)
         return parsed
 
     def error(self, message: str) -> NoReturn:
@@ -129,6 +146,33 @@ def record(args: argparse.Namespace, free: Collection[str] = (), unrecorded: Col
     """The flags, for the output folder. A run may resume with other values of the `free` and `unrecorded` ones."""
     values = {name: value for name, value in vars(args).items() if name not in ("out", *unrecorded)}
     return Flags(values, frozenset(getattr(args, "_changed", ())), frozenset({*FREE_FLAGS, *free}))
+
+
+# --- Flags that have no effect ---
+
+
+def no_effect(args: argparse.Namespace, flags: str, when: str) -> None:
+    """Warn of those of these flags that the user typed. It is no error, so that a command that has run still does."""
+    typed = [flag for flag in flags.split() if flag in getattr(args, "_typed", ())]
+    if typed and ranks.RANK == 0:
+        warn(f"{' and '.join(typed)} {'have' if len(typed) > 1 else 'has'} no effect {when}")
+
+
+def check_cache_flags(args: argparse.Namespace) -> None:
+    if not args.cache_dir:
+        no_effect(args, "--cache-size --cache-repeats-only", "without --cache-dir")
+
+
+def check_training_flags(args: argparse.Namespace) -> None:
+    """Once --steps is known. A dry run takes the flags of the run that it plans, so those get no warning."""
+    if args.no_frozen_cache:
+        no_effect(args, "--cache-dir --cache-size --cache-repeats-only", "with --no-frozen-cache")
+    else:
+        check_cache_flags(args)
+    if not args.dry_run:
+        no_effect(args, "--ranks", "without --dry-run; torchrun sets the number of ranks")
+    if args.warmup >= max(args.steps, 1):
+        no_effect(args, "--schedule", "when --warmup lasts all the --steps")
 
 
 # --- Flag types ---
@@ -191,6 +235,12 @@ def data_source(text: str) -> conversations.Part:
     return conversations.Part(Path(path).expanduser(), root.expanduser(), Fraction(share))
 
 
+def tracker(text: str) -> str:
+    if text in ("tensorboard", "wandb") and not importlib.util.find_spec(text):
+        raise argparse.ArgumentTypeError(f"{text} is not installed; `pip install {text}`")
+    return text
+
+
 def arms(texts: list[str]) -> dict[str, list[Path]]:
     """What `compare` takes: FOLDER, or NAME=FOLDER,FOLDER,... for several seeds. Returns the folders by name."""
     found: dict[str, list[Path]] = {}
@@ -205,6 +255,8 @@ def arms(texts: list[str]) -> dict[str, list[Path]]:
             folders = [Path(text)]
         if name in found:
             raise UserError(f"two arms are called {name}")
+        if len({folder.resolve() for folder in folders}) < len(folders):
+            raise UserError(f"{name} lists one folder twice, and a run is only one seed")
         found[name] = folders
     if len(found) < 2:
         raise UserError("compare needs at least two arms")
@@ -260,6 +312,18 @@ def add_max_skipped(add: AddFlag) -> None:
 def add_dry_run_flags(add: AddFlag) -> None:
     add("--dry-run", action="store_true", help="check the data, and estimate the memory of a GPU; loads no weights")
     add("--ranks", type=POSITIVE, help="with --dry-run, the GPUs to plan for (default: torchrun's, else one)")
+
+
+def add_output_flags(add: AddFlag) -> None:
+    """A trainer lists them as free in `record`."""
+    add("--merge", action="store_true", help="also write OUT/merged/, a stock checkpoint; works on a finished run too")
+    add(
+        "--report-to",
+        type=tracker,
+        nargs="+",
+        choices=["tensorboard", "wandb", "none"],
+        help="log there too (default: none)",
+    )
 
 
 def add_lora_flags(add: AddFlag) -> None:

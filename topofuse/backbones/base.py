@@ -171,6 +171,15 @@ class Backbone(ABC):
         """Module names inside one decoder layer."""
         return [f"self_attn.{name}_proj" for name in "qkvo"]
 
+    def set_up_stock(self, processor: Any) -> None:  # noqa: B027
+        """Change a copy of the processor so that, left to its defaults, it prepares an image as this backbone does."""
+
+    def stock_differences(self) -> list[str]:
+        """What even then it does otherwise."""
+        if self.resize.rule.startswith("crop:"):
+            return [f"it cannot scale and crop an image as the resize {self.resize.rule} does"]
+        return []
+
     def towers(self, model: Any) -> list[nn.Module]:
         return [model.get_submodule(path) for path in self.tower_paths]
 

@@ -31,6 +31,12 @@ class InternVl(Backbone):
         # The image processor for video too: the video processor's defaults are another model's size and statistics.
         return self.processor.image_processor(list(frames), crop_to_patches=False, **AS_BYTES)["pixel_values"]
 
+    def set_up_stock(self, processor: Any) -> None:
+        images = processor.image_processor
+        images.min_patches = images.max_patches = 1  # the processor asks for tiles whatever `crop_to_patches` says
+        for name in ("size", "image_mean", "image_std", "resample"):
+            setattr(processor.video_processor, name, getattr(images, name))
+
     def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
         pixels = normalised(self.pixels_on(model.device, frames, layout), self.processor.image_processor)
         return model.model.get_image_features(pixels).pooler_output

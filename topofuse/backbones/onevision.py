@@ -73,6 +73,13 @@ class OneVision(Backbone):
         inputs = self.processor.video_processor([list(frames)], do_sample_frames=False, size=size, **AS_BYTES)
         return inputs["pixel_values_videos"][0]  # (S, 3, H, W)
 
+    def set_up_stock(self, processor: Any) -> None:
+        for name in ("size", "image_mean", "image_std"):
+            setattr(processor.video_processor, name, getattr(processor.image_processor, name))
+
+    def stock_differences(self) -> list[str]:
+        return [*super().stock_differences(), "it cuts a lone image into tiles, where training padded it to one square"]
+
     def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
         tower, projector = self.towers(model)
         pixels = normalised(self.pixels_on(model.device, frames, layout), self.processor.image_processor)

@@ -37,6 +37,7 @@ class Qwen(Backbone):
     tower_paths = ("model.visual",)
     blocks_path = "model.visual.blocks"
     system: str | None = "You are a helpful assistant."
+    bounds_each_frame = True  # False where the video processor bounds the pixels of all frames together
 
     @property
     def merge(self) -> int:
@@ -101,6 +102,24 @@ class Qwen(Backbone):
             raise UserError("this model's processor and its config disagree about the patch size")
         return pixels.unflatten(1, (3, -1, self.config.vision_config.patch_size**2))  # (patches, 3, frames, pixels)
 
+    def set_up_stock(self, processor: Any) -> None:
+        if self.resize.rule == "native":
+            return
+        width, height = self.resize.size((640, 480))  # in place of a crop, about the pixels that it leaves of a photo
+        least, most = self.resize.area or (
+            width * height,
+            (width + self.token_side // 2) * (height + self.token_side // 2),
+        )
+        processor.image_processor.size = {"shortest_edge": least, "longest_edge": most}
+        if self.bounds_each_frame:
+            processor.video_processor.size = {"shortest_edge": least, "longest_edge": most}
+
+    def stock_differences(self) -> list[str]:
+        differences = [f"{text}, and gives it about as many tokens instead" for text in super().stock_differences()]
+        if self.clips_as == "video" and self.resize.rule != "native" and not self.bounds_each_frame:
+            differences.append("it bounds the pixels of a whole video, where training bounded those of each frame")
+        return differences
+
     def _run_tower(self, model: Any, frames: Frames, layout: Layout) -> Any:
         processor = self.processor.video_processor if layout.video else self.processor.image_processor
         pixels = normalised(self.pixels_on(model.device, frames, layout), processor).to(model.dtype)
@@ -145,6 +164,7 @@ class Qwen3(Qwen):
     """What Qwen3-VL and Qwen3.5 share: their processor."""
 
     evaluation_resize = "area:200704-1605632"  # SpatialStack's for Qwen3.5: more pixels than it was trained with
+    bounds_each_frame = False
 
     def _area(self, frames: int, video: bool) -> tuple[int, int]:
         least, most = super()._area(frames, video)

@@ -40,6 +40,9 @@ class SmolVlm(Backbone):
             inputs = self.processor.image_processor([list(frames)], do_image_splitting=False, do_pad=False, **AS_BYTES)
         return inputs["pixel_values"][0]  # (S, 3, H, W)
 
+    def set_up_stock(self, processor: Any) -> None:
+        processor.image_processor.do_image_splitting = False
+
     def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
         processor = self.processor.video_processor if layout.video else self.processor.image_processor
         pixels = normalised(self.pixels_on(model.device, frames, layout), processor)

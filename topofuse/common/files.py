@@ -7,7 +7,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -72,6 +72,21 @@ def sync(*paths: Path) -> None:
                 os.fsync(file.fileno())
 
 
+def usual_mode() -> int:
+    """The permissions that the umask gives a new file."""
+    umask = os.umask(0o077)  # it can be read only by setting it
+    os.umask(umask)
+    return 0o666 & ~umask
+
+
+def follow_umask(path: Path) -> None:
+    """Give them to the tensor files at or under `path`, which safetensors writes for their owner alone."""
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        if file.suffix == ".safetensors" and file.stat().st_mode & 0o777 != usual_mode():
+            with suppress(PermissionError):  # some file systems have one mode for all their files
+                file.chmod(usual_mode())
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `path` if the block ends without an error."""
@@ -80,6 +95,7 @@ def atomic(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
+            follow_umask(scratch)
             scratch.replace(path)
         finally:
             remove(scratch)

@@ -69,6 +69,11 @@ class Clip:
     def has_depth(self) -> bool:
         return (self.folder.parent / "depth").is_dir()
 
+    @property
+    def has_siblings(self) -> bool:
+        """Whether its scene has other clips."""
+        return self.trajectory > 0 or len(list(self.folder.parent.parent.glob(f"*/{self.folder.name}"))) > 1
+
     # --- Pixels. Each method gives one entry for each of up to `count` evenly spaced frames; None means all. ---
 
     def frames(self, count: int | None) -> list[Image.Image]:

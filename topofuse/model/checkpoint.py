@@ -5,10 +5,12 @@ reads that without touching a tensor, so mistakes are refused early. `load` then
 mirror image.
 """
 
+import copy
 import os
 import shutil
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,7 @@ from torch import Tensor
 from topofuse.backbones import linear_attention, open_backbone, window_attention
 from topofuse.common import files, json_files, ranks
 from topofuse.common.devices import describe
-from topofuse.common.errors import UserError
+from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.common.tensors import check_tensors, read_tensors
 from topofuse.common.weights import Weights
@@ -37,6 +39,8 @@ from topofuse.model.vlm import Vlm
 
 MANIFEST = "topofuse.json"
 FUSION_FILE = "fusion.safetensors"
+TRAINING_FILE = "topofuse_training.json"  # beside a merged checkpoint: how it was trained
+CARD = "README.md"
 
 
 # --- Finding the parts ---
@@ -63,7 +67,12 @@ def _find_pretrained(weights: Weights, asked: Preprocessing, default: Preprocess
     spec = ModelSpec(open_backbone(weights), weights)
     if fused and not default.resize:  # its authors scored it at another resolution than they trained it at
         default = replace(default, resize=EVALUATION)
-    preprocessing.decide(spec.backbone, asked, NO_CHOICE, default, bool(fused))
+    saved = NO_CHOICE
+    if (weights.folder / TRAINING_FILE).exists():
+        training = files.read_stored(weights.folder / TRAINING_FILE)
+        saved = Preprocessing(training.get("resize"), training.get("clips_as"))
+        spec.flags = training.get("flags", {})
+    preprocessing.decide(spec.backbone, asked, saved, default, bool(fused))
     if fused and backbone_only and not weights.is_fetched:
         spec.geometry, spec.fusion = released.usual_fusion(fused)
     elif fused:
@@ -191,14 +200,16 @@ def _save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 
 def _inherit(older: Path, target: Path, pattern: str) -> None:
-    """Bring files of an earlier run along, as hard links where the file system allows."""
+    """Bring files of an earlier run along, as hard links where the file system and their permissions allow."""
     target.mkdir(parents=True)
     for path in older.glob(pattern):
-        if path.is_file() and path.name not in (MANIFEST, FUSION_FILE, HEADS_FILE):
-            try:
+        if not path.is_file() or path.name in (MANIFEST, FUSION_FILE, HEADS_FILE, CARD):
+            continue
+        if path.stat().st_mode & 0o777 == files.usual_mode():
+            with suppress(OSError):
                 os.link(path.resolve(), target / path.name)
-            except OSError:
-                shutil.copyfile(path, target / path.name)
+        if not (target / path.name).exists():
+            shutil.copyfile(path, target / path.name)
 
 
 def _save_weights(model: Vlm, folder: Path) -> Json:
@@ -259,10 +270,21 @@ def save(model: Vlm, folder: Path, flags: Json, more_heads: Mapping[str, Tensor]
         _save_tensors(head_tensors, folder / HEADS_FILE)
         manifest["heads"] = sorted(head_tensors)
     files.write_json(folder / MANIFEST, manifest)
+    files.follow_umask(folder)
 
 
-def save_merged(model: Vlm, folder: Path) -> None:
+def save_merged(model: Vlm, folder: Path, card: str | None = None) -> None:
     """A stock checkpoint with every adapter folded in, which needs neither topofuse nor peft."""
+    backbone = model.backbone
+    for difference in backbone.stock_differences():
+        warn(f"the stock processor of {folder} differs from training: {difference}. topofuse itself keeps to training")
     model.adapters.merge()
+    training = {"resize": backbone.resize.rule, "clips_as": backbone.clips_as, "flags": model.spec.flags}
     with files.atomic(folder) as scratch:
-        stock.save(model.backbone, model.stock, scratch)
+        stock.save(backbone, model.stock, scratch)
+        processor = copy.deepcopy(backbone.processor)
+        backbone.set_up_stock(processor)
+        processor.save_pretrained(scratch)
+        files.write_json(scratch / TRAINING_FILE, {"format": files.FORMAT} | training)
+        if card:
+            files.write_text(scratch / CARD, card)

@@ -18,6 +18,7 @@ from topofuse.reports.tables import Table
 
 NOTE = (
     "Differences are from the first run, with 95% intervals from resampling the same scenes in both. "
+    "A figure has none if it rests on one scene, or if all its scenes agree. "
     "± is twice the standard error over seeds."
 )
 

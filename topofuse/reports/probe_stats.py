@@ -1,5 +1,7 @@
 """The probes' raw scores as values with intervals over scenes."""
 
+import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -17,17 +19,39 @@ from topofuse.topology.truth import GroundTruth
 
 POOLING_SETTINGS = ("pool", "threshold", "frames", "resize", "clips_as")
 
+# Names of metrics -> the values that they can take. Any other is taken to have no bounds.
+RANGES = {
+    r".*ratio|effective_rank": (0, math.inf),
+    r"(image_|partial_|other_room_)?rsa": (-1, 1),
+    r".*_(knn|variance)": (0, 1),
+    r"(position|world|size|height|flat_depth)_r2.*|.*eigenmap": (-math.inf, 1),
+}
+
+
+def range_of(metric: str) -> tuple[float, float]:
+    return next((bounds for names, bounds in RANGES.items() if re.fullmatch(names, metric)), (-math.inf, math.inf))
+
+
+def _possible(metric: str, described: Json | list[Json]) -> Json | list[Json]:
+    if isinstance(described, list):
+        return [stats.within(result, *range_of(metric)) for result in described]
+    return stats.within(described, *range_of(metric))
+
 
 # --- Layers ---
 
 
-def for_each(tallies: Json, splits: Mapping[str, np.ndarray], describe: Callable[[np.ndarray], object]) -> Json:
-    """`describe` of each tally (L, scenes, 2), by split, then view, then metric."""
+def for_each(
+    tallies: Json, splits: Mapping[str, np.ndarray], describe: Callable[[np.ndarray], Json | list[Json]]
+) -> Json:
+    """`describe` of each tally (L, scenes, 2), which is one estimate or several: by split, then view, then metric."""
     described: Json = {}
     for split, members in splits.items():
         described[split] = {}
         for view, metrics in tallies.items():
-            described[split][view] = {name: describe(tally[:, members]) for name, tally in metrics.items()}
+            described[split][view] = {
+                name: _possible(name, describe(tally[:, members])) for name, tally in metrics.items()
+            }
     return described
 
 
@@ -71,7 +95,7 @@ def steering_effects(rows: Sequence[Json], alphas: Sequence[float], axis: int) -
             "margin_by_alpha": [mean(values) for values in margins[:, number].T],
             "slope_by_layer": [slope(on_axis[..., layer]) for layer in range(on_axis.shape[2])],
             "off_axis_slope": slope(readouts[:, number, :, 0, 1 - axis]),
-            "sign_share": mean((on_axis[..., 0] * sizes > 0).mean(1)),
+            "sign_share": stats.within(mean((on_axis[..., 0] * sizes > 0).mean(1)), 0, 1),
             "margin_slope": slope(margins[:, number]),
         }
     return {
@@ -94,7 +118,8 @@ def rates_by_kind(events: Sequence[Mapping[str, bool]], scenes: Sequence[str], k
         rates[kind] = {}
         for name in events[0]:
             happened = np.array([events[index][name] for index in chosen])
-            rates[kind][name] = stats.estimate(stats.tally([scenes[index] for index in chosen], happened))
+            rate = stats.estimate(stats.tally([scenes[index] for index in chosen], happened))
+            rates[kind][name] = stats.within(rate, 0, 1)
     return rates
 
 
@@ -141,8 +166,11 @@ def compare_arms(
             tally = np.stack([arrays[f"{view}/{metric}"][:, scenes] for arrays in stored])  # (seeds, L, scenes, 2)
             values = stats.quotients(tally[:, layers], draws).mean(1)  # (seeds, draws)
             first.setdefault(metric, values)
-            arm["curves"][metric] = [stats.estimate(layer) for layer in tally.swapaxes(0, 1)]
-            arm["summary"][metric] = stats.estimate(tally[:, layers])
-            arm["difference"][metric] = stats.paired(values, first[metric], count)
+            arm["curves"][metric] = _possible(metric, [stats.estimate(layer) for layer in tally.swapaxes(0, 1)])
+            arm["summary"][metric] = _possible(metric, stats.estimate(tally[:, layers]))
+            least, most = range_of(metric)
+            arm["difference"][metric] = stats.within(
+                stats.paired(values, first[metric], count), least - most, most - least
+            )
         results[name] = arm
     return results

@@ -1,5 +1,6 @@
 """From a benchmark's items and the replies to them to its figures: the rows of predictions.jsonl, and results.json."""
 
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ COLUMNS = ("score", "lenient", "chance", "blind_floor")
 def prediction_row(benchmark: Benchmark, item: Item, reply: str) -> Json:
     """It has all that a comparison needs, so that the benchmark's files are not."""
     score, parsed = benchmark.score(item, reply)
-    return {
+    row = {
         "id": item.id,
         "prediction": reply,
         "score": score,
@@ -26,7 +27,15 @@ def prediction_row(benchmark: Benchmark, item: Item, reply: str) -> Json:
         "task": item.task,
         "scene": item.scene,
         "labels": item.labels,
+        "question": item.prompt,
+        "answer": item.answer,
+        "media_paths": [os.path.abspath(str(file)) for file in item.media.files],
     }
+    if item.options:
+        row["options"] = item.options
+    if item.also_right:
+        row["also_right"] = item.also_right
+    return row
 
 
 def figures(
@@ -46,6 +55,16 @@ def figures(
     if clash := averages.keys() & tasks.keys():
         raise UserError(f"a task cannot be called {clash.pop()!r}, which is the name of an average")
     return {name: value for name, value in (averages | tasks).items() if name == "overall" or np.isfinite(value[0])}
+
+
+def credible(result: Json, least: float) -> Json:
+    """A score or a difference of scores, with its interval cut to between `least` and 100.
+
+    Where all scenes score alike, resampling them shows no spread, though there is some. Then it has no interval.
+    """
+    if result["low"] is not None and result["high"] - result["low"] < 1e-9:
+        return result | {"low": None, "high": None}
+    return stats.within(result, least, 100)
 
 
 def _item_scores(benchmark: Benchmark, items: Sequence[Item], replies: Sequence[str]) -> dict[str, list[float]]:
@@ -84,7 +103,9 @@ def results(name: str, benchmark: Benchmark, everything: Sequence[Item], predict
         "of": len(everything),
         "averaging": benchmark.averaging,
         "scorer": f"{name}/{benchmark.version}",
-        "items": files.digest(sorted((item.id, item.answer, item.scene, item.labels) for item in items)),
+        "items": files.digest(
+            sorted((item.id, item.answer, item.scene, item.labels, *item.also_right) for item in items)
+        ),
         "prompts": files.digest(sorted((item.id, item.prompt) for item in items)),
         "averages": {line: values for line, values in table.items() if line not in tasks},
         "tasks": {line: values for line, values in table.items() if line in tasks},
@@ -106,6 +127,8 @@ def as_text(results: Json) -> str:
         table.append(row)
 
     text = f"{tables.text_table(table)}\noverall is the {results['averaging']}."
+    if results.get("squashed"):
+        text += f"\n{results['squashed']} items have images of different shapes, which a fused model sees squashed."
     if results["partial"]:
         text += f"\nPARTIAL: {results['count']} of the benchmark's {results['of']} items."
     return text

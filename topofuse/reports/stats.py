@@ -102,6 +102,15 @@ def paired(ours: np.ndarray, theirs: np.ndarray, scenes: int) -> dict[str, float
     return difference | {"two_se": two_se}
 
 
+def within(result: dict[str, float | None], least: float, most: float) -> dict[str, float | None]:
+    """The result with its interval cut to the values that are possible. With few scenes it can reach past them."""
+    low = result["low"]
+    high = result["high"]
+    if low is None or high is None:
+        return result
+    return result | {"low": min(max(low, least), most), "high": max(min(high, most), least)}
+
+
 def show(result: dict[str, float | None], digits: int = 3, sign: str = "") -> str:
     """A result as "value [low, high]", or as its value alone if it has no interval. `sign="+"` signs every number."""
 

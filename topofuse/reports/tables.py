@@ -57,9 +57,12 @@ def text_table(rows: Table) -> str:
     return "\n".join(lines)
 
 
+def markdown_text(text: str) -> str:
+    return MARKDOWN_SPECIAL.sub(r"\\\1", " ".join(text.split()))
+
+
 def _markdown_row(texts: list[str]) -> str:
-    escaped = [MARKDOWN_SPECIAL.sub(r"\\\1", text) for text in texts]
-    return f"| {' | '.join(escaped)} |\n"
+    return f"| {' | '.join(map(markdown_text, texts))} |\n"
 
 
 def markdown(table: Table) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from topofuse.common import files, ranks
@@ -17,6 +18,7 @@ from topofuse.common.json_files import Json
 from topofuse.common.tensors import read_tensors
 from topofuse.model import checkpoint, heads
 from topofuse.model.vlm import Vlm
+from topofuse.reports import model_card
 from topofuse.runs.log import TrainingLog
 from topofuse.runs.optimizer import Optimizer
 
@@ -36,6 +38,20 @@ def has_finished(out: Path) -> bool:
     if finished:
         ranks.say(f"{out} has already finished")
     return finished
+
+
+def check_mergeable(fused: bool) -> None:
+    if fused:
+        raise UserError("--merge: a stock checkpoint has no place for the mergers of a fused model")
+
+
+def merge(out: Path, dtype: str) -> None:
+    """--merge: write a finished run's model as a stock checkpoint, unless that is there already."""
+    merged = out / "merged"
+    if ranks.RANK == 0 and not merged.exists():
+        model = checkpoint.load(checkpoint.find(out), torch.device("cpu"), dtype)
+        checkpoint.save_merged(model, merged, model_card.of_merged(model, model.backbone.stock_differences()))
+        print(f"saved {merged}")
 
 
 def _set_aside(folder: Path, damage: str) -> None:
@@ -133,11 +149,14 @@ class Checkpoints:
             ranks.first(self._prune)
         if stop:
             ranks.say(f"SIGTERM: saved step {step}; the same command carries on")
+            self.log.close()
             sys.exit(128 + signal.SIGTERM)
 
     def finish(self, model: Vlm) -> None:
         final = self.saving.out / "final"
-        with self._writing(final, model):
-            pass  # a finished run needs no optimiser state
+        with self._writing(final, model) as folder:  # a finished run needs no optimiser state
+            if ranks.RANK == 0:
+                files.write_text(folder / checkpoint.CARD, model_card.of_run(model, self.flags))
+        self.log.close()
         signal.signal(signal.SIGTERM, self.usual_handler)
         ranks.say(f"saved {final}; {self.log.skipped} samples skipped; curves in {self.log.curves_path}")

@@ -17,6 +17,7 @@ from topofuse.common.json_files import Json
 from topofuse.model.cache import GIB, TensorCache
 from topofuse.reports import plots, tables
 from topofuse.runs.loader import Step
+from topofuse.runs.trackers import Tracker, point
 
 # The fields of a row that the log fills in itself. Every other field is a term or a count of the script's.
 PLOTTED_FIELDS = ("grad_norm", "lr")
@@ -41,13 +42,16 @@ def _figures(rows: Sequence[Json], leave_out: Sequence[str]) -> list[str]:
 
 
 class TrainingLog:
-    def __init__(self, out: Path, steps: int, max_skipped: float, cache: TensorCache) -> None:
+    def __init__(
+        self, out: Path, steps: int, max_skipped: float, cache: TensorCache, trackers: Sequence[Tracker] = ()
+    ) -> None:
         self.path = out / "metrics.jsonl"
         self.validation_path = out / "validation.jsonl"
         self.curves_path = out / "curves.png"
         self.steps = steps
         self.max_skipped = max_skipped
         self.cache = cache
+        self.trackers = trackers
         self.forecast_due = True
         self.terms: dict[str, list[Tensor | float]] = defaultdict(list)  # of the current step's micro-batches
         self.skipped = 0
@@ -64,9 +68,21 @@ class TrainingLog:
             return rows
 
         rows = ranks.first(lambda: keep_up_to(self.path, done))
-        ranks.first(lambda: keep_up_to(self.validation_path, done or -1))  # a fresh start measures step 0 again
+        held_out = ranks.first(
+            lambda: keep_up_to(self.validation_path, done or -1)
+        )  # a fresh start measures step 0 again
+        for tracker in self.trackers:
+            tracker.start([point("train", row) for row in rows] + [point("held_out", row) for row in held_out])
         self.skipped = sum(name in row["skipped"] for row in rows for name in row["samples"])
         self.clock = time.perf_counter()
+
+    def _track(self, group: str, row: Json) -> None:
+        for tracker in self.trackers:
+            tracker.add(point(group, row))
+
+    def close(self) -> None:
+        for tracker in self.trackers:
+            tracker.close()
 
     # --- A step ---
 
@@ -107,6 +123,7 @@ class TrainingLog:
         if ranks.RANK == 0:
             row = {"step": step.number, **totals, "lr": lr, "grad_norm": grad_norm, "tokens": step.tokens, **counts}
             files.append_row(self.path, row | pace | {"samples": step.ids, "skipped": step.skipped})
+            self._track("train", row | pace)
             for name, reason in step.skipped.items():
                 warn(f"skipped {name}: {reason}")
         losses = "  ".join(f"{name} {value:.4f}" for name, value in totals.items())
@@ -146,6 +163,7 @@ class TrainingLog:
         """Every number in `measured` is printed and plotted. It may list `kinds` of question, and `skipped` ids."""
         if ranks.RANK == 0:
             files.append_row(self.validation_path, {"step": step, **measured, "warning": warning})
+            self._track("held_out", {"step": step, **measured})
             figures = [f"{name} {tables.cell(measured[name])}" for name in _figures([measured], ["questions"])]
             print(f"step {step}, held out:  {'  '.join(figures)}", flush=True)
             for kind, scores in measured.get("kinds", {}).items():

@@ -1,0 +1,148 @@
+"""The README.md of a saved model, made from its run: what it is, how to load it, and under which licences.
+
+It names data and local models by their last path component alone, so that it can be published.
+"""
+
+import re
+from pathlib import PurePosixPath
+
+from topofuse import __version__
+from topofuse.common import json_files
+from topofuse.common.json_files import Json
+from topofuse.common.weights import MOVED_VARIABLE, VGGT, Weights
+from topofuse.model.vlm import Vlm
+from topofuse.reports import tables
+
+LICENCES = {
+    VGGT: "non-commercial use only",
+    "HuggingFaceTB/SmolVLM-256M-Instruct": "Apache-2.0",
+    "facebook/dinov2-small": "Apache-2.0",
+    "depth-anything/Depth-Anything-V2-Small-hf": "Apache-2.0",
+}
+FUSED = (
+    "> **This is a fused model. Plain transformers or peft would load it without its fusion, give no error, and "
+    "answer differently.** Open it with topofuse, which also runs its geometry encoder."
+)
+WITH_TOPOFUSE = """```python
+import topofuse
+
+model = topofuse.load("THIS_FOLDER_OR_ITS_HUB_ID")
+print(model.ask("room.mp4", "What is left of the sofa?"))
+```
+
+In lmms-eval it is `--model topofuse --model_args pretrained=THIS_FOLDER_OR_ITS_HUB_ID`."""
+WITH_TRANSFORMERS = """```python
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+model = AutoModelForImageTextToText.from_pretrained("THIS_FOLDER_OR_ITS_HUB_ID")
+processor = AutoProcessor.from_pretrained("THIS_FOLDER_OR_ITS_HUB_ID")
+```"""
+
+
+def _name(weights: Weights) -> str:
+    return weights.hub_id or weights.folder.resolve().name
+
+
+def _licence(weights: Weights) -> str:
+    readme = weights.folder / "README.md"
+    stated = re.search(r"(?m)^license: *(.+)", json_files.read_text(readme)) if readme.is_file() else None
+    if stated:
+        return stated[1]
+    return LICENCES.get(weights.hub_id or "", "see its own page")
+
+
+def _flag_text(value: object) -> str:
+    """Paths lose their folders. A hub id, which looks like one, stands among the parts."""
+    if isinstance(value, list):
+        return " ".join(":".join(map(str, entry)) if isinstance(entry, list) else _flag_text(entry) for entry in value)
+    if isinstance(value, dict):  # a source of --data
+        share = value.get("share", 1)
+        return _flag_text(value.get("path")) + ("" if share == 1 else f",share={share:g}")
+    return PurePosixPath(str(value).replace("\\", "/")).name or str(value)
+
+
+def _flag_table(flags: Json) -> str:
+    rows: list[list[object]] = [["flag", "value"]]
+    for name, value in flags.items():
+        if value is not None and value is not False and name not in ("model", "geometry"):
+            rows.append(["--" + name.replace("_", "-"), "" if value is True else _flag_text(value)])
+    return tables.markdown(rows)
+
+
+def _parts(model: Vlm, flags: Json) -> str:
+    weights = model.spec.weights
+    base = _flag_text(model.spec.flags.get("model", "")) if model.spec.tuned_weights else ""
+    rows: list[list[object]] = [["part", "from", "licence"]]
+    if base:
+        rows.append(["base model", f"an earlier run on {base}", "see that model's page"])
+    else:
+        rows.append(["base model", _name(weights), _licence(weights)])
+    if model.geometry:
+        rows.append(["geometry encoder, frozen", _name(model.geometry.weights), _licence(model.geometry.weights)])
+    if model.spec.adapters or model.spec.fusion_file:
+        earlier = _flag_text(model.spec.flags.get("data", "data that is not recorded"))
+        if flags != model.spec.flags:
+            rows.append(["earlier tuning", earlier, "see its publisher"])
+    rows.append(["training data", _flag_text(flags.get("data", "not recorded")), "see its publisher"])
+    rows.append(["training code", f"topofuse {__version__}", "MIT"])
+    return (
+        tables.markdown(rows) + "\nThese weights derive from all the parts above, so the terms of each apply to them."
+    )
+
+
+def _inputs(model: Vlm, flags: Json) -> list[str]:
+    backbone = model.backbone
+    clips = "as a video" if backbone.clips_as == "video" else "as a list of images"
+    notes = [f"It was trained with the resize `{backbone.resize.rule}`, no image tiled, and a clip's frames {clips}."]
+    if backbone.system:
+        notes.append(f'Where a row had no system turn, it got "{backbone.system}"')
+    if flags.get("baseline") == "cogmap":
+        notes.append("It lists the objects' places ahead of each answer.")
+    return notes
+
+
+def _card(model: Vlm, flags: Json, title: str, loading: list[str], notes: list[str]) -> str:
+    header = ["---", "pipeline_tag: image-text-to-text", "tags: [topofuse]"]
+    if model.spec.weights.hub_id:
+        header.append(f"base_model: {model.spec.weights.hub_id}")
+    blocks = [
+        "\n".join([*header, "---"]),
+        *([FUSED] if model.fusion else []),
+        f"# {tables.markdown_text(title)}",
+        "## Loading it",
+        *loading,
+        "## Its inputs",
+        "\n".join(f"- {note}" for note in [*_inputs(model, flags), *notes]),
+        "## Parts and licences",
+        _parts(model, flags),
+        "## Training flags",
+        _flag_table(flags),
+    ]
+    return "\n\n".join(blocks)
+
+
+def of_run(model: Vlm, flags: Json) -> str:
+    """For final/."""
+    loading = [WITH_TOPOFUSE]
+    needed = [] if model.decoder_trains or model.spec.tuned_weights else [model.spec.weights]
+    needed += [model.geometry.weights] if model.geometry else []
+    for weights in needed:
+        if not weights.hub_id:
+            name = tables.markdown_text(_name(weights))
+            loading.append(
+                f"It needs the local model {name}. On another machine, set `{MOVED_VARIABLE}` to its folder."
+            )
+    if not model.fusion:
+        loading.append("For plain transformers, give the training command again with `--merge`, and hand on `merged/`.")
+    return _card(model, flags, f"{_name(model.spec.weights)}, tuned with topofuse", loading, [])
+
+
+def of_merged(model: Vlm, differences: list[str]) -> str:
+    """For merged/. `differences` are between its stock processor and training."""
+    notes = [f"**The stock processor differs from training:** {difference}." for difference in differences]
+    if not differences:
+        notes.append("The processor in this folder is set to prepare an image as training did.")
+    loading = [WITH_TRANSFORMERS, "Or, with the very preprocessing of training:", WITH_TOPOFUSE]
+    return _card(
+        model, model.spec.flags, f"{_name(model.spec.weights)}, tuned with topofuse and merged", loading, notes
+    )
