@@ -13,7 +13,7 @@ from PIL import Image
 import train_dirichlet
 from helpers import load, logits, rows, script
 from topofuse.common.errors import UserError
-from topofuse.data.scenes import read_questions
+from topofuse.data.scenes import by_clip, read_questions
 from topofuse.topology import validation
 from topofuse.topology.maps import map_metrics
 
@@ -118,3 +118,15 @@ def test_a_falling_ratio_warns_only_when_the_map_collapses():
     tally = map_metrics(line, torch.randn(20, 8, 3), torch.ones(20, 8, dtype=torch.bool))["effective_rank"]
     assert validation.collapse(start, start | dict(ratio=0.4, effective_rank=tally[:, 0].median().item()))
     assert "effective_rank from 4.50 to 1.20" in warning and "position_r2" in warning and "rsa" not in warning
+
+
+def test_the_shuffled_baseline_gives_a_scene_one_wrong_map(smolvlm, tmp_path):
+    flags = dict(scenes=3, frames=1, size=112, trajectories=3, questions=1, objects=[7, 8], camera="walk", workers=1)
+    clips = by_clip(read_questions(script("render_scenes", out=tmp_path / "data", **flags), "all"))
+    places, hidden = {}, set()
+    for clip, (question,) in clips.items():
+        objects = sample_for(smolvlm, question, "--baseline=shuffled")[0].objects
+        hidden.add((clip.scene_id, *objects.valid.tolist()))
+        assert (objects.coords != torch.tensor(clip.coords).float()).any(1).all()
+        assert torch.equal(places.setdefault(clip.scene_id, objects.coords), objects.coords)
+    assert len(hidden) > len(places)

@@ -127,6 +127,8 @@ def test_an_array_read_row_by_row_is_read_or_refused_as_json_loads_would(tmp_pat
             expected = json.loads(text)
         except ValueError:
             expected = None
+        if isinstance(expected, dict):  # JSON Lines of one row
+            expected = [expected]
         if isinstance(expected, list) and all(isinstance(row, dict) for row in expected):
             assert json_files.read_table(tmp_path / "rows.json") == list(enumerate(expected, 1))
         else:

@@ -1,3 +1,4 @@
+import shutil
 import struct
 from fractions import Fraction
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from helpers import write_video
+from helpers import ROOT, write_video
 from topofuse.common.errors import UserError
 from topofuse.media import load_frames, open_frames
 from topofuse.media.resize import Resize
@@ -90,14 +91,24 @@ def test_an_animation_is_a_clip(tmp_path, name):
     assert levels(load_frames(tmp_path / name, 4)) == [0, 3, 6, 9]
 
 
+def test_an_iphones_photo_opens_upright(tmp_path):
+    """The file stores red to the left of blue, and says to turn it a quarter clockwise."""
+    (photo,) = load_frames(shutil.copy(ROOT / "tests/data/turned.heic", tmp_path / "IMG_1.HEIC"), 4)
+    assert photo.size == (64, 96)
+    assert np.allclose([photo.getpixel((32, 10)), photo.getpixel((32, 85))], [(220, 30, 30), (30, 30, 220)], atol=8)
+    (tmp_path / "cut.heic").write_bytes((tmp_path / "IMG_1.HEIC").read_bytes()[:500])
+    with pytest.raises(UserError, match=r"cannot read the image .*cut\.heic"):
+        load_frames(tmp_path / "cut.heic", 1)
+
+
 def test_what_would_be_misread_is_refused(tmp_path):
     (tmp_path / "scan").mkdir()
     for name in ("scan/frame_0.jpg", "scan/sceneDepth_0.png"):
         Image.new("L", (4, 4)).save(tmp_path / name)
     Image.new("F", (4, 4), 3.5).save(tmp_path / "metres.tif")
-    (tmp_path / "phone.HEIC").write_bytes(b"")
+    (tmp_path / "phone.DNG").write_bytes(b"")
     (tmp_path / "notes.txt").write_text("hello\n" * 999)
-    for name, cause in [("scan", "mixes series"), ("metres.tif", "not shades"), ("phone.HEIC", "export it as JPEG"),
+    for name, cause in [("scan", "mixes series"), ("metres.tif", "not shades"), ("phone.DNG", "export it as JPEG"),
                         ("notes.txt", "no video stream")]:  # fmt: skip
         with pytest.raises(UserError, match=cause):
             load_frames(tmp_path / name, 4)

@@ -77,9 +77,8 @@ def _answers(row: Row, has_options: bool) -> list[str]:
 
 def read_custom(path: Path, split: str) -> Found:
     if not path.is_file() or path.suffix.lower() not in SUFFIXES:
-        raise UserError(
-            f"--data {path} must be a .jsonl, .json, .csv or .tsv file with media, question, options and answer in each row"
-        )
+        rows = "with media, question, options and answer in each row"
+        raise UserError(f"--data {path} must be a .jsonl, .json, .csv or .tsv file {rows}")
     for number, row in enumerate(read_rows([path]), 1):
         _unpack_cells(row)
         question = PLACEHOLDERS.sub("", row.text("question"))

@@ -14,7 +14,7 @@ SEPARATORS = (r"[,;|]?\s+(?=\(?[B-Z][.):]\s)", r"\n", r"\|", r";", r",(?!\d{3}\b
 
 
 def _without_letters(options: list[str]) -> list[str]:
-    """Options that were written as "A. left", "A) left" or "(a) left" lose their letters. The prompt adds them again."""
+    """Options that were written as "A. left", "A) left" or "(a) left" lose their letters, which the prompt adds."""
     bare = []
     for letter, option in zip(LETTERS, options, strict=False):
         lettered = re.fullmatch(rf"(?is)\s*(?:\(?{letter}\)\s*|{letter}[.:]\s+|{letter}\.(?=\w\w))(.+)", option)

@@ -159,7 +159,7 @@ def _prompt(backbone: Backbone, question: str, layout: Layout, first_turn: bool,
 
 
 def _with_reasoning(prompt: str, answer: str) -> tuple[str, str]:
-    """Where the prompt ends in an empty think block, an answer's own takes its place, as the template would write it."""
+    """Where the prompt ends in an empty think block, an answer's own takes its place, as in the template."""
     reasoned = REASONED.fullmatch(answer)
     if not reasoned or not prompt.endswith(NO_THINKING):
         return prompt, answer

@@ -1,0 +1,178 @@
+"""What evaluate.py records of each item, its controls and its pages, and the comparisons that it refuses."""
+
+import json
+import shutil
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import evaluate
+from helpers import ROOT, fuse, load, noise, rows, script, write_rows
+from test_formats import commands
+from topofuse import benchmarks
+from topofuse.common.errors import UserError
+from topofuse.model import checkpoint, decoding
+from topofuse.reports import comparison, probe_stats
+
+HOSTILE = '<script>alert("é")</script>'
+
+
+@pytest.fixture(autouse=True)
+def no_plot(monkeypatch):
+    monkeypatch.setattr(comparison, "_plot", lambda *_: None)
+
+
+def stored(folder, name="results.json"):
+    return json.loads((folder / name).read_text())
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def all(self, name, attribute):
+        return [attributes.get(attribute) for tag, attributes in self.tags if tag == name]
+
+
+@pytest.fixture
+def flags(smolvlm, tmp_path):
+    """Two questions, about uncompressed images, whose size in bytes says nothing of their content."""
+    noise(1)[0].save(tmp_path / "a.bmp")
+    noise(1, size=(64, 96))[0].save(tmp_path / "tall.bmp")
+    items = [
+        {"media": "a.bmp", "question": HOSTILE, "answer": "left", "task": HOSTILE},
+        {"media": ["a.bmp", "tall.bmp"], "question": "Which?", "options": ["x", "y"], "answer": "y"},
+    ]
+    data = write_rows(tmp_path / "items.jsonl", items)
+    return dict(model=smolvlm, benchmark="custom", data=data, max_new_tokens=2, workers=0)
+
+
+def replying(monkeypatch, reply):
+    for name in ("generate", "generate_shared"):
+        monkeypatch.setattr(decoding, name, lambda model, samples, *_: [reply] * len(samples))
+
+
+def test_a_run_records_and_shows_each_item(flags, tmp_path, monkeypatch):
+    replying(monkeypatch, "left")
+    out = script("evaluate run", out=tmp_path / "run", **flags)
+    first, second = rows(out / "predictions.jsonl")
+    assert first["question"].startswith(HOSTILE) and (first["answer"], second["answer"]) == ("left", "B")
+    assert second["media_paths"] == [str(tmp_path / "a.bmp"), str(tmp_path / "tall.bmp")] and len(first["media"]) == 8
+
+    page = Page(out / "index.html")
+    assert page.all("article", "class") == ["right", "wrong"] and page.all("select", "name") == ["task", "result"]
+    assert page.all("script", "src") == [None] and first["question"] in page.texts
+    assert [Image.open(out / name).size for name in page.all("img", "src")] == [(192, 128), (192 + 4 + 85, 128)]
+
+    replying(monkeypatch, "y")
+    other = script("evaluate run", out=tmp_path / "other", **flags)
+    compared = script(f"evaluate compare {out} {other}", out=tmp_path / "compared")
+    changes = [(row["id"], row["before"], row["after"], row["change"]) for row in rows(compared / "changes.jsonl")]
+    assert changes == [("1", "left", "y", "worse"), ("2", "left", "y", "better")]
+    page = Page(compared / "changes.html")
+    assert page.all("article", "class") == ["worse", "better"] and first["question"] in page.texts
+    assert [(compared / name).is_file() for name in page.all("img", "src")] == [True, True]
+
+
+def test_a_replaced_image_is_asked_about_again_and_not_compared(flags, tmp_path, monkeypatch):
+    replying(monkeypatch, "before")
+    one, other = (script("evaluate run", out=tmp_path / name, batch_size=1, **flags) for name in ("one", "other"))
+    blind = script("evaluate run", out=tmp_path / "blind", blind=True, **flags)
+    noise(1, size=(64, 96), seed=1)[0].save(tmp_path / "tall.bmp")
+    replying(monkeypatch, "after")
+    script("evaluate run", out=other, batch_size=1, **flags)
+    assert [row["prediction"] for row in rows(other / "predictions.jsonl")] == ["before", "after"]
+    with pytest.raises(UserError, match="differ in their media, at 1 items such as 2"):
+        script(f"evaluate compare {one} {other}")
+    assert (script(f"evaluate compare {blind} {other}", out=tmp_path / "fine") / "table.md").exists()
+
+
+def test_a_stored_run_gains_the_new_fields_and_keeps_its_replies(tmp_path, monkeypatch):
+    shutil.unpack_archive(ROOT / "tests/stored/format-1.zip", tmp_path)
+    old = shutil.copytree(tmp_path / "eval", tmp_path / "old")
+    monkeypatch.setattr(checkpoint, "load", lambda *_: pytest.fail("every question has its reply"))
+    out = script("evaluate run", **commands(tmp_path)["evaluate run"])
+    for before, after in zip(rows(old / "predictions.jsonl"), rows(out / "predictions.jsonl"), strict=True):
+        assert before.items() <= after.items() and after["question"].endswith("?")
+    assert len(Page(out / "index.html").all("img", "src")) == stored(out)["count"]
+    assert not rows(script(f"evaluate compare {old} {out}", out=tmp_path / "compared") / "changes.jsonl")
+
+
+def test_results_count_what_a_fused_model_sees_squashed(flags, dinov2, tmp_path):
+    checkpoint.save(fuse(load(flags["model"]), dinov2), tmp_path / "fused", {})
+    assert stored(script("evaluate run", out=tmp_path / "base", **flags))["squashed"] == 0
+    assert (
+        stored(script("evaluate run", out=tmp_path / "run", **flags | {"model": tmp_path / "fused"}))["squashed"] == 1
+    )
+
+
+@pytest.mark.parametrize("baseline, score", [("cogmap", 100), ("plain", 0)])
+def test_no_scorer_sees_the_map_that_a_baseline_writes(smolvlm, tmp_path, monkeypatch, baseline, score):
+    checkpoint.save(load(smolvlm), tmp_path / "model", {"baseline": baseline})
+    row = dict(id=0, dataset="scannet", scene_name="s", question_type="object_counting", question="How many?")
+    write_rows(tmp_path / "test.jsonl", [row | {"ground_truth": "3", "options": None}])
+    (tmp_path / "pruned_ids.txt").write_text("")
+    replying(monkeypatch, "chair: (1.2, 7.5, 0.4)\nred cube: (-1.0, 2.0, 0.0)\n3")
+    flags = dict(model=tmp_path / "model", benchmark="vsibench", data=tmp_path, blind=True, workers=0)
+    out = script("evaluate run", out=tmp_path / "out", **flags)
+    assert stored(out)["overall"] == score
+    assert ("red cube" in rows(out / "predictions.jsonl")[0].get("map", "")) == (baseline == "cogmap")
+
+
+def test_another_scenes_geometry_is_never_the_clips_own(tmp_path):
+    def others(*pairs):
+        listed = [{"media": media, "scene": scene, "question": "?", "answer": "x"} for media, scene in pairs]
+        items = benchmarks.read(benchmarks.BENCHMARKS["custom"], write_rows(tmp_path / "items.jsonl", listed), "test")
+        return {own.files[0].path.stem: other.files[0].path.stem for own, other in evaluate.other_scenes(items).items()}
+
+    assert others(("a.mp4", 1), ("b.mp4", 2), ("c.mp4", 3)) == {"a": "b", "b": "c", "c": "a"}
+    assert others(("a.mp4", 1), ("a.mp4", 2), ("a.mp4", 3), ("b.mp4", 4)) == {"a": "b", "b": "a"}
+    assert others(("a.mp4", 1), ("b.mp4", 2), ("b.mp4", 1), ("c.mp4", 3)) == {"a": "c", "b": "c", "c": "b"}
+    with pytest.raises(UserError, match="two scenes or more"):
+        others(("a.mp4", 1), ("a.mp4", 2))
+
+
+# --- Intervals ---
+
+
+def scored(root, name, right, scenes, tasks):
+    items = [
+        {"id": n, "media": f"{scene}.mp4", "question": "?", "answer": "yes", "task": task}
+        for n, (scene, task) in enumerate(zip(scenes, tasks, strict=True))
+    ]
+    replies = [{"id": n, "prediction": "yes" if hit == "1" else "no"} for n, hit in enumerate(right)]
+    flags = dict(data=write_rows(root / "items.jsonl", items), predictions=write_rows(root / "p.jsonl", replies))
+    return script("evaluate score", benchmark="custom", out=root / name, **flags)
+
+
+def test_an_interval_stays_within_what_is_possible_or_is_withheld(tmp_path):
+    one, other = (scored(tmp_path, name, name, "aabbbb", "xxxxxy") for name in ("110101", "000111"))
+    out = script(f"evaluate compare {one} {other}", out=tmp_path / "out")
+    arm = stored(out, "comparison.json")["arms"]["000111"]
+    assert (arm["overall"]["low"], arm["overall"]["high"]) == (0, 100)
+    assert (arm["overall"]["difference"]["low"], arm["overall"]["difference"]["high"]) == (-100, 100)
+    assert arm["y"]["low"] is None and arm["y"]["difference"] == {"value": 0, "low": None, "high": None, "two_se": None}
+
+    rate = probe_stats.rates_by_kind([{"flip": flip} for flip in (True, False)], "ab", "kk")["all"]["flip"]
+    assert rate == {"value": 0.5, "low": 0, "high": 1}
+    tallies = {"raw": {"rsa": np.array([[[0.9, 1], [0.1, 1]]])}}
+    rsa = probe_stats.for_each(tallies, {"all": np.ones(2, bool)}, probe_stats.stats.estimate)["all"]["raw"]["rsa"]
+    assert (rsa["low"], rsa["high"]) == (-1, 1)
+
+
+def test_one_run_is_not_two_seeds(tmp_path, capsys):
+    one, other = (scored(tmp_path, name, name, "ab", "xx") for name in ("10", "11"))
+    with pytest.raises(UserError, match="lists one folder twice"):
+        script(f"evaluate compare {one} twice={other},{other}/../11")
+    script(f"evaluate compare {one} copied={other},{shutil.copytree(other, tmp_path / 'copy')}")
+    assert "some runs of copied are of one and the same model" in capsys.readouterr().err

@@ -1,0 +1,181 @@
+"""Conversations as other tools write them: the same one gives the same tokens, and nothing is dropped unseen."""
+
+import base64
+import json
+import shutil
+from fractions import Fraction
+
+import pytest
+import torch
+import transformers as hf
+
+from helpers import conversation, load, log, noise, script, write_rows, write_video
+from topofuse.common.errors import UserError
+from topofuse.data import conversations
+from topofuse.data.conversations import FrameSampling, Part
+from topofuse.model import checkpoint
+from topofuse.runs.loader import ConversationLoader
+
+SAMPLING = FrameSampling(None, 4, 2.0)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("dialogues")
+    (root / "clip").mkdir()
+    for index, frame in enumerate(noise(9)):
+        frame.save(root / f"clip/{index}.png")
+    for name, frame in zip("ab", noise(2, seed=1), strict=True):
+        frame.save(root / f"{name}.png")
+    noise(1, size=(64, 96))[0].save(root / "tall.png")
+    write_video(root / "v.mp4", 30)
+    return root
+
+
+@pytest.fixture(scope="module")
+def backbone(models):
+    return checkpoint.find(models["qwen25"]).backbone
+
+
+def read(root, *records):
+    return conversations.read([Part(write_rows(root / "rows.jsonl", records), root, Fraction(1))], 0)
+
+
+def sample(backbone, root, record):
+    return ConversationLoader(backbone, SAMPLING)(*read(root, record))
+
+
+def messages(*said, roles=("user", "assistant"), **keys):
+    return {"messages": [{"role": roles[i % len(roles)], "content": text} for i, text in enumerate(said)], **keys}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def assert_same(one, other):
+    assert torch.equal(one.ids, other.ids) and torch.equal(one.answer, other.answer) and one.pixels == other.pixels
+
+
+TWO = ["a.png", "b.png"]
+FRAMES = [f"clip/{index}.png" for index in range(9)]
+IMAGES = conversation("<image><image>How far?", "1.8", images=TWO)
+VIDEO = conversation("<video>How far?", "1.8", video="v.mp4")
+FOLDER = conversation("<video>How far?", "1.8", video="clip")
+SYSTEM = messages("Be brief.", "<image><image>How far?", "1.8", roles=("system", "user", "assistant"), images=TWO)
+DOT = {"type": "distance_prediction_oc_mv", "red_point": [[500, 250]], "point_img_idx": [[1]]}
+LAYOUTS = {
+    "LLaMA-Factory": (IMAGES, messages("<image><image>How far?", "1.8", images=TWO)),
+    "Alpaca": (IMAGES, {"instruction": "<image><image>How far?", "input": "", "output": "1.8", "images": TWO}),
+    "ms-swift": (IMAGES, {"query": "<image><image>How far?", "response": 1.8, "images": TWO}),
+    "TRL": (IMAGES, messages([{"type": "image"}] * 2 + [text("How far?")], [text("1.8")], images=TWO)),
+    "TRL, exported": (IMAGES, messages(
+        [*({"type": "image", "index": i, "text": None} for i in (0, 1)), text("How far?") | {"index": None}],
+        [text("1.8")], images=[{"bytes": None, "path": name} for name in TWO], videos=None)),
+    "prompt and completion": (IMAGES, {"prompt": "How far?", "completion": "1.8", "images": TWO}),
+    "OpenAI": (IMAGES, messages(
+        [*({"type": "image_url", "image_url": {"url": name}} for name in TWO), text("How far?")], "1.8")),
+    "Qwen": (IMAGES, messages([*({"type": "image", "image": name} for name in TWO), text("How far?")], "1.8")),
+    "no placeholder": (IMAGES, conversation("How far?", "1.8", images=TWO)),
+    "videos": (VIDEO, messages("<video>How far?", "1.8", videos=["v.mp4"])),
+    "a video part": (VIDEO, messages([{"type": "video", "video": "v.mp4"}, text("How far?")], "1.8")),
+    "a video with no placeholder": (VIDEO, messages("How far?", "1.8", videos=["v.mp4"])),
+    "frames": (FOLDER, conversation("<video>How far?", "1.8", video=FRAMES)),
+    "frames in videos": (FOLDER, messages("<video>How far?", "1.8", videos=[FRAMES])),
+    "frames in a part": (FOLDER, messages([{"type": "video", "video": FRAMES}, text("How far?")], "1.8")),
+    "a system key": (SYSTEM, IMAGES | {"system": "Be brief."}),
+    "a system speaker": (SYSTEM, IMAGES | {
+        "conversations": [{"from": "system", "value": "Be brief."}, *IMAGES["conversations"]]}),
+    "marks at the top level": (IMAGES | {"spar_info": json.dumps(DOT)}, IMAGES | DOT),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_sample(backbone, root, layout, capsys):
+    plain, other = (sample(backbone, root, record) for record in LAYOUTS[layout])
+    assert_same(plain, other)
+    assert plain.frames and "warning" not in capsys.readouterr().err
+
+
+def test_marks_and_a_system_turn_change_the_sample(backbone, root):
+    plain = sample(backbone, root, IMAGES)
+    assert sample(backbone, root, IMAGES | DOT).pixels != plain.pixels
+    decoded = backbone.tokenizer.decode(sample(backbone, root, SYSTEM).ids)
+    assert decoded == backbone.tokenizer.decode(plain.ids).replace("You are a helpful assistant.", "Be brief.")
+
+
+def test_an_image_may_stand_in_the_row(backbone, root):
+    urls = [f"data:image/png;base64,{base64.b64encode((root / name).read_bytes()).decode()}" for name in TWO]
+    assert_same(sample(backbone, root, IMAGES | {"images": urls}), sample(backbone, root, IMAGES))
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen35"])
+def test_a_system_turn_and_reasoning_are_written_as_the_chat_template_does(models, root, family):
+    said = [("system", "Be brief."), ("user", "Why?"), ("assistant", "<think>\nIt is near.\n</think>\n\nyes")]
+    turns = [{"role": role, "content": [text(words)]} for role, words in said]
+    backbone = checkpoint.find(models[family]).backbone
+    ours = sample(backbone, root, {"messages": turns})
+    assert backbone.tokenizer.decode(ours.ids) == hf.AutoProcessor.from_pretrained(models[family]).apply_chat_template(
+        turns
+    )
+    assert "It is near.\n</think>\n\nyes" in backbone.tokenizer.decode(ours.ids[ours.answer])
+
+
+@pytest.mark.parametrize(
+    "record, cause",
+    [
+        (conversation("Q", "A", video_path="v.mp4"), "'video_path' names a media file"),
+        (conversation("Q", "A", image_path="a.png"), "'image_path' names a media file"),
+        (conversation("Q", "A", meta={"source": ["x/a.JPG"]}), "'meta' names a media file"),
+        (conversation("Q", "A", images=["https://example.invalid/a.png"]), "web address, and media is never fetched"),
+        (messages([{"type": "video", "url": "s3://bucket/v.mp4"}, text("Q")], "A"), "web address"),
+        (messages([{"type": "input_audio"}], "A"), "type text, image or video"),
+        (messages([{"type": "image"}, text("Q")], "A", images=TWO), "b.png', which no part"),
+        (messages("Q", "A", videos=["v.mp4", "v.mp4"]), "one video, not more"),
+        (messages("Q", "A", roles=("user", "tool")), "is from 'tool'"),
+        (messages("Q", "A", "Q"), "end in an answer"),
+    ],
+)
+def test_what_cannot_be_read_makes_a_bad_row(backbone, root, record, cause):
+    with pytest.raises(UserError, match=cause):
+        sample(backbone, root, record)
+
+
+def test_a_stray_media_key_gets_one_warning(root, capsys):
+    assert len(read(root, IMAGES, *[IMAGES | {"depth": "depth/a.png"}] * 3)) == 4
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "'depth', which names a media file, is not read, in rows.jsonl:2" in warning
+
+
+@pytest.mark.parametrize("name", ["lines.json", "array.jsonl"])
+def test_either_kind_of_json_is_read_under_either_suffix(root, name):
+    records = [IMAGES, VIDEO]
+    write_rows(root / name, records) if name == "lines.json" else (root / name).write_text(
+        json.dumps(records, indent=1)
+    )
+    found = conversations.read([Part(root / name, root, Fraction(1))], 0)
+    assert [json.loads(row.content) for row in found] == records
+
+
+def test_the_dry_run_counts_unread_media_and_squashed_images(smolvlm, root, tmp_path):
+    records = [IMAGES, IMAGES | {"images": ["a.png", "tall.png"]}, conversation("Q", "A", video_path="v.mp4")]
+    flags = dict(model=smolvlm, geometry="none", workers=0, dry_run=True)
+    out = script("train_fusion", data=write_rows(root / "dry.jsonl", records), out=tmp_path, **flags)
+    report = json.loads(next((out / "dry-run").glob("*.json")).read_text())
+    assert report["squashed"] == ["dry.jsonl:2"] and [row["id"] for row in report["problems"]] == ["dry.jsonl:3"]
+
+
+def test_a_run_of_an_earlier_release_resumes_without_its_system_turns(smolvlm, root, tmp_path, capsys):
+    flags = dict(model=smolvlm, geometry="none", lora=True, steps=2, batch_size=1, lr=1e-2, save_every=1, workers=0)
+    with_system = write_rows(root / "system.jsonl", [LAYOUTS["a system speaker"][1]])
+    plain = script("train_fusion", data=write_rows(root / "plain.jsonl", [IMAGES]), out=tmp_path / "plain", **flags)
+    run = script("train_fusion", data=with_system, out=tmp_path / "run", **flags)
+    assert log(run)[0]["tokens"] > log(plain)[0]["tokens"]
+
+    manifest = json.loads((run / "run.json").read_text())
+    manifest["versions"]["topofuse"] = "0.2.0"
+    (run / "run.json").write_text(json.dumps(manifest))
+    shutil.rmtree(run / "final"), shutil.rmtree(run / "checkpoints")
+    script("train_fusion", data=with_system, out=run, **flags)
+    assert [row["loss"] for row in log(run)] == [row["loss"] for row in log(plain)] and load(run).adapters.loaded
+    assert "an earlier release began this run" in capsys.readouterr().err

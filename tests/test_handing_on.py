@@ -1,0 +1,179 @@
+"""A trained model outside our scripts: its card and permissions, on a hub, and merged for plain transformers."""
+
+import base64
+import hashlib
+import http.server
+import json
+import os
+import threading
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+import torch
+import transformers as hf
+
+from helpers import conversation, example, load, logits, noise, script, write_rows
+from topofuse.common.errors import UserError
+from topofuse.model import checkpoint
+from topofuse.reports import model_card
+
+
+@pytest.fixture(scope="module")
+def short(smolvlm, tmp_path_factory):
+    root = tmp_path_factory.mktemp("private")
+    noise(1)[0].save(root / "a.png")
+    data = write_rows(root / "my_<b>.jsonl", [conversation("Where?", "left", image="a.png")])
+    return dict(model=smolvlm, data=data, steps=1, batch_size=1, lr=1e-2, warmup=0, workers=0)
+
+
+@pytest.fixture(scope="module")
+def fused(short, dinov2, tmp_path_factory):
+    """Two runs, one on top of the other, under different umasks."""
+    root = tmp_path_factory.mktemp("fused")
+    usual = os.umask(0o077)
+    try:
+        first = script("train_fusion", geometry="none", lora=True, out=root / "first", **short)
+        os.umask(0o027)
+        flags = short | dict(model=first, geometry=dinov2, merger_width=8, lora=True)
+        return script("train_fusion", out=root / "second", **flags) / "final"
+    finally:
+        os.umask(usual)
+
+
+def test_every_file_follows_the_umask(fused):
+    modes = {path.name: path.stat().st_mode & 0o777 for path in fused.rglob("*") if path.is_file()}
+    assert set(modes.values()) == {0o640} and {"fusion.safetensors", "adapter_model.safetensors"} <= modes.keys()
+    assert (fused / "inherited/adapter-0/adapter_model.safetensors").stat().st_mode & 0o777 == 0o640
+    assert (fused.parent.parent / "first/final/adapter_model.safetensors").stat().st_mode & 0o777 == 0o600
+
+
+def test_the_card_warns_first_and_tells_no_path(fused, short, dinov2):
+    card = huggingface_hub.ModelCard.load(fused / "README.md")
+    assert (
+        card.text.strip().startswith("> **This is a fused model. Plain transformers") and "topofuse" in card.data.tags
+    )
+    for told in ("| base model | smolvlm |", dinov2.name, r"my\_\<b\>.jsonl", "| --lr | 0.01 |", "topofuse.load("):
+        assert told in card.text
+    assert "earlier tuning" in card.text and "private" not in card.text and str(dinov2.parent) not in card.text
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Takes one commit of small files, and serves it."""
+
+    COMMIT = "c" * 40
+
+    def log_message(self, *_):
+        pass
+
+    def send(self, content, **headers):
+        body = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(200)
+        for name, value in {"Content-Length": len(body), "X-Repo-Commit": self.COMMIT, **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if "/preupload/" in self.path:
+            modes = {"uploadMode": "regular", "shouldIgnore": False}
+            return self.send({"files": [{"path": file["path"]} | modes for file in json.loads(body)["files"]]})
+        if "/commit/" in self.path:
+            sent = [entry["value"] for entry in map(json.loads, body.splitlines()) if entry["key"] == "file"]
+            self.server.files = {file["path"]: base64.b64decode(file["content"]) for file in sent}
+        self.send({"commitUrl": f"{self.server.url}/me/fused/commit/{self.COMMIT}", "commitOid": self.COMMIT})
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        files = self.server.files
+        if "/resolve/" in path:
+            content = files[path.split("/", 5)[5]]
+            return self.send(content, ETag=f'"{hashlib.sha1(content).hexdigest()}"')
+        if "/tree/" in path:
+            listed = [
+                dict(path=name, size=len(data), oid=hashlib.sha1(data).hexdigest()) for name, data in files.items()
+            ]
+            return self.send([entry | {"type": "file"} for entry in listed])
+        self.send({"id": "me/fused", "sha": self.COMMIT, "siblings": [{"rfilename": name} for name in files]})
+
+    do_HEAD = do_GET
+
+
+def test_it_opens_by_hub_id_after_an_upload(fused, tmp_path, monkeypatch):
+    download = huggingface_hub.snapshot_download
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
+        huggingface_hub.HfApi(server.url, token="hf_ours").upload_folder(repo_id="me/fused", folder_path=fused)
+        ours = dict(endpoint=server.url, cache_dir=tmp_path, token=False)
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *a, **k: download(*a, **k | ours))
+        model = load("me/fused")
+        server.shutdown()
+    assert "README.md" in server.files and model.fusion and tmp_path in model.spec.fusion_file.parents
+    assert torch.equal(logits(model), logits(load(fused)))
+
+
+# --- --merge ---
+
+
+@torch.no_grad()
+def stock_logits(folder, backbone, image):
+    """With nothing but the processor's defaults."""
+    processor = hf.AutoProcessor.from_pretrained(folder)
+    turns = [("system", [{"type": "text", "text": backbone.system}])] if backbone.system else []
+    turns += [("user", [{"type": "image"}, {"type": "text", "text": "Where?"}])]
+    thinking = {"enable_thinking": False} if backbone.recurrent else {}
+    messages = [{"role": role, "content": content} for role, content in turns]
+    text = processor.apply_chat_template(messages, add_generation_prompt=True, **thinking)
+    inputs = processor(text=text, images=[image], return_tensors="pt")
+    return hf.AutoModelForImageTextToText.from_pretrained(folder).eval()(**inputs).logits[0]
+
+
+@pytest.mark.parametrize(
+    "family, resize",
+    [
+        ("smolvlm", None),
+        ("smolvlm2", None),
+        ("internvl", None),
+        ("qwen25", "area:3136-9408"),
+        ("qwen35", "area:4096-9216"),
+    ],
+)
+def test_the_stock_processor_of_a_merged_model_prepares_a_photo_as_training_did(
+    models, tmp_path, family, resize, capsys
+):
+    model = load(models[family], resize, clips_as="images")
+    sample = example(model, 1, "Where?", size=(640, 400))
+    expected = logits(model, sample)
+    checkpoint.save_merged(model, tmp_path / "merged")
+    assert "warning" not in capsys.readouterr().err
+    theirs = stock_logits(tmp_path / "merged", model.backbone, *noise(1, (640, 400)))
+    assert len(theirs) == int((~sample.answer).sum())
+    torch.testing.assert_close(theirs[-1], expected[0], atol=2e-4, rtol=1e-4)
+
+    merged = load(tmp_path / "merged")
+    assert torch.equal(logits(merged, example(merged, 1, "Where?", size=(640, 400))), expected)
+
+
+@pytest.mark.parametrize("family, resize, cause", [("qwen25", "crop:224", "crop:224"), ("onevision", None, "tiles")])
+def test_what_the_stock_processor_cannot_do_is_said(models, tmp_path, family, resize, cause, capsys):
+    model = load(models[family], resize, clips_as="images")
+    checkpoint.save_merged(model, tmp_path / "merged", model_card.of_merged(model, model.backbone.stock_differences()))
+    assert cause in capsys.readouterr().err
+    assert cause in (tmp_path / "merged/README.md").read_text().partition("differs from training")[2]
+    backbone = checkpoint.find(tmp_path / "merged").backbone
+    assert (backbone.resize, backbone.clips_as) == (model.backbone.resize, "images")
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_fusions_trainer_merges_a_finished_run_unless_it_is_fused(short, dinov2, tmp_path, lora):
+    flags = short | dict(geometry="none", lora=lora, out=tmp_path / "run")
+    script("train_fusion", **flags)
+    run = script("train_fusion", merge=True, **flags)
+    torch.testing.assert_close(logits(load(run / "merged")), logits(load(run)), atol=2e-4, rtol=1e-4)
+    assert "AutoProcessor.from_pretrained" in (run / "merged/README.md").read_text()
+    with pytest.raises(UserError, match="no place for the mergers"):
+        script("train_fusion", merge=True, **flags | dict(geometry=dinov2, out=tmp_path / "fused"))
