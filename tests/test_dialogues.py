@@ -115,9 +115,9 @@ def test_a_system_turn_and_reasoning_are_written_as_the_chat_template_does(model
     turns = [{"role": role, "content": [text(words)]} for role, words in said]
     backbone = checkpoint.find(models[family]).backbone
     ours = sample(backbone, root, {"messages": turns})
-    assert backbone.tokenizer.decode(ours.ids) == hf.AutoProcessor.from_pretrained(models[family]).apply_chat_template(
-        turns
-    )
+    theirs = hf.AutoProcessor.from_pretrained(models[family]).apply_chat_template(turns)
+    # Unlike the published template, the tiny model's puts an empty think block even ahead of an answer's own.
+    assert backbone.tokenizer.decode(ours.ids) == theirs.replace("<think>\n\n</think>\n\n", "")
     assert "It is near.\n</think>\n\nyes" in backbone.tokenizer.decode(ours.ids[ours.answer])
 
 
