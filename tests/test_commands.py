@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -47,8 +48,11 @@ def check(words):
         assert path.is_file()
         if path.stem in SCRIPTS:
             importlib.import_module(path.stem).parse_args(rest[index + 1 :])
+    elif program == "pip":
+        extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+        assert set(rest[1].strip(".[]").split(",")) <= extras.keys()
     else:
-        assert program in ("cp", "source", "hf")
+        assert program in ("cd", "cp", "source", "hf", "lmms-eval", "tensorboard")
 
 
 def commands_in(path):

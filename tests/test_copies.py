@@ -1,6 +1,6 @@
-"""Users' copies of the scripts: those of release 0.1 go on running, and an edit never gives a wrong result in silence.
+"""Users' copies of the scripts: those of each release go on running, and an edit never gives a wrong result in silence.
 
-stored/scripts-0.1.zip holds the five scripts of that release, unchanged. It is never made again.
+Each stored/scripts-*.zip holds the scripts of one release, unchanged. It is never made again.
 """
 
 import json
@@ -19,7 +19,7 @@ from topofuse.common.errors import UserError
 from topofuse.model import frozen_layers
 from topofuse.reports import plots
 
-# --- The scripts of release 0.1 ---
+# --- The scripts of earlier releases ---
 
 
 @pytest.fixture
@@ -31,11 +31,11 @@ def stored(tmp_path):
 
 @pytest.fixture
 def released(tmp_path, monkeypatch):
-    """Runs a command with that release's script."""
+    """Runs a command with a release's own script."""
 
-    def run(command, **flags):
+    def run(command, release="0.1", **flags):
         name = command.split()[0]
-        with zipfile.ZipFile(ROOT / "tests/stored/scripts-0.1.zip") as archive:
+        with zipfile.ZipFile(ROOT / f"tests/stored/scripts-{release}.zip") as archive:
             copy_of(archive.read(f"{name}.py").decode(), tmp_path / f"{name}.py", monkeypatch)
         return script(command, **flags)
 
@@ -46,9 +46,10 @@ def losses(run):
     return [value for row in log(run) for value in (row["loss"], row["grad_norm"])]
 
 
-def test_they_give_their_losses_scores_and_replies(stored, released, tmp_path):
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_they_give_their_losses_scores_and_replies(stored, released, tmp_path, release):
     new = {
-        command: released(command, **flags | {"out": tmp_path / "new" / command})
+        command: released(command, release, **flags | {"out": tmp_path / "new" / command})
         for command, flags in commands(stored).items()
     }
     for split in ("train.jsonl", "val.jsonl"):
