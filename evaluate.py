@@ -110,14 +110,14 @@ from topofuse.benchmarks.item import Item
 from topofuse.benchmarks.rows import read_rows
 from topofuse.common import files, json_files, ranks
 from topofuse.common.devices import pick_dtype
-from topofuse.common.errors import UserError, explain
+from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
 from topofuse.common.weights import download
-from topofuse.data import answers
+from topofuse.data import answers, points
 from topofuse.media.references import Media, local_path, user_media
 from topofuse.model import checkpoint, decoding
 from topofuse.model.cache import TensorCache
-from topofuse.model.inputs import Sample, about_media, ask_again, differ_in_shape
+from topofuse.model.inputs import Sample, about_media, ask_again, differ_in_shape, views_of
 from topofuse.model.preprocessing import Preprocessing
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
@@ -154,6 +154,12 @@ def apply_protocol(args: argparse.Namespace, benchmark: Benchmark, items: Sequen
     spec = find_for(benchmark, args.model, Preprocessing(args.resize, args.clips_as))
     if args.geometry_control and not spec.fusion:
         raise UserError(f"--geometry-control needs a fused model, and {args.model} is not one")
+    if spec.is_control and not (args.geometry_control or args.blind):
+        warn(
+            f"{args.model} was trained with --geometry-control other; give that flag here too, to score it as a control"
+        )
+    if spec.backbone.needs_depth and not args.blind:
+        points.check_any((file.path for item in items for file in item.media.files), f"the benchmark {args.benchmark}")
 
     if not args.blind and not any(item.media.clip for item in items):
         cli.no_effect(args, "--frames --clips-as", "on images, which are all shown")
@@ -266,7 +272,7 @@ def prepare(
         images = media.load(args.frames)
         sample = about_media(backbone, images, media.clip, fused)
         if others:
-            sample.geometry_frames = backbone.view(others[media].load(args.frames), video=False)
+            sample.geometry_frames = views_of(backbone, others[media].load(args.frames))
         if fused and not media.clip and differ_in_shape([image.size for image in images]):
             ready.squashed.add(media)
         if images:

@@ -3,7 +3,7 @@
 layers          pool each object's tokens at every decoder layer, fit the directions that say which object it is, and
                 measure what the vectors encode before and after those are removed, beside the controls that tell a 3D
                 map from a flat picture. Its folder feeds train_dirichlet.py.
-steer           push an object's tokens along a position probe's axis, and watch later layers and the answer
+steer           push an object's tokens as if it had moved, and watch later layers and the answer
 counterfactual  swap the objects' colours, or their places, and count the answers that flip
 compare         put several `layers` folders on one plot, with paired differences
 roi             for a box on an image, map what the geometry encoder and the vision tower find similar to it
@@ -58,11 +58,18 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--rank-sweep", type=cli.POSITIVE, nargs="*", default=[2, 4, 8, 9, 11, 16, 23], help="ranks to try too")
     add("--probe", type=Path, help="also score with this probe's basis, such as the base model's")
     add("--activations", type=Path, metavar="PROBE", help="analyse that folder's vectors again; needs no model")
+    add("--geometry-control", choices=["other"], help="control: a fused model's encoder sees the next place")
     add("--show", nargs="*", metavar="SCENE", help="ids of scenes to draw (default: two validation scenes)")
     cli.add_max_skipped(add)
 
-    add = command("steer", "does the model read the probe's direction?")
+    add = command("steer", "does the answer follow a push to an object's vector?")
     add("--probe", type=Path, required=True, help="folder from `layers` on this model and data")
+    add(
+        "--direction",
+        choices=["probe", "displacement"],
+        default="probe",
+        help="the shortest push that moves the probe's readout, or the change that a real displacement makes",
+    )
     add("--layer", type=cli.COUNT, help="push at its input (default: the best position probe, not the last)")
     add(
         "--axis",
@@ -100,7 +107,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 def check_flags(args: argparse.Namespace) -> None:
     if args.command == "layers" and args.activations:
-        cli.no_effect(args, "--model --dtype --cache-dir --cache-size", "with --activations, which needs no model")
+        cli.no_effect(
+            args,
+            "--model --dtype --cache-dir --cache-size --geometry-control",
+            "with --activations, which needs no model",
+        )
     elif args.command != "roi":
         cli.check_cache_flags(args)
     if args.command == "counterfactual":
@@ -124,14 +135,14 @@ from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
 from topofuse.common.weights import VGGT, Weights
-from topofuse.data import answers
+from topofuse.data import answers, points
 from topofuse.data.scenes import Clip, Question, by_clip, data_digests, is_rendered, read_file, read_questions
 from topofuse.geometry import open_encoder
 from topofuse.kernels.dirichlet import MIN_OBJECTS
 from topofuse.media.images import open_images, to_rgb
 from topofuse.model import checkpoint, decoding, patch_maps
 from topofuse.model.cache import TensorCache
-from topofuse.model.inputs import about_clip, ask_again
+from topofuse.model.inputs import about_clip, ask_again, views_of
 from topofuse.model.preprocessing import Preprocessing
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
@@ -160,6 +171,8 @@ def load_model(args: argparse.Namespace, spec: ModelSpec, device: torch.device) 
 def plan_extraction(args: argparse.Namespace) -> tuple[ModelSpec, Json]:
     """The model, and the record of how its vectors are made."""
     spec = checkpoint.find(args.model, Preprocessing(args.resize, args.clips_as))
+    if args.geometry_control and not spec.fusion:
+        raise UserError(f"--geometry-control needs a fused model, and {args.model} is not one")
     args.pool = args.pool or "mask"
     if args.threshold is None:
         args.threshold = 0.3
@@ -188,6 +201,16 @@ def check_reusable(args: argparse.Namespace, older: Json, data: dict[str, str]) 
             raise UserError(f"--activations holds vectors made with {name} {stored}, not {asked}")
 
 
+def next_places(clips: list[Clip]) -> dict[Clip, Clip]:
+    """For --geometry-control other: for each clip, one of the next place."""
+    by_place = {clip.place: clip for clip in clips}
+    if len(by_place) < 2:
+        raise UserError("--geometry-control other needs two places or more")
+    places = list(by_place)
+    following = dict(zip(places, places[1:] + places[:1], strict=True))
+    return {clip: by_place[following[clip.place]] for clip in clips}
+
+
 def extract(args: argparse.Namespace, spec: ModelSpec, clips: list[Clip], device: torch.device) -> None:
     """Store every clip's object vectors, in one forward pass each."""
     todo = [clip for clip in ranks.my_share(clips) if activations.lacking(args.out, clip)]
@@ -196,10 +219,13 @@ def extract(args: argparse.Namespace, spec: ModelSpec, clips: list[Clip], device
     model = load_model(args, spec, device)
     backbone = spec.backbone
     settings = cli.fill(Pooling, args)
+    others = next_places(clips) if args.geometry_control else {}
     for clip in tqdm(todo, "pooling", unit="clip", disable=ranks.RANK > 0):
         try:
             # It has no question: that would come after the tokens that are pooled, and attention is causal.
             sample = pooling.scene_sample(backbone, clip, settings)
+            if others:
+                sample.geometry_frames = views_of(backbone, others[clip].frames(args.frames))
         except UserError as error:
             activations.skip(args.out, clip, backbone.depth, backbone.width, explain(error))
             continue
@@ -494,6 +520,8 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
     else:
         spec, extraction = plan_extraction(args)
         pooling.check_depth(clips, cli.fill(Pooling, args))
+        if spec.backbone.needs_depth:
+            points.check_any((clip.folder for clip in clips), f"--data {args.data}")
         inputs["model"] = spec.digest()
     if extraction["pool"] == "tokens":
         cli.no_effect(args, "--basis --basis-rank --rank-sweep", "with --pool tokens, since tokens have no identity")
@@ -567,6 +595,10 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
     watched = list(range(args.layer, extraction["depth"]))
     vectors = (activations.read_layer(folder, clips, layer).to(device) for layer in watched)
     readout = steering.fit_readout(clips, objects, vectors, held_out, args.axis)
+    along = None  # the probe's own direction
+    if args.direction == "displacement":
+        entering = activations.read_layer(folder, clips, max(args.layer - 1, 0))
+        along = steering.displacement(clips, objects, entering, held_out, args.axis)
     trials = steering.choose_trials(clips, objects, held_out, args.objects)
     if not trials:
         raise UserError(f"no held-out scene has two valid objects with names of their own in {args.probe}")
@@ -578,7 +610,7 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
     settings = Pooling(extraction["pool"], extraction["threshold"], extraction["frames"])
     for trial in tqdm(todo, "steering", unit="object", disable=ranks.RANK > 0):
         rng = np.random.default_rng([args.seed, trial.clip_number, trial.row])
-        pushes = readout.pushes(args.alphas, rng)  # (1 + 2A, D): none, then each alpha along the axis and the control
+        pushes = readout.pushes(args.alphas, rng, along)  # (1 + 2A, D): none, each alpha, and each for the control
         question = steering.steering_question(trial.clip, args.axis, trial.pushed, trial.other)
         sample = pooling.scene_sample(model.backbone, trial.clip, settings, question)
         moved, margin = steering.pushed_pass(model, sample, trial.row, pushes.float(), watched)
@@ -591,6 +623,7 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
                 "size": float(pushes.norm(dim=1).max() / moved[0, 0].norm()),
                 "readout": shift.unflatten(1, (2, -1)).permute(1, 2, 0, 3).tolist(),  # (2, A, layers, 3)
                 "margin": (margin[1:] - margin[0]).view(2, -1).tolist(),  # (2, A)
+                "unpushed_margin": float(margin[0]),
             }
         )
     rows = list(ledger.collect().values())
@@ -598,6 +631,7 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
         return
 
     results = manifest | {"layer": args.layer, "layers": watched, "axis": args.axis, "alphas": args.alphas}
+    results["direction"] = args.direction
     results["probe_r2"] = stats.finite(readout.held_out_r2)
     results |= probe_stats.steering_effects(rows, args.alphas, readout.axis)
     files.write_json(args.out / "results.json", results)

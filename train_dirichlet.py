@@ -76,6 +76,7 @@ from topofuse.common import files, ranks
 from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
+from topofuse.data import points
 from topofuse.data.cameras import floor_axes, project
 from topofuse.data.scenes import Clip, Question, by_clip, check_apart, data_digests, read_questions
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
@@ -261,6 +262,8 @@ def read_data(args: argparse.Namespace, backbone: Backbone) -> tuple[list[Questi
         warn(f"{args.data / 'val.jsonl'} is empty, so nothing is measured during the run")
     check_apart(args.data, rows + held_out)
     check_depth(list(by_clip(rows)), cli.fill(Pooling, args))
+    if backbone.needs_depth:
+        points.check_any((row.clip.folder for row in rows), f"--data {args.data}")
     check_something_trains(backbone, args, rows)
     return rows, held_out
 

@@ -4,6 +4,10 @@ A frozen geometry encoder, VGGT, sees the same pixels as the vision tower. Its f
 through a merger (topofuse/fusion.py) and are added to the visual tokens after decoder layers 0, 1 and 2. The mergers
 and the decoder train on answer cross-entropy. The mergers start at zero, so step 0 is the base model.
 
+With --distill W the encoder only teaches, and the result is a stock model. No mergers are added, and
+
+    loss = answer cross-entropy + W * (1 - the correlation of the visual tokens' cosines with the encoder's)
+
 Reads annotation files in the conversation format, and folders of scenes. Writes metrics.jsonl, curves.png,
 checkpoints/ and final/, which every script here opens; with --eval-data also validation.jsonl. The same command again
 resumes.
@@ -12,11 +16,12 @@ resumes.
     python train_fusion.py --model HuggingFaceTB/SmolVLM-256M-Instruct --geometry facebook/dinov2-small \\
         --data data/small --out out/run --lora --lr 2e-4 --batch-size 4 --steps 20
 
-Axes: M answer tokens, V the vocabulary.
+Axes: B samples, T tokens, D the decoder's width, M answer tokens, V the vocabulary.
 """
 
 import argparse
 import math
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -61,8 +66,12 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("method").add_argument
     add(
         "--geometry",
-        help="VGGT, DINOv2 or Depth Anything by hub id or folder, or `none` (default: a fused model's, else VGGT)",
+        help="VGGT, DINOv2 or Depth Anything by hub id or folder; `depth`, a scene folder's own; or `none` (default: a "
+        "fused model's, else VGGT)",
     )
+    add("--geometry-control", choices=["other"], help="control: the encoder sees another scene")
+    add("--distill", type=cli.number(float, 0), metavar="W", help="let the encoder teach, with this weight; try 0.5")
+    add("--distill-layer", type=cli.COUNT, help="the decoder layer that learns from it (default: at 70%% of the depth)")
     add(
         "--pairs",
         type=cli.layer_pair,
@@ -90,6 +99,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("--clips-as video: fusion, and the baseline that matches it, take frames as a list of images")
     if args.geometry == "none" and args.pairs:
         parser.error("--pairs has no meaning with --geometry none")
+    if args.geometry == "none" and (args.distill is not None or args.geometry_control):
+        parser.error("--distill and --geometry-control need an encoder, and --geometry is none")
     return args
 
 
@@ -103,14 +114,15 @@ from topofuse.common import ranks
 from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError, warn
 from topofuse.common.weights import VGGT, Weights
-from topofuse.data import conversations
-from topofuse.data.conversations import FrameSampling, Row
+from topofuse.data import conversations, points
+from topofuse.data.conversations import FrameSampling, OtherScenes, Row
 from topofuse.data.scenes import Question, data_digests
 from topofuse.fusion import FusionConfig
-from topofuse.geometry import Encoder, open_encoder, three_depths
+from topofuse.geometry import Depth, Encoder, find_encoder, open_encoder, three_depths
 from topofuse.model import checkpoint, frozen_layers
 from topofuse.model.batch import Batch
 from topofuse.model.cache import TensorCache
+from topofuse.model.inputs import Sample
 from topofuse.model.preprocessing import TRAINING, Preprocessing
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
@@ -119,8 +131,27 @@ from topofuse.runs.checkpoints import RUN_MANIFEST, Checkpoints, Saving, check_m
 from topofuse.runs.held_out import HeldOut, warn_of_overlap
 from topofuse.runs.log import TrainingLog
 from topofuse.runs.optimizer import Optimizer, Schedule, check_zero2, learning_rate
+from topofuse.topology import distillation
 
 # --- Which geometry goes where ---
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How this run uses geometry. The baseline has no encoder, and distillation has no mergers."""
+
+    encoder: Encoder | None = None
+    fusion: FusionConfig | None = None
+
+    @property
+    def teacher(self) -> Encoder | None:
+        return None if self.fusion else self.encoder
+
+
+def chosen_encoder(args: argparse.Namespace) -> Encoder:
+    name = args.geometry or VGGT
+    is_known = args.dry_run and name == VGGT and not Path(name).is_dir()
+    return open_encoder(Weights.unfetched(name)) if is_known else find_encoder(name)
 
 
 def check_same_fusion(args: argparse.Namespace, encoder: Encoder, config: FusionConfig) -> None:
@@ -131,30 +162,40 @@ def check_same_fusion(args: argparse.Namespace, encoder: Encoder, config: Fusion
         and args.merger_norm in (None, config.norm)
     )
     if same and args.geometry and not args.dry_run:  # comparing the weights may need their download
-        same = args.geometry != "none" and Weights.find(args.geometry).digest == encoder.weights.digest
+        same = args.geometry != "none" and find_encoder(args.geometry).weights.digest == encoder.weights.digest
     if not same:
         flags = "--geometry, --pairs, --merger-width and --merger-norm"
         raise UserError(f"--model {args.model} is fused already; leave out {flags}")
 
 
-def plan_fusion(args: argparse.Namespace, spec: ModelSpec) -> tuple[Encoder, FusionConfig] | None:
-    """The encoder and the mergers of this run, or None for the baseline without geometry."""
+def plan_fusion(args: argparse.Namespace, spec: ModelSpec) -> Plan:
     if spec.geometry and spec.fusion:
         check_same_fusion(args, spec.geometry, spec.fusion)
-        return spec.geometry, spec.fusion
+        return Plan(spec.geometry, spec.fusion)
     if args.geometry == "none":
-        return None
+        return Plan()
 
     decoder_layers = [layer for _, layer in args.pairs] if args.pairs else [0, 1, 2]
     spec.backbone.check_layers("--pairs", decoder_layers)  # ahead of the encoder's download
-    name = args.geometry or VGGT
-    is_known = args.dry_run and name == VGGT and not Path(name).is_dir()
-    encoder = open_encoder(Weights.unfetched(name) if is_known else Weights.find(name))
+    encoder = chosen_encoder(args)
     pairs = args.pairs or list(zip(three_depths(encoder.depth), decoder_layers, strict=True))
     deepest = max(layer for layer, _ in pairs)
     if deepest >= encoder.depth:
         raise UserError(f"--pairs names layer {deepest} of {encoder.weights}, which has 0-{encoder.depth - 1}")
-    return encoder, FusionConfig(pairs, width=args.merger_width or FusionConfig.width, norm=args.merger_norm or "rms")
+    return Plan(
+        encoder, FusionConfig(pairs, width=args.merger_width or FusionConfig.width, norm=args.merger_norm or "rms")
+    )
+
+
+def plan_distillation(args: argparse.Namespace, spec: ModelSpec) -> Plan:
+    if spec.fusion:
+        raise UserError(f"--distill makes a model that needs no encoder, and --model {args.model} is fused")
+    if args.distill_layer is None:
+        args.distill_layer = distillation.default_layer(spec.backbone.depth)
+    spec.backbone.check_layers("--distill-layer", [args.distill_layer])
+    if args.distill_layer < min(args.lora_layers):
+        raise UserError(f"--distill-layer {args.distill_layer} is below the first LoRA layer, where nothing trains")
+    return Plan(chosen_encoder(args))
 
 
 def input_digests(spec: ModelSpec, rows: list[Row], encoder: Encoder | None) -> dict[str, str]:
@@ -178,6 +219,10 @@ def warn_of_idle_flags(args: argparse.Namespace, rows: list[Row]) -> None:
         cli.no_effect(args, "--lora-rank --lora-alpha --lora-dropout", "without --lora: the whole decoder trains")
     if args.geometry == "none":
         cli.no_effect(args, "--merger-width --merger-norm", "with --geometry none")
+    if args.distill is None:
+        cli.no_effect(args, "--distill-layer", "without --distill")
+    else:
+        cli.no_effect(args, "--pairs --merger-width --merger-norm", "with --distill, which adds no mergers")
     if not args.eval_data:
         cli.no_effect(args, "--eval-every --eval-rows", "without --eval-data")
     elif not args.eval_every:
@@ -206,11 +251,12 @@ def read_held_out(args: argparse.Namespace, training: list[Row]) -> HeldOut | No
     sampling = cli.fill(FrameSampling, args)
     conversations.check_sources(rows, sampling)
     warn_of_overlap(training, rows)
-    return HeldOut(rows, args.eval_rows, sampling, args.max_tokens)
+    others = OtherScenes(rows, sampling, args.seed) if args.geometry_control and args.distill is None else None
+    return HeldOut(rows, args.eval_rows, sampling, args.max_tokens, others)
 
 
-def read_run(args: argparse.Namespace) -> tuple[list[Row], ModelSpec, tuple[Encoder, FusionConfig] | None]:
-    """The data, the model and its fusion. What does not fit is refused here, before any weights load."""
+def read_run(args: argparse.Namespace) -> tuple[list[Row], ModelSpec, Plan]:
+    """The data, the model and its geometry. What does not fit is refused here, before any weights load."""
     rows = conversations.read(args.data, args.seed)
     if args.steps is None:
         args.steps = math.ceil(len(rows) / args.batch_size)
@@ -223,48 +269,77 @@ def read_run(args: argparse.Namespace) -> tuple[list[Row], ModelSpec, tuple[Enco
         args.lora_layers = list(range(spec.backbone.depth))
     spec.backbone.check_layers("--lora-layers", args.lora_layers)
     if args.merge:
-        check_mergeable(fused=args.geometry != "none")
+        check_mergeable(fused=args.geometry != "none" and args.distill is None)
     warn_of_idle_flags(args, rows)
-    return rows, spec, plan_fusion(args, spec)
+    plan = plan_fusion(args, spec) if args.distill is None else plan_distillation(args, spec)
+    if isinstance(plan.encoder, Depth):
+        points.check_any(conversations.media_paths(rows), "the start of --data")
+    return rows, spec, plan
 
 
-def make_trainable(args: argparse.Namespace, plan: tuple[Encoder, FusionConfig] | None, model: Vlm, lora: bool) -> None:
+def row_loader(args: argparse.Namespace, rows: list[Row], spec: ModelSpec, plan: Plan) -> loader.ConversationLoader:
+    sampling = cli.fill(FrameSampling, args)
+    others = OtherScenes(rows, sampling, args.seed) if args.geometry_control else None
+    return loader.ConversationLoader(spec.backbone, sampling, others, with_depth=isinstance(plan.encoder, Depth))
+
+
+def make_trainable(args: argparse.Namespace, plan: Plan, model: Vlm, lora: bool) -> None:
     """The decoder, or its adapters, and the mergers train. The tower, its projector and the geometry encoder do not."""
     if lora:
         model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
     else:
         model.unfreeze_decoder()
-    if plan:
-        fusion = model.fusion or model.add_fusion(*plan)
+    if plan.teacher:
+        model.add_teacher(plan.teacher)
+    if plan.encoder and plan.fusion:
+        fusion = model.fusion or model.add_fusion(plan.encoder, plan.fusion)
         fusion.requires_grad_(True)
+
+
+def taught_count(sample: Sample) -> int:
+    """A pack stands for several questions, so its distillation term counts once for each. Text alone has none."""
+    return sample.questions if sample.visual.sum() >= distillation.FEWEST_TOKENS else 0
+
+
+def distillation_sum(model: Vlm, batch: Batch, state: torch.Tensor, seed: int) -> torch.Tensor:
+    """Over a batch's questions, from the output (B, T, D) of one decoder layer."""
+    total = state.new_zeros((), dtype=torch.float32)
+    for row, sample in enumerate(batch.samples):
+        if taught_count(sample):
+            visual = sample.visual.nonzero()[:, 0].to(state.device, non_blocking=True)
+            student = state[row, visual]  # (visual tokens, D), across all the frames
+            teacher = model.teacher_tokens(sample)  # (visual tokens, the encoder's width)
+            total = total + sample.questions * distillation.disagreement(student, teacher, seed)
+    return total
 
 
 def rehearse(args: argparse.Namespace) -> None:
     """--dry-run: check every row, and trace a step on the longest."""
 
     def loss(model: Vlm, batch: Batch) -> torch.Tensor:
-        return F.cross_entropy(model(batch)[0], batch.targets)
+        logits, states = model(batch, [args.distill_layer] if plan.teacher else [])
+        taught = [distillation_sum(model, batch, state, args.seed) for state in states.values()]
+        return sum(taught, F.cross_entropy(logits, batch.targets))
 
     rows, spec, plan = read_run(args)
     read_held_out(args, rows)
     sampling = cli.fill(FrameSampling, args)
     batching = cli.fill(loader.Batching, args)
     setup = memory.on_a_gpu(batching, args.dtype, args.ranks, args.activation_checkpointing, args.lora)
+    load = row_loader(args, rows, spec, plan)
     lengths = dry_run.check(spec.backbone, rows, sampling, batching, args.out, cli.record(args))
     trainer = memory.Trainer(spec, partial(make_trainable, args, plan), loss)
-    load = loader.ConversationLoader(spec.backbone, sampling)
     dry_run.add_memory(args.out, memory.Estimator(trainer, lengths, load, batching), setup)
 
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
     check_zero2()
     rows, spec, plan = read_run(args)
-    sampling = cli.fill(FrameSampling, args)
+    load = row_loader(args, rows, spec, plan)
     batching = cli.fill(loader.Batching, args)
     held_out = read_held_out(args, rows)
-    encoder = plan[0] if plan else None
     flags = cli.record(args, free=FREE_FLAGS)
-    manifest = outputs.claim_together(args.out, RUN_MANIFEST, flags, input_digests(spec, rows, encoder))
+    manifest = outputs.claim_together(args.out, RUN_MANIFEST, flags, input_digests(spec, rows, plan.encoder))
     if has_finished(args.out):
         return
     watching = trackers.connect(args.report_to, args.out, manifest["flags"])
@@ -276,8 +351,9 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     model = checkpoint.load(spec, device, args.dtype, cache)
     torch.manual_seed(args.seed)
     make_trainable(args, plan, model, args.lora)
-    if encoder:
-        ranks.say(f"fusing {type(encoder).__name__} from {encoder.weights}")
+    if plan.encoder:
+        use = "distilling" if plan.teacher else "fusing"
+        ranks.say(f"{use} {type(plan.encoder).__name__} from {plan.encoder.weights}")
     optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
     schedule = cli.fill(Schedule, args)
     collate = frozen_layers.collator(model, args.max_tokens)  # takes what frozen weights compute from the cache
@@ -287,14 +363,20 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     done = checkpoints.resume(model)
     if held_out and done == 0:
         log.add_validation(0, held_out.measure(model))
-    for step in loader.steps(rows, loader.ConversationLoader(model.backbone, sampling), batching, done, collate):
+    for step in loader.steps(rows, load, batching, done, collate):
+        taught = step.total(taught_count) if plan.teacher else 0
         for micro in step.micro_batches:
             torch.manual_seed(micro.seed)
             batch = collate(micro.samples)
-            logits, _ = model(batch)  # (M, V); the mergers add their output on the way through the decoder
+            # (M, V). Any mergers add their output on the way through the decoder.
+            logits, states = model(batch, [args.distill_layer] if plan.teacher else [])
 
             # The loss is a mean over the answer tokens of the whole global batch.
             loss = F.cross_entropy(logits, batch.targets, reduction="sum") / max(step.answer_tokens, 1)
+            if plan.teacher:  # and this term is a mean over its questions that have frames
+                distill = distillation_sum(model, batch, states[args.distill_layer], step.number) / max(taught, 1)
+                log.add(cross_entropy=loss, distill=distill)
+                loss = loss + args.distill * distill
             optimizer.backward(loss, micro.last)
             log.add(loss=loss)
 

@@ -18,7 +18,7 @@ def visuals(doc):
     return [name if name.endswith(".mp4") else Image.open(name) for name in doc["media"]]
 
 def text(doc):
-    return doc["question"] + "\\nAnswer the question using a single word or phrase."
+    return doc["question"] + "\\nPlease answer the question using a single word or phrase."
 """
 TASK = """
 dataset_path: json

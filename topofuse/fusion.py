@@ -21,6 +21,11 @@ class FusionConfig:
     width: int = 4096  # of the mergers' hidden layer
     norm: Literal["rms", "layer"] = "rms"  # of each patch: the paper's RMSNorm, or the released code's LayerNorm
 
+    @classmethod
+    def last_layer_of(cls, encoder_depth: int) -> "FusionConfig":
+        """For reading an encoder's last layer on the grid that fusion would use."""
+        return cls([(encoder_depth - 1, 0)])
+
     def patch_grid(self, token_grid: tuple[int, int]) -> tuple[int, int]:
         """The one rule that aligns the two encoders: the patches (h, w) under a frame's grid of visual tokens."""
         rows, columns = token_grid

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ from topofuse import vggt
 from topofuse.common import files, json_files
 from topofuse.common.code import code_digest, settings_of
 from topofuse.common.errors import UserError
-from topofuse.common.weights import VGGT, Weights
+from topofuse.common.weights import VGGT, NoWeights, Weights
+from topofuse.media.images import POINTS
 from topofuse.media.pixels import on_device
 
 
@@ -202,7 +204,50 @@ class DepthAnything(Encoder):
         return [states[layer + 1] for layer in layers]
 
 
-BUILT_IN: tuple[type[Encoder], ...] = (Dinov2, DepthAnything, Vggt)
+class Depth(Encoder):
+    """True geometry in an encoder's place: sines and cosines of each patch's 3D point, and a flag for missing depth."""
+
+    depth = 24  # its layers are all the same. It has as many as VGGT, so that the same --pairs serve
+    wavelengths = (64, 32, 16, 8, 4, 2, 1, 0.5)  # metres; the longest is about the farthest that a depth file holds
+    width = 3 * 2 * len(wavelengths) + 1
+    samples = 7  # points along each side of a patch, whose median is the patch's
+
+    @classmethod
+    def recognises(cls, weights: Weights) -> bool:
+        return isinstance(weights, NoWeights)
+
+    def load_model(self, last_layer: int) -> nn.Module:
+        return nn.Identity()
+
+    def encode(self, images: Tensor, layers: Sequence[int]) -> list[Tensor]:
+        """Here `images` are the patches' points (S, h*w, 3), which are NaN where depth is missing."""
+        angles = (2 * torch.pi * images[..., None] / torch.tensor(self.wavelengths)).flatten(2)
+        missing = images[..., :1].isnan()
+        features = torch.cat([angles.sin(), angles.cos(), missing], 2).nan_to_num(0)
+        return [features.to(self.device, self.dtype)] * len(layers)
+
+    def _patch_points(self, frame: Image.Image, patches: tuple[int, int], seen: float) -> Tensor:
+        """(h*w, 3). A patch whose depth is mostly missing has no point."""
+        if POINTS not in frame.info:
+            raise UserError("the model needs depth, and these frames have none; make them with `inputs.views_of`")
+        points = torch.tensor(frame.info[POINTS])  # (K, K, 3), evenly over the frame
+        for axis, count in enumerate(patches):
+            spots = (torch.arange(count * self.samples) + 0.5) / (count * self.samples) * seen
+            points = points.index_select(axis, (spots * points.shape[axis]).long())
+        h, w = patches
+        by_patch = points.view(h, self.samples, w, self.samples, 3).transpose(1, 2).reshape(h * w, -1, 3)
+        mostly_missing = by_patch.isnan().float().mean(1) > 0.5
+        return by_patch.nanmedian(1).values.masked_fill(mostly_missing, torch.nan)
+
+    def __call__(
+        self, frames: Sequence[Image.Image], patches: tuple[int, int], layers: Sequence[int], seen: float = 1.0
+    ) -> list[Tensor]:
+        if not frames:
+            return super().__call__(frames, patches, layers, seen)
+        return self.encode(torch.stack([self._patch_points(frame, patches, seen) for frame in frames]), layers)
+
+
+BUILT_IN: tuple[type[Encoder], ...] = (Depth, Dinov2, DepthAnything, Vggt)
 
 
 def own_encoders(base: Any = Encoder) -> list[type[Encoder]]:
@@ -225,3 +270,10 @@ def open_encoder(weights: Weights, built_in_only: bool = False) -> Encoder:
         f"--geometry {weights} is neither VGGT nor a DINOv2 or Depth Anything model, and no other subclass of "
         "topofuse.geometry.Encoder recognises it"
     )
+
+
+def find_encoder(name: str) -> Encoder:
+    """What --geometry names: `depth`, or weights. A folder called depth counts only if it holds a model."""
+    if name == "depth" and not Weights(Path(name)).is_fetched:
+        return Depth(NoWeights(Path(name)))
+    return open_encoder(Weights.find(name))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -71,6 +72,7 @@ class Backbone(ABC):
     system: str | None = None  # the system turn that opens every conversation
     takes_video = True
     recurrent = False  # some layers carry a state, which padding in the middle of a sequence would disturb
+    needs_depth = False  # the model is fused with true depth, so its views must carry their 3D points
     deep_levels = 0  # the first decoder layers, after which the model adds more of its tower's features (DeepStack)
     seen = 1.0  # the fraction of a view's width and height that the tower's patches cover
     evaluation_resize = "native"  # what SpatialStack scored this family with
@@ -118,6 +120,16 @@ class Backbone(ABC):
     def view(self, images: Frames, video: bool, masks: bool = False) -> list[Image.Image]:
         """What the tower, the geometry encoder and the pooling all stretch to their own grids."""
         return self.resize(images, Image.Resampling.NEAREST if masks else Image.Resampling.BICUBIC)
+
+    def numbered_views(self, sizes: Sequence[tuple[int, int]], video: bool) -> list[Image.Image]:
+        """For images of these sizes, which pixel each of its view's comes from, counting from 1. Padding is 0.
+
+        A picture of the pixels' own numbers goes through the resize, the crop and the padding, as a mask does.
+        """
+        different = list(dict.fromkeys(sizes))
+        numbered = [Image.fromarray(np.arange(1, w * h + 1, dtype=np.int32).reshape(h, w)) for w, h in different]
+        by_size = dict(zip(different, self.view(numbered, video, masks=True), strict=True))
+        return [by_size[size] for size in sizes]
 
     def chat_template(self, video: bool) -> str | None:
         """None stands for the tokenizer's."""

@@ -126,6 +126,8 @@ class Weights:
     @classmethod
     def follow(cls, reference: Json, seen_from: Path) -> "Weights":
         """The weights that a stored `reference` names. A folder is accepted only if its tensors are unchanged."""
+        if "built_in" in reference:
+            return NoWeights(Path(reference["built_in"]))
         folders = [seen_from / path for path in reference.get("paths", [])]
         if "digest" in reference:
             folders += _moved_folders()
@@ -182,3 +184,21 @@ class Weights:
         for key, found, expected in report["mismatched_keys"]:
             raise UserError(f"{self}: {key} is {tuple(found)}, and should be {tuple(expected)}")
         return model.requires_grad_(False).eval()
+
+
+@dataclass(frozen=True)
+class NoWeights(Weights):
+    """Stands in for those of an encoder that has none. `folder` is only its name."""
+
+    def config(self) -> Json:
+        return {}
+
+    def tensor_files(self) -> list[Path]:
+        return []
+
+    @cached_property
+    def digest(self) -> str:
+        return str(self)
+
+    def reference(self, seen_from: Path) -> Json:
+        return {"built_in": str(self)}

@@ -9,7 +9,8 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Hashable
+import zlib
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -319,6 +320,50 @@ class Example:
         for mark in self.marks:
             spar_marks.paint(images[mark.image], mark)
         return images
+
+
+def media_paths(rows: list[Row]) -> list[Path]:
+    """The frame folder or the files of each of the first rows of each source."""
+    paths = []
+    for first in first_rows(rows).values():
+        for row in first:
+            if isinstance(row.content, Question):
+                paths.append(row.content.clip.folder)
+            else:
+                paths += [row.root / name for name in scene_names(row)]
+    return paths
+
+
+class OtherScenes:
+    """--geometry-control other: for a row, the frames of a row that shares no scene and no file with it.
+
+    A clip always gets the same other one. It is drawn, because neighbouring rows often show one room.
+    """
+
+    def __init__(self, rows: list[Row], sampling: FrameSampling, seed: int) -> None:
+        with_media = (row for row in rows if row.images or row.has_video or isinstance(row.content, Question))
+        self.rows = list({row.clip: row for row in with_media}.values())
+        self.sampling = sampling
+        self.seed = seed
+        if not self.rows or not next(self._unrelated(self.rows[0]), None):
+            raise UserError("--geometry-control other needs two scenes or more, with different media")
+
+    def _unrelated(self, row: Row) -> Iterator[Row]:
+        names = scene_names(row)
+        start = np.random.default_rng([self.seed, zlib.crc32(repr(names).encode())]).integers(len(self.rows))
+        for step in range(len(self.rows)):
+            other = self.rows[(start + step) % len(self.rows)]
+            if set(names).isdisjoint(scene_names(other)):
+                yield other
+
+    def images(self, row: Row) -> list[Image]:
+        other = next(self._unrelated(row), None)
+        if other is None:
+            raise UserError("every other row shares a scene or a file with it, so the control has no geometry for it")
+        try:
+            return Example(other, self.sampling).images()
+        except UserError as error:
+            raise UserError(f"the control gives it the geometry of {other.id}: {error}") from error
 
 
 def check_sources(rows: list[Row], sampling: FrameSampling) -> None:

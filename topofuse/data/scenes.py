@@ -79,13 +79,10 @@ class Clip:
     def frames(self, count: int | None) -> list[Image.Image]:
         return load_frames(self.folder, count)
 
-    def _beside_frames(self, folder_name: str, count: int | None) -> list[Path]:
-        frames = frame_files(self.folder)
-        return [self.folder.parent / folder_name / f"{frames[i].stem}.png" for i in spaced(len(frames), count)]
-
     def masks(self, count: int | None) -> list[Image.Image]:
         """A value is an object's index + 1, and 0 the background."""
-        paths = self._beside_frames("masks", count)
+        frames = frame_files(self.folder)
+        paths = [self.folder.parent / "masks" / f"{frames[index].stem}.png" for index in spaced(len(frames), count)]
         masks = open_images(paths)
         for path, mask in zip(paths, masks, strict=True):
             if mask.mode not in ("L", "P", "I;16") or np.asarray(mask).max() > len(self.names):
@@ -96,15 +93,18 @@ class Clip:
         """Metres along the camera's axis, and NaN where that is missing. A map may be smaller than its frame."""
         if not self.has_depth:
             raise UserError(f"{self.folder.parent} has no depth")
-        paths = self._beside_frames("depth", count)
-        depths = []
-        for path, image in zip(paths, open_images(paths), strict=True):
-            if image.mode != "I;16":
-                raise UserError(f"{path} must have one channel of 16 bits, in millimetres")
-            millimetres = np.asarray(image)
-            missing = (millimetres == 0) | (millimetres == 65535)
-            depths.append(np.where(missing, np.nan, millimetres / 1000))
-        return depths
+        frames = frame_files(self.folder)
+        return [self.depth_of(frames[index]) for index in spaced(len(frames), count)]
+
+    def depth_of(self, frame: Path) -> np.ndarray:
+        """One of `depths`, by the file of its frame."""
+        path = self.folder.parent / "depth" / f"{frame.stem}.png"
+        (image,) = open_images([path])
+        if image.mode != "I;16":
+            raise UserError(f"{path} must have one channel of 16 bits, in millimetres")
+        millimetres = np.asarray(image)
+        missing = (millimetres == 0) | (millimetres == 65535)
+        return np.where(missing, np.nan, millimetres / 1000)
 
     def shown(self, masks: Sequence[Image.Image]) -> list[int]:
         """The objects that some mask shows."""

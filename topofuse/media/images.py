@@ -18,6 +18,10 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 from topofuse.common import limits
 from topofuse.common.errors import UserError, warn
 
+# Keys of an image's `info`: the file that it was read from, and what topofuse/data/points.py finds beside that file.
+SOURCE = "topofuse.source"
+POINTS = "topofuse.points"
+
 UNREAD_SUFFIXES = {".dng", ".jxl", ".exr"}  # Pillow cannot decode these, or reads only a thumbnail
 HEIF_SUFFIXES = {".heic", ".heif", ".hif"}
 IMAGE_SUFFIXES = {
@@ -254,7 +258,12 @@ class Stills:
         return _size(self.files[index])
 
     def read(self, indices: Sequence[int]) -> Images:
-        return open_images([self.files[index] for index in indices], to_rgb)
+        sources = [self.files[index] for index in indices]
+        images = open_images(sources, to_rgb)
+        for image, source in zip(images, sources, strict=True):
+            if isinstance(source, Path):
+                image.info[SOURCE] = source
+        return images
 
 
 class Animation:

@@ -28,7 +28,7 @@ from topofuse.common.json_files import Json
 from topofuse.common.tensors import check_tensors, read_tensors
 from topofuse.common.weights import Weights
 from topofuse.fusion import FusionConfig
-from topofuse.geometry import BUILT_IN, Encoder, open_encoder, own_encoders
+from topofuse.geometry import BUILT_IN, Depth, Encoder, open_encoder, own_encoders
 from topofuse.model import heads, preprocessing, released, stock
 from topofuse.model.adapter_files import ADAPTER_CONFIG, ADAPTER_FILE
 from topofuse.model.cache import TensorCache
@@ -125,6 +125,7 @@ def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing) -> M
         preprocessing.decide(spec.backbone, asked, saved, default, bool(fusion))
         if fusion:
             spec.geometry = _find_encoder(fusion, folder)
+            spec.backbone.needs_depth = isinstance(spec.geometry, Depth)
             pairs = [tuple(pair) for pair in fusion["pairs"]]
             spec.fusion = FusionConfig(pairs, fusion["merge"], fusion["width"], fusion.get("norm", "rms"))
             spec.fusion_file = folder / FUSION_FILE

@@ -49,7 +49,7 @@ def geometry_keys(encoder_key: str, sample: Sample, config: FusionConfig) -> dic
 
 def layer_keys(model_key: str, sample: Sample) -> LayerKeys:
     cut = sample.cut
-    content = (model_key, sample.pixels, asdict(sample.layout), sample.ids[:cut].tolist())
+    content = (model_key, sample.pixels, sample.geometry_pixels, asdict(sample.layout), sample.ids[:cut].tolist())
     clip = files.digest(content, "clip")
     text = files.digest(clip, sample.ids[cut:].tolist(), sample.segments[cut:].tolist())
     return LayerKeys(clip, files.digest(content, "keys"), text)

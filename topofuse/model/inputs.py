@@ -17,7 +17,9 @@ from topofuse.backbones.base import Backbone, Layout
 from topofuse.common import files, limits
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
+from topofuse.data import points
 from topofuse.data.dialogues import IMAGE, Turn
+from topofuse.media.images import POINTS
 from topofuse.media.pixels import Resized
 
 NO_FRAMES = Layout(0, (1, 1))
@@ -79,7 +81,12 @@ class Sample:
 
     @cached_property
     def geometry_pixels(self) -> list[str]:
-        return pixel_digests(self.shown_to_encoder) if self.geometry_frames else self.pixels
+        """A digest of each frame that the geometry encoder sees, and of its 3D points if it has any."""
+        shown = self.shown_to_encoder
+        digests = pixel_digests(shown) if self.geometry_frames else self.pixels
+        if not any(POINTS in frame.info for frame in shown):
+            return digests
+        return [files.digest(name, frame.info[POINTS].tobytes()) for name, frame in zip(digests, shown, strict=True)]
 
 
 def pixel_digests(frames: Sequence[Image]) -> list[str]:
@@ -213,15 +220,23 @@ def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout, system: 
     return Sample(torch.tensor(ids), torch.tensor(in_loss), visual, layout=layout)
 
 
+def views_of(backbone: Backbone, images: Sequence[Image], video: bool = False, with_depth: bool = False) -> list[Image]:
+    """`backbone.view`, with the views' 3D points where the model or the caller needs them."""
+    views = backbone.view(images, video)
+    if views and (with_depth or backbone.needs_depth):
+        points.attach(images, views, backbone.numbered_views([image.size for image in images], video))
+    return views
+
+
 def conversation(backbone: Backbone, turns: Sequence[Turn], images: Sequence[Image], video: bool = False) -> Sample:
     """User turns hold one IMAGE for each of `images`, or one for all of them if they are a video."""
-    return about_views(backbone, turns, backbone.view(images, video), video)
+    return about_views(backbone, turns, views_of(backbone, images, video), video)
 
 
 def about_views(
     backbone: Backbone, turns: Sequence[Turn], frames: list[Image], video: bool = False, system: str | None = None
 ) -> Sample:
-    """`conversation`, for images that have been through `backbone.view`."""
+    """`conversation`, for images that have been through `views_of`."""
     layout = backbone.layout(frames[0].size, len(frames), video) if frames else NO_FRAMES
     sample = tokenize(backbone, turns, layout, system)
     sample.frames = frames

@@ -36,6 +36,10 @@ class Preparer:
         if model.geometry and model.fusion:
             key = model.features.encoder_key(model.geometry)
             self.geometry = _Geometry(key, model.fusion.config, model.geometry.patch)
+        self.has_teacher = model.teacher is not None
+        if model.teacher:
+            config = FusionConfig.last_layer_of(model.teacher.depth)
+            self.geometry = _Geometry(model.features.encoder_key(model.teacher), config, model.teacher.patch)
 
     def __call__(self, samples: Iterable[Sample]) -> dict[str, str]:
         """Fills in each sample's `resized`. Returns the kind of each entry that the cache has for them, by its key."""
@@ -51,6 +55,8 @@ class Preparer:
             previous = sample
             if not self._has_lower_layers(sample, cached):
                 self._for_tower(sample, cached)
+                self._for_encoder(sample, cached)
+            elif self.has_teacher:
                 self._for_encoder(sample, cached)
         return cached
 

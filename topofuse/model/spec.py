@@ -36,6 +36,11 @@ class ModelSpec:
         """Whether it was trained to list the objects' places ahead of each answer."""
         return self.flags.get("baseline") == "cogmap"
 
+    @property
+    def is_control(self) -> bool:
+        """Whether its mergers were trained on the geometry of other scenes."""
+        return bool(self.fusion and self.flags.get("geometry_control"))
+
     def digest(self) -> str:
         """Names the model by its weights, its settings and its preprocessing."""
         paths = [folder / ADAPTER_FILE for folder in self.adapters]

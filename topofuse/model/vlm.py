@@ -13,13 +13,14 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torch.utils.checkpoint
 import transformers
 from torch import Tensor, nn
 
 from topofuse.common.errors import UserError
 from topofuse.fusion import Fusion, FusionConfig
-from topofuse.geometry import Encoder
+from topofuse.geometry import Depth, Encoder
 from topofuse.kernels.scatter_add import masked_scatter_add
 from topofuse.model import heads
 from topofuse.model.batch import Batch, pad
@@ -76,6 +77,7 @@ class Vlm(nn.Module):
         self.adapters = Adapters(stock)
         self.fusion: Fusion | None = None
         self.geometry: Encoder | None = None
+        self.teacher: Encoder | None = None  # an encoder that only a loss reads, and that is not saved
         self.stored_heads: dict[str, Tensor] = {}  # what earlier runs attached
         self.pretrained: dict[str, nn.Parameter] = dict(stock.named_parameters())
         self.decoder_trains = False
@@ -104,8 +106,13 @@ class Vlm(nn.Module):
         """Load the encoder, and add mergers that start at zero."""
         geometry.load(self.device, self.dtype, last_layer=max(layer for layer, _ in config.pairs))
         self.geometry = geometry
+        self.backbone.needs_depth = isinstance(geometry, Depth)
         self.fusion = Fusion(config, geometry.width, self.backbone.width).to(self.device, self.dtype)
         return self.fusion
+
+    def add_teacher(self, encoder: Encoder) -> None:
+        encoder.load(self.device, self.dtype, last_layer=encoder.depth - 1)
+        self.teacher = encoder
 
     def _check_encoders_frozen(self) -> None:
         encoders = self.backbone.towers(self.stock)
@@ -154,6 +161,15 @@ class Vlm(nn.Module):
             for patches in geometry:
                 patches.tokens = [torch.zeros_like(tokens) for tokens in patches.tokens]
         return replace(batch, vision=torch.cat(vision or [batch.vision]), geometry=geometry, start=None)
+
+    def teacher_tokens(self, sample: Sample) -> Tensor:
+        """The teacher's last layer, as the mean of each visual token's window of patches: (N, C)."""
+        assert self.teacher is not None
+        config = FusionConfig.last_layer_of(self.teacher.depth)
+        patches = self.features.geometry(sample, self.teacher, config)
+        grid = patches.tokens[0][:, patches.skip :].unflatten(1, patches.grid)  # (S, h, w, C)
+        pooled = F.avg_pool2d(grid.permute(0, 3, 1, 2).float(), config.merge)  # (S, C, rows, columns)
+        return pooled.permute(0, 2, 3, 1).flatten(0, 2)
 
     def new_cache(self) -> Any:
         """An empty cache of keys and values."""

@@ -8,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from lmms_eval.api.instance import GenerationResult
 from lmms_eval.api.model import lmms
 
 from topofuse.benchmarks import BENCHMARKS
@@ -114,9 +115,10 @@ class SimpleModel(lmms):
         return self.answerer.generate([self._request(request.args) for request in requests])
 
     @_ending_on_mistakes()
-    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+    def loglikelihood(self, requests: Sequence[Any]) -> list[GenerationResult]:
         """In spite of the name, lmms-eval wants a loss: it picks the option with the least."""
-        return self.answerer.losses([Request(partial(self._answered, *request.args)) for request in requests])
+        losses = self.answerer.losses([Request(partial(self._answered, *request.args)) for request in requests])
+        return [GenerationResult(pair) for pair in losses]  # it would turn a bare pair into text, and then fail on it
 
     @_ending_on_mistakes()
     def generate_until_multi_round(self, requests: Sequence[Any]) -> list[str]:

@@ -77,8 +77,12 @@ def _parts(model: Vlm, flags: Json) -> str:
         rows.append(["base model", f"an earlier run on {base}", "see that model's page"])
     else:
         rows.append(["base model", _name(weights), _licence(weights)])
-    if model.geometry:
+    if model.geometry and not model.backbone.needs_depth:
         rows.append(["geometry encoder, frozen", _name(model.geometry.weights), _licence(model.geometry.weights)])
+    teacher = flags.get("geometry") or VGGT
+    if flags.get("distill") is not None and teacher != "depth":
+        name = teacher if teacher in LICENCES else _flag_text(teacher)
+        rows.append(["teacher, in training only", name, LICENCES.get(teacher, "see its own page")])
     if model.spec.adapters or model.spec.fusion_file:
         earlier = _flag_text(model.spec.flags.get("data", "data that is not recorded"))
         if flags != model.spec.flags:
@@ -96,6 +100,10 @@ def _inputs(model: Vlm, flags: Json) -> list[str]:
     notes = [f"It was trained with the resize `{backbone.resize.rule}`, no image tiled, and a clip's frames {clips}."]
     if backbone.system:
         notes.append(f'Where a row had no system turn, it got "{backbone.system}"')
+    if backbone.needs_depth:
+        notes.append("**It needs depth:** its media must be frames of a scene folder that has depth and cameras.")
+    if flags.get("geometry_control"):
+        notes.append("**It is a control:** its mergers were trained on the geometry of other scenes.")
     if flags.get("baseline") == "cogmap":
         notes.append("It lists the objects' places ahead of each answer.")
     return notes
@@ -125,7 +133,7 @@ def of_run(model: Vlm, flags: Json) -> str:
     """For final/."""
     loading = [WITH_TOPOFUSE]
     needed = [] if model.decoder_trains or model.spec.tuned_weights else [model.spec.weights]
-    needed += [model.geometry.weights] if model.geometry else []
+    needed += [model.geometry.weights] if model.geometry and not model.backbone.needs_depth else []
     for weights in needed:
         if not weights.hub_id:
             name = tables.markdown_text(_name(weights))

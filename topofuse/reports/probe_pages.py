@@ -293,6 +293,11 @@ def steer_page(out: Path, results: Json) -> None:
         f"The answer's logit margin moves by {against(along['margin_slope'], control['margin_slope'])}: {verdict}.",
         f"The largest push is typically {results['largest_push']:.0%} as long as the object's own vector.",
     ]
+    if "answer_swing" in along:
+        swing = against(along["answer_swing"], control["answer_swing"])
+        findings.append(f"From the lowest alpha to the highest, the fraction of answers that are yes rises by {swing}.")
+    if results.get("direction", "probe") == "probe":
+        findings.append("`--direction displacement` pushes as far as a real move would.")
 
     warnings = []
     if results["largest_push"] > 0.5:

@@ -167,7 +167,7 @@ def scene_maps(
 def steering(results: Json, path: Path) -> Path:
     figure = Figure((13, 3.6), layout="constrained")
     at_layer, later, answer = figure.subplots(1, 3)
-    for direction, label in (("axis", "along the probe's axis"), ("null", "null-space control")):
+    for direction, label in (("axis", "along the axis"), ("null", "null-space control")):
         effects = results["effects"][direction]
         _line(at_layer, results["alphas"], effects["readout_by_alpha"], label)
         _line(later, results["layers"], effects["slope_by_layer"], label)

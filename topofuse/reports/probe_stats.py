@@ -98,6 +98,10 @@ def steering_effects(rows: Sequence[Json], alphas: Sequence[float], axis: int) -
             "sign_share": stats.within(mean((on_axis[..., 0] * sizes > 0).mean(1)), 0, 1),
             "margin_slope": slope(margins[:, number]),
         }
+        if all("unpushed_margin" in row for row in rows):  # those of earlier releases have none
+            says_yes = margins[:, number] + np.array([[row["unpushed_margin"]] for row in rows]) > 0  # (trials, A)
+            swing = says_yes[:, sizes.argmax()].astype(float) - says_yes[:, sizes.argmin()]
+            effects[direction]["answer_swing"] = stats.within(mean(swing), -1, 1)
     return {
         "trials": len(rows),
         "scenes": len(set(scenes)),

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from topofuse.common import ranks
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
-from topofuse.data.conversations import FrameSampling, Row
+from topofuse.data.conversations import FrameSampling, OtherScenes, Row
 from topofuse.data.scenes import Question
 from topofuse.media.images import spaced
 from topofuse.model.vlm import Vlm
@@ -57,7 +57,15 @@ def warn_of_overlap(training: Sequence[Row], held_out: Sequence[Row]) -> None:
 class HeldOut:
     """Up to `most` rows, evenly spaced. A row that cannot be read is left out and listed."""
 
-    def __init__(self, rows: Sequence[Row], most: int, sampling: FrameSampling, max_tokens: int) -> None:
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        most: int,
+        sampling: FrameSampling,
+        max_tokens: int,
+        others: OtherScenes | None = None,
+    ) -> None:
+        self.others = others
         self.rows = [rows[index] for index in spaced(len(rows), most)]
         self.sampling = sampling
         self.max_tokens = max_tokens
@@ -78,7 +86,7 @@ class HeldOut:
             by_clip[row.clip].append(row)
         my_rows = [row for rows in ranks.my_share(list(by_clip.values())) for row in rows]
 
-        load = ConversationLoader(model.backbone, self.sampling)
+        load = ConversationLoader(model.backbone, self.sampling, self.others)
         mine = {}
         skipped = {}
         was_training = model.decoder.training

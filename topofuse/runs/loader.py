@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -12,9 +13,9 @@ from PIL.Image import Image
 from topofuse.backbones.base import Backbone
 from topofuse.common import ranks
 from topofuse.common.errors import UserError, explain, warn
-from topofuse.data.conversations import Example, FrameSampling, Row
+from topofuse.data.conversations import Example, FrameSampling, OtherScenes, Row
 from topofuse.model.frozen_layers import Collator
-from topofuse.model.inputs import Sample, about_views, blank, refuse_think_tokens
+from topofuse.model.inputs import Sample, about_views, blank, refuse_think_tokens, views_of
 from topofuse.model.packing import pack
 from topofuse.runs.feeding import ahead, feed
 
@@ -85,22 +86,34 @@ class Step:
 
 
 class ConversationLoader:
-    """A row of a training mix as a sample. A pack's rows come one after another, so the last frames are kept."""
+    """A row of a training mix as a sample. A pack's rows come one after another, so the last frames are kept.
 
-    def __init__(self, backbone: Backbone, sampling: FrameSampling) -> None:
+    With `others`, the geometry encoder sees another scene. `with_depth` is for a teacher that needs it.
+    """
+
+    def __init__(
+        self, backbone: Backbone, sampling: FrameSampling, others: OtherScenes | None = None, with_depth: bool = False
+    ) -> None:
         self.backbone = backbone
         self.sampling = sampling
+        self.others = others
+        self.view = partial(views_of, backbone, with_depth=with_depth)
         self.clip: Hashable = None
         self.views: list[Image] = []
+        self.other_views: list[Image] | None = None
 
     def __call__(self, row: Row) -> Sample:
         example = Example(row, self.sampling)
         if row.first_reading:
             refuse_think_tokens(self.backbone, example.turns)
         if row.clip != self.clip:
-            self.views = self.backbone.view(example.images(), video=False)
+            self.clip = None  # until all its frames are here
+            self.views = self.view(example.images())
+            self.other_views = self.view(self.others.images(row)) if self.others and self.views else None
             self.clip = row.clip
-        return about_views(self.backbone, example.turns, self.views, system=example.system)
+        sample = about_views(self.backbone, example.turns, self.views, system=example.system)
+        sample.geometry_frames = self.other_views
+        return sample
 
 
 def check_batching(batching: Batching, backbone: Backbone) -> None:

@@ -77,7 +77,8 @@ def _without_weights(trainer: Trainer, setup: Setup) -> Vlm:
 
 
 def _count_weights(tracer: Tracer, model: Vlm) -> None:
-    for module in [model, model.geometry.model] if model.geometry else [model]:
+    encoders = [encoder.model for encoder in (model.geometry, model.teacher) if encoder]
+    for module in [model, *encoders]:
         for tensor in [*module.parameters(), *module.buffers()]:
             tracer.count(tensor)
 

@@ -23,8 +23,10 @@ from topofuse.common.errors import warn
 LARGE = 2**16  # bytes; fewer are not worth a file
 
 
-def _image(pixels: memoryview, size: tuple[int, int]) -> Image.Image:
-    return Image.frombytes("RGB", size, pixels)
+def _image(pixels: memoryview, size: tuple[int, int], info: dict) -> Image.Image:
+    image = Image.frombytes("RGB", size, pixels)
+    image.info = info
+    return image
 
 
 def _tensor(pixels: memoryview, shape: torch.Size) -> Tensor:
@@ -35,7 +37,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         """Hand pixels over as buffers, which pickle can leave out of its stream."""
         if type(thing) is Image.Image and thing.mode == "RGB" and 3 * thing.width * thing.height >= LARGE:
-            return _image, (pickle.PickleBuffer(thing.tobytes()), thing.size)
+            return _image, (pickle.PickleBuffer(thing.tobytes()), thing.size, thing.info)
         if type(thing) is Tensor and thing.dtype == torch.uint8 and thing.numel() >= LARGE:
             return _tensor, (pickle.PickleBuffer(thing.contiguous().numpy().data), thing.shape)
         return NotImplemented

@@ -1,4 +1,4 @@
-"""Appendix C: push an object's tokens along a position probe's axis, and see what later layers and the answer do.
+"""Appendix C: push an object's tokens as if it had moved, and see what later layers and the answer do.
 
 Axes: C clips, n objects, A sizes of push, P pushes, T tokens, D the decoder's width.
 """
@@ -33,10 +33,14 @@ class Readout:
     axis: int  # the coordinate that is pushed
     held_out_r2: float  # of that coordinate, at the pushed layer
 
-    def pushes(self, alphas: Sequence[float], rng: np.random.Generator) -> Tensor:
-        """(1 + 2A, D): no push, each alpha along the axis, and each alpha along a random control."""
+    def pushes(self, alphas: Sequence[float], rng: np.random.Generator, along: Tensor | None = None) -> Tensor:
+        """(1 + 2A, D): no push, each alpha along a direction, and each alpha along a random control of its length.
+
+        The direction is `along` (D,), or else the shortest that moves this axis's readout alone.
+        """
         inverse = torch.linalg.pinv(self.weights[0])  # (3, D): row a moves readout a by one, and the others not at all
-        along = inverse[self.axis]
+        if along is None:
+            along = inverse[self.axis]
         noise = torch.from_numpy(rng.standard_normal(len(along)))
         control = noise - noise @ self.weights[0] @ inverse  # unreadable to this layer's probe
         control = control * along.norm() / control.norm()
@@ -44,10 +48,10 @@ class Readout:
         return torch.cat([torch.zeros_like(along)[None], sizes * along, sizes * control])
 
 
-def fit_readout(
-    clips: Sequence[Clip], objects: Sequence[PooledObjects], layers: Iterable[Tensor], held_out: range, axis: str
-) -> Readout:
-    """From each layer's vectors (C, n, D). The probes are fitted on the training clips that are not `held_out`."""
+def _places(
+    clips: Sequence[Clip], objects: Sequence[PooledObjects], held_out: range, axis: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The coordinates (C, n, 3) that a Readout reads; the objects to fit on, and those held out, each bool (C, n)."""
     truth = ground_truth(clips, objects, torch.device("cpu"))
     coords = truth.coords if axis in WORLD_AXES else truth.position
     targets = torch.zeros_like(coords)
@@ -59,11 +63,40 @@ def fit_readout(
     held = torch.tensor([number in held_out for number in range(len(clips))])
     training = torch.tensor([clip.split == "train" for clip in clips])
     fit = truth.valid & (training & ~held)[:, None]
-    test = truth.valid & held[:, None]
     if fit.sum() < MIN_OBJECTS:
         raise UserError("too few training objects are valid to fit a position probe")
+    return targets, fit, truth.valid & held[:, None]
 
-    index = 0 if axis in ("x", "right") else 1
+
+def _axis_index(axis: str) -> int:
+    return 0 if axis in ("x", "right") else 1
+
+
+def displacement(
+    clips: Sequence[Clip], objects: Sequence[PooledObjects], vectors: Tensor, held_out: range, axis: str
+) -> Tensor:
+    """How the vectors (C, n, D) of two objects of a scene differ, on average, when they stand one width apart: (D,).
+
+    It regresses the vectors on the coordinates, where a probe regresses the coordinates on the vectors. A probe leans
+    on quiet directions, so a push that satisfies it is far shorter than any real move.
+    """
+    targets, fit, _ = _places(clips, objects, held_out, axis)
+
+    def within_scenes(values: Tensor) -> Tensor:
+        values = values.double() * fit[..., None]
+        means = values.sum(1, keepdim=True) / fit.sum(1).clamp(min=1)[:, None, None]
+        return (values - means)[fit]
+
+    slopes = torch.linalg.pinv(within_scenes(targets)) @ within_scenes(vectors.cpu())  # (3, D)
+    return slopes[_axis_index(axis)]
+
+
+def fit_readout(
+    clips: Sequence[Clip], objects: Sequence[PooledObjects], layers: Iterable[Tensor], held_out: range, axis: str
+) -> Readout:
+    """From each layer's vectors (C, n, D). The probes are fitted on the training clips that are not `held_out`."""
+    targets, fit, test = _places(clips, objects, held_out, axis)
+    index = _axis_index(axis)
     weights: list[Tensor] = []
     r2 = torch.nan
     for vectors in layers:

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from topofuse.backbones.base import Backbone, Layout
 from topofuse.common.errors import UserError
 from topofuse.data.cameras import unproject
+from topofuse.data.points import depth_at
 from topofuse.data.scenes import Camera, Clip
 
 SIDE = 24  # k: a token is measured on an even grid of this many of its pixels across and down
@@ -31,29 +31,16 @@ def _feeding_pixels(backbone: Backbone, layout: Layout, axis: int, pixels: int) 
 
 
 def _source_pixels(backbone: Backbone, sizes: Sequence[tuple[int, int]], layout: Layout) -> list[np.ndarray]:
-    """For each frame, the flat index of the pixels that feed each token, or -1 for padding: (rows, columns, k*k).
-
-    A picture of the pixels' own numbers goes through the resize, the crop and the padding, as a mask does.
-    """
-    different = list(dict.fromkeys(sizes))
-    numbered = [np.arange(1, w * h + 1, dtype=np.int32).reshape(h, w) for w, h in different]
-    views = backbone.view([Image.fromarray(numbers) for numbers in numbered], layout.video, masks=True)
+    """For each frame, the flat index of the pixels that feed each token, or -1 for padding: (rows, columns, k*k)."""
+    views = backbone.numbered_views(sizes, layout.video)
     rows = _feeding_pixels(backbone, layout, 0, views[0].height)[:, None, :, None]
     columns = _feeding_pixels(backbone, layout, 1, views[0].width)[None, :, None, :]
-    by_size = {}
-    for size, view in zip(different, views, strict=True):
-        by_size[size] = np.asarray(view)[rows, columns].reshape(*layout.grid, SIDE * SIDE) - 1
-    return [by_size[size] for size in sizes]
+    return [np.asarray(view)[rows, columns].reshape(*layout.grid, SIDE * SIDE) - 1 for view in views]
 
 
 def _measure_pixels(source: np.ndarray, size: tuple[int, int], depth_map: np.ndarray, camera: Camera) -> np.ndarray:
     """The channels above for these pixels of one frame, (..., 6), with NaN for what is unknown."""
-    width, height = size
-    y, x = np.divmod(source, width)
-    pixels = np.stack([x, y], -1) + 0.5
-    depth_rows = (pixels[..., 1] * depth_map.shape[0] / height).astype(int)
-    depth_columns = (pixels[..., 0] * depth_map.shape[1] / width).astype(int)
-    depth = depth_map[depth_rows, depth_columns]
+    pixels, depth = depth_at(source, size, depth_map)
     measured = np.concatenate([unproject(pixels, depth, *camera), depth[..., None], pixels / max(size)], -1)
     measured[source < 0] = np.nan
     return measured
