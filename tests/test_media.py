@@ -143,10 +143,28 @@ def encode(path, picture, codec, pix_fmt, times=(0,), setup=lambda stream: None,
 def test_a_phones_rotation_flag(tmp_path, turns, mirrored):
     stored = np.rot90(CORNER[:, ::-1] if mirrored else CORNER, -turns)
 
-    def flag(stream):
-        stream.set_display_rotation(90 * turns, hflip=mirrored)
+    # The display matrix goes into the track's header by hand, as older releases of PyAV cannot write one.
+    path = encode(tmp_path / "phone.mov", stored, "libx264", "yuv420p")
+    cos, sin = [(1, 0), (0, 1), (-1, 0), (0, -1)][turns]
+    flip = -1 if mirrored else 1
+    matrix = np.array([flip * cos, -sin, 0, flip * sin, cos, 0, 0, 0, 2**14]) * 2**16
+    content = bytearray(path.read_bytes())
+    struct.pack_into(">9i", content, content.rindex(b"tkhd") + 44, *matrix)
+    path.write_bytes(content)
+    assert_shows(load_frames(path, 1), CORNER)
 
-    assert_shows(load_frames(encode(tmp_path / "phone.mov", stored, "libx264", "yuv420p", setup=flag), 1), CORNER)
+
+def test_hdr_is_converted_or_else_refused(tmp_path):
+    def as_pq(stream):
+        stream.codec_context.color_trc = 16
+        stream.codec_context.color_primaries = 9
+
+    path = encode(tmp_path / "hdr.mp4", np.full((48, 64, 3), 64, np.uint8), "libx264", "yuv420p10le", setup=as_pq)
+    if int(pytest.importorskip("av").__version__.split(".")[0]) < 18:
+        with pytest.raises(UserError, match="HDR video"):
+            load_frames(path, 1)
+    else:  # a PQ level of 1/4 is 5 nits, which is darker than the same level in sRGB
+        assert 10 < np.asarray(load_frames(path, 1)[0]).mean() < 58
 
 
 def test_ten_bits_full_range_wide_pixels_and_transparency(tmp_path):

@@ -21,7 +21,7 @@ import tiny
 from helpers import load, rows, script, write_rows
 from topofuse.backbones.base import Layout
 from topofuse.common.errors import UserError
-from topofuse.data.scenes import read_questions
+from topofuse.data.scenes import by_clip, read_questions
 from topofuse.model import checkpoint
 from topofuse.reports import stats
 from topofuse.runs import activations
@@ -269,6 +269,45 @@ def test_steering_moves_the_readout_by_the_push_when_the_layers_pass_it_on(smolv
         assert effects["margin_slope"]["value"] == pytest.approx(0, abs=1e-5)
     with pytest.raises(UserError, match="another model"):
         script("probe steer", **flags | {"model": smolvlm})
+
+
+def test_a_displacement_is_what_moving_an_object_does_to_its_vector(data):
+    """Position is written along a loud direction, which noise fills, and a quiet one, which a probe prefers."""
+    clips = list(by_clip(read_questions(data, "all")))
+    objects = [
+        pooling.PooledObjects(torch.ones(len(c.names), dtype=torch.bool), torch.arange(len(c.names))) for c in clips
+    ]
+    generator = torch.Generator().manual_seed(0)
+    vectors = torch.zeros(len(clips), 8, 5)
+    for number, clip in enumerate(clips):
+        coords = torch.tensor(clip.coords)
+        x, y, z = (coords / (coords.amax(0) - coords.amin(0)).max()).T
+        loud = 20 * x + torch.randn(len(x), generator=generator)
+        vectors[number, : len(x)] = torch.stack([loud, x, y, z, torch.full_like(x, number)], 1)
+    along = steering.displacement(clips, objects, vectors, range(14, 16), "x")
+    assert along[0] == pytest.approx(20, abs=1.5) and along[1:].tolist() == pytest.approx([1, 0, 0, 0], abs=1e-4)
+
+
+def test_steering_by_displacement_pushes_with_that_of_the_entering_vectors(
+    probed, smolvlm, data, tmp_path, monkeypatch
+):
+    given = []
+    pushed_pass = steering.pushed_pass
+    monkeypatch.setattr(steering, "pushed_pass", lambda *args: given.append(args[3]) or pushed_pass(*args))
+    flags = dict(model=smolvlm, data=data, probe=probed, scenes=2, objects=2, axis="right", layer=1, alphas=[-9, 9])
+    results = read(script("probe steer", direction="displacement", out=tmp_path, **flags), "results.json")
+
+    clips = list(by_clip(read_questions(data, "all")))
+    objects = [activations.read_objects(probed, clip) for clip in clips]
+    along = steering.displacement(clips, objects, activations.read_layer(probed, clips, 0), range(14, 16), "right")
+    _, back, forth, _, control = given[0].double()
+    torch.testing.assert_close(
+        [back, forth, control.norm()], [-9 * along, 9 * along, 9 * along.norm()], atol=1e-4, rtol=1e-4
+    )
+    says_yes = np.array(
+        [np.add(row["margin"][0], row["unpushed_margin"]) > 0 for row in rows(tmp_path / "trials.jsonl")]
+    )
+    assert results["effects"]["axis"]["answer_swing"]["value"] == says_yes[:, 1].mean() - says_yes[:, 0].mean()
 
 
 def test_steering_reaches_the_answer_through_real_layers(probed, smolvlm, data, tmp_path):

@@ -78,7 +78,7 @@ def displacement(
     """How the vectors (C, n, D) of two objects of a scene differ, on average, when they stand one width apart: (D,).
 
     It regresses the vectors on the coordinates, where a probe regresses the coordinates on the vectors. A probe leans
-    on quiet directions, so a push that satisfies it is far shorter than any real move.
+    on quiet directions, so a push that satisfies it can be far shorter than any real move.
     """
     targets, fit, _ = _places(clips, objects, held_out, axis)
 
