@@ -194,6 +194,8 @@ def describe_protocol(args: argparse.Namespace, benchmark: Benchmark, backbone: 
 
 # --- run ---
 
+IDENTITY_KEYS = ("media", "media_digest", "depth_digest")
+
 
 def plan(items: Sequence[Item], args: argparse.Namespace) -> list[list[Item]]:
     """Units of work: all the questions about one piece of media, or a batch of questions that each have their own.
@@ -238,12 +240,14 @@ def other_scenes(items: Sequence[Item]) -> dict[Media, Media]:
     return others
 
 
-def identify(media: Media, args: argparse.Namespace) -> Json:
+def identify(media: Media, args: argparse.Namespace, with_depth: bool) -> Json:
     """What a prediction records of its media: `media` follows the names and sizes, and `media_digest` the content."""
     identity = {"media": media.stamp()}
     if not args.blind:
         with suppress(UserError, OSError):  # it cannot be loaded either, and is then skipped with the reason
             identity["media_digest"] = media.digest(args.frames)
+            if with_depth:
+                identity["depth_digest"] = points.digest(file.path for file in media.files)
     return identity
 
 
@@ -339,7 +343,16 @@ def answer(
 def is_answered(item: Item, identity: Json, ledger: Ledger) -> bool:
     """Whether it has a prediction, and as far as its row tells, from the same media as is there now."""
     row = ledger.done.get(item.id)
-    return row is not None and all(row[key] == identity.get(key) for key in ("media", "media_digest") if key in row)
+    return row is not None and all(row[key] == identity.get(key) for key in IDENTITY_KEYS if key in row)
+
+
+def check_same_reading(args: argparse.Namespace, inputs: dict[str, str]) -> None:
+    """Version 1 of `custom` left some options out of the prompt. Replies to those prompts cannot be scored anew."""
+    if args.benchmark == "custom" and (args.out / "results.json").is_file():
+        stored = files.read_stored(args.out / "results.json")
+        if stored.get("scorer") == "custom/1" and stored["inputs"]["data"] != inputs["data"]:
+            cause = f"{args.data} has changed, or version 1 of the benchmark read its options or answers otherwise"
+            raise UserError(f"--out {args.out} holds replies to other questions: {cause}; choose another folder")
 
 
 def run(args: argparse.Namespace, device: torch.device) -> None:
@@ -357,13 +370,15 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
 
     spec = apply_protocol(args, benchmark, everything)
     inputs = {"model": spec.digest(), "data": fingerprint(chosen)}
+    check_same_reading(args, inputs)
     manifest = outputs.claim_together(args.out, "eval.json", cli.record(args, unrecorded=["batch_size"]), inputs)
 
     # Answer what has no prediction yet.
     ledger = Ledger(args.out / "predictions.jsonl", [item.id for item in chosen])
     units = ranks.my_share(plan([item for item in chosen if item.id not in skipped], args))
     my_media = {item.media for unit in units for item in unit}
-    identities = {media: identify(media, args) for media in tqdm(my_media, "checking media", delay=5, leave=False)}
+    checking = tqdm(my_media, "checking media", delay=5, leave=False)
+    identities = {media: identify(media, args, spec.backbone.needs_depth) for media in checking}
     todo = [unit for unit in units if not all(is_answered(item, identities[item.media], ledger) for item in unit)]
     unreadable = {}
     if todo:
@@ -384,6 +399,8 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     for item in chosen:
         if "score" in rows.get(item.id, {}):
             rows[item.id] |= scored_row(benchmark, item, rows[item.id]["prediction"], spec.writes_map)
+            if item.id not in skipped:
+                rows[item.id] |= identities[item.media]
     files.write_rows(ledger.path, rows.values())
     protocol = describe_protocol(args, benchmark, spec.backbone)
     record = manifest | {"protocol": protocol, "revision": revision, "skipped": skipped}
@@ -403,6 +420,8 @@ def report(args: argparse.Namespace, record: Json, everything: list[Item], rows:
     results |= scores.results(args.benchmark, benchmark, everything, predictions)
     results["squashed"] = sum("squashed" in row for row in rows.values())
     files.write_json(args.out / "results.json", results)
+    if unfinished := sum(prediction == answers.STILL_REASONING for prediction in predictions.values()):
+        warn(f"{unfinished} replies ended before their reasoning did, and score nothing; raise --max-new-tokens")
     print(scores.as_text(results))
 
     answered = [item for item in everything if item.id in rows]
@@ -427,11 +446,13 @@ def read_predictions(args: argparse.Namespace, everything: list[Item]) -> dict[s
         if is_logged:
             predictions[name] = lmms_logs.reply(row)
         elif "prediction" in row.values and row.values["prediction"] is None:  # a reply that scores nothing
-            predictions[name] = "(no reply)"
+            predictions[name] = answers.NO_REPLY
         elif row.values.get("prediction") == "":
             predictions[name] = ""
         else:  # no such key at all is a mistake
             predictions[name] = row.text("prediction")
+        if "think>" in predictions[name]:
+            predictions[name] = answers.final_reply(predictions[name], writes_map=False)
     return predictions
 
 

@@ -69,7 +69,10 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         "--scenes",
         type=cli.number(int, 2, limits.SCENES),
         default=1000,
-        help="the last tenth, and at least one, is validation",
+        help="how many",
+    )
+    add(
+        "--val-share", type=cli.FRACTION, default=0.1, help="the last ones are validation; each split gets at least one"
     )
     add("--frames", type=cli.number(int, 1, 1000), default=16, help="frames per trajectory")
     add("--size", type=cli.number(int, 16, 4096), default=448, help="side of a frame in pixels")
@@ -687,7 +690,7 @@ def main(argv: list[str] | None = None) -> None:
         scenes = list(tqdm(folders, "rendering", args.scenes, unit="scene"))
         write_counterfactuals(args, scenes, each)
 
-    held_out = max(1, args.scenes // 10)
+    held_out = min(max(1, math.floor(round(args.scenes * args.val_share, 6))), args.scenes - 1)
     splits = {"train": scenes[:-held_out], "val": scenes[-held_out:]}
     first_rows = [*split_rows(args, splits["train"][:SHEET_SCENES]), *split_rows(args, splits["val"][:1])]
     contact_sheet(scenes[:SHEET_SCENES], first_rows, args.out / "contact_sheet.png")

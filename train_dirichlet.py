@@ -207,6 +207,12 @@ def shuffled_places(args: argparse.Namespace, clip: Clip, objects: PooledObjects
     return torch.tensor(places).float()[objects.index]
 
 
+def warn_of_older_shuffle(args: argparse.Namespace, manifest: Json, rows: list[Question]) -> None:
+    is_older = manifest["versions"]["topofuse"].startswith(("0.1.", "0.2."))
+    if args.baseline == "shuffled" and is_older and any(row.clip.trajectory for row in rows):
+        warn("this run began with a wrong map for each clip, and goes on with one for each scene; better start it anew")
+
+
 def load_sample(backbone: Backbone, args: argparse.Namespace, question: Question) -> Sample:
     """The frames, the question and its answer, and the weights that pool each object's tokens."""
     clip = question.clip
@@ -313,7 +319,9 @@ def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> No
     inputs = {"model": spec.digest(), **data_digests(rows), "probe": probe}
     manifest = outputs.claim_together(args.out, RUN_MANIFEST, cli.record(args, free=["merge", "report_to"]), inputs)
     if has_finished(args.out):
+        cli.no_effect(args, "--report-to", "on a run that has finished")
         return
+    warn_of_older_shuffle(args, manifest, rows)
     bases = read_bases(args, device)
     watching = trackers.connect(args.report_to, args.out, manifest["flags"])
 

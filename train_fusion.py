@@ -147,6 +147,10 @@ class Plan:
     def teacher(self) -> Encoder | None:
         return None if self.fusion else self.encoder
 
+    @property
+    def needs_depth(self) -> bool:
+        return isinstance(self.encoder, Depth)
+
 
 def chosen_encoder(args: argparse.Namespace) -> Encoder:
     name = args.geometry or VGGT
@@ -223,6 +227,8 @@ def warn_of_idle_flags(args: argparse.Namespace, rows: list[Row]) -> None:
         cli.no_effect(args, "--distill-layer", "without --distill")
     else:
         cli.no_effect(args, "--pairs --merger-width --merger-norm", "with --distill, which adds no mergers")
+    if args.distill == 0:
+        cli.no_effect(args, "--geometry-control --distill-layer", "on the weights with --distill 0")
     if not args.eval_data:
         cli.no_effect(args, "--eval-every --eval-rows", "without --eval-data")
     elif not args.eval_every:
@@ -272,7 +278,7 @@ def read_run(args: argparse.Namespace) -> tuple[list[Row], ModelSpec, Plan]:
         check_mergeable(fused=args.geometry != "none" and args.distill is None)
     warn_of_idle_flags(args, rows)
     plan = plan_fusion(args, spec) if args.distill is None else plan_distillation(args, spec)
-    if isinstance(plan.encoder, Depth):
+    if plan.needs_depth:
         points.check_any(conversations.media_paths(rows), "the start of --data")
     return rows, spec, plan
 
@@ -280,7 +286,7 @@ def read_run(args: argparse.Namespace) -> tuple[list[Row], ModelSpec, Plan]:
 def row_loader(args: argparse.Namespace, rows: list[Row], spec: ModelSpec, plan: Plan) -> loader.ConversationLoader:
     sampling = cli.fill(FrameSampling, args)
     others = OtherScenes(rows, sampling, args.seed) if args.geometry_control else None
-    return loader.ConversationLoader(spec.backbone, sampling, others, with_depth=isinstance(plan.encoder, Depth))
+    return loader.ConversationLoader(spec.backbone, sampling, others, with_depth=plan.needs_depth)
 
 
 def make_trainable(args: argparse.Namespace, plan: Plan, model: Vlm, lora: bool) -> None:
@@ -327,7 +333,7 @@ def rehearse(args: argparse.Namespace) -> None:
     batching = cli.fill(loader.Batching, args)
     setup = memory.on_a_gpu(batching, args.dtype, args.ranks, args.activation_checkpointing, args.lora)
     load = row_loader(args, rows, spec, plan)
-    lengths = dry_run.check(spec.backbone, rows, sampling, batching, args.out, cli.record(args))
+    lengths = dry_run.check(spec.backbone, rows, sampling, batching, args.out, cli.record(args), plan.needs_depth)
     trainer = memory.Trainer(spec, partial(make_trainable, args, plan), loss)
     dry_run.add_memory(args.out, memory.Estimator(trainer, lengths, load, batching), setup)
 
@@ -341,6 +347,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     flags = cli.record(args, free=FREE_FLAGS)
     manifest = outputs.claim_together(args.out, RUN_MANIFEST, flags, input_digests(spec, rows, plan.encoder))
     if has_finished(args.out):
+        cli.no_effect(args, "--report-to --eval-data", "on a run that has finished")
         return
     watching = trackers.connect(args.report_to, args.out, manifest["flags"])
 

@@ -41,7 +41,13 @@ CASES = [
     (dict(answer=25), "twenty-five", 1), (dict(answer=0), "zero", 1), (dict(answer="-3"), "3", 0),
     (dict(answer="cafe\u0301"), "caf\u00e9", 1),
     (dict(answer=["sofa", "couch"], media=None, image="a.png"), "couch", 1),
-    (dict(answer=["sofa", "couch"]), "chair", 0),
+    (dict(answer=["sofa", "couch"]), "chair", 0), (dict(answer="sofa"), "<answer>sofa</answer>", 1),
+    (dict(options=["left", "right"], answer="left"), "front-left", 0),
+    (dict(options=["left", "right", "back"], answer="left"), "not left", 0),
+    (dict(options=["1", "2", "3"], answer="B"), "-2", 0), (dict(answer="(1.5, 2)"), "(1, 5.2)", 0),
+    (dict(question="Where? A. left B. right", answer="B"), "B. right", 1),
+    (dict(question="Where?\n(A) left\n(B) right\nPick one.", answer="B"), "right", 1),
+    (dict(options="A. Walk to point B. Then turn\nB. Stay", answer="B"), "Stay", 1),
 ]  # fmt: skip
 
 
@@ -54,7 +60,9 @@ def test_a_reply_scores_as_a_person_would_have_it(tmp_path, suffix):
 @pytest.mark.parametrize(
     "options",
     [dict(choices=["left", "right"]), dict(A="left", B="right"), dict(options={"A": "left", "B": "right"}),
-     dict(options=["A) left", "B) right"]), dict(options="A) left B) right"), dict(option_a="left", option_b="right")],
+     dict(options=["A) left", "B) right"]), dict(options="A) left B) right"), dict(option_a="left", option_b="right"),
+     dict(option1="left", option2="right"), dict(choice_0="left", choice_1="right"), {"(A)": "left", "(B)": "right"},
+     dict(candidates="['left' 'right']"), dict(options="a) left b) right"), dict(options="{1: 'left', 2: 'right'}")],
     ids=str,
 )  # fmt: skip
 @pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
@@ -71,6 +79,8 @@ def test_options_are_asked_however_they_are_written(tmp_path, options, suffix):
         (dict(options=["1", "2", "3", "4"], answer=1), "may be the text of option A, or the number of another"),
         (dict(options=["left", "right"], answer=1), "letter or the text of exactly one option"),
         (dict(options=["B", "A"], answer="A"), "exactly one option"),
+        (dict(answer=[120, 45]), "one point or several numbers"),
+        (dict(options="left", answer="A"), "the one option"),
         (dict(answer="2,5"), "one number or several"),
         (dict(answer="x", media="https://example.invalid/a.png"), "web address"),
         (dict(answer="x", A="left", C="right"), "option B is empty"),
@@ -79,6 +89,20 @@ def test_options_are_asked_however_they_are_written(tmp_path, options, suffix):
 def test_what_is_ambiguous_gets_a_message(tmp_path, row, cause):
     with pytest.raises(UserError, match=rf"items\.jsonl:1: .*{cause}"):
         item(tmp_path, row)
+
+
+def test_a_long_list_of_frames_in_a_cell_and_a_letter_without_options(tmp_path, capsys):
+    found = item(tmp_path, dict(media=";".join(f"frame_{n:06}.jpg" for n in range(32)), answer="B"), ".csv")
+    assert len(found.media.files) == 32 and "a letter for an answer and no options" in capsys.readouterr().err
+
+
+def test_no_scorer_sees_reasoning_whether_or_not_it_ends(tmp_path, capsys):
+    data = write_rows(tmp_path / "items.jsonl", [dict(media="a.png", question="How many?", answer=3)] * 3)
+    said = ["<think>Frame 1 shows them</think>3", "Frame 1 shows them</think>3", "<think>There are 3 frames, and"]
+    given = write_rows(tmp_path / "given.jsonl", [dict(id=n, prediction=text) for n, text in enumerate(said, 1)])
+    out = script("evaluate score", benchmark="custom", data=data, predictions=given, out=tmp_path / "out")
+    assert [row["score"] for row in rows(out / "predictions.jsonl")] == [1, 1, 0]
+    assert "raise --max-new-tokens" in capsys.readouterr().err
 
 
 def test_score_reads_the_sample_log_of_lmms_eval(tmp_path):

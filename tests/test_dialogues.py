@@ -141,6 +141,31 @@ def test_what_cannot_be_read_makes_a_bad_row(backbone, root, record, cause):
         sample(backbone, root, record)
 
 
+@pytest.mark.parametrize(
+    "turn, keys, cause",
+    [
+        (dict(images=["a.png"]), {}, "a turn names media"),
+        ({}, dict(label=False), "one to avoid"),
+        ({}, dict(kto_tag=False), "one to avoid"),
+        ({}, dict(images=["a.png"], audios=["a.wav"]), "cannot take"),
+        (dict(value="Find <ref-object>"), dict(objects={"ref": ["sofa"]}), "not filled in"),
+    ],
+)
+def test_what_would_train_the_wrong_thing_makes_a_bad_row(backbone, root, turn, keys, cause):
+    record = conversation("Q", "A", **keys)
+    record["conversations"][0] |= turn
+    with pytest.raises(UserError, match=cause):
+        sample(backbone, root, record)
+
+
+def test_an_image_tag_a_system_prompt_and_thinking_are_read(backbone, root, capsys):
+    theirs = conversation("See <img>a.png</img>Where?", "left", system_prompt="Be brief.")
+    theirs["conversations"][1] |= {"thinking": "Hm.", "name": "bot"}
+    ours = conversation("See <image>Where?", "<think>\nHm.\n</think>\n\nleft", system="Be brief.", images=["a.png"])
+    assert_same(sample(backbone, root, theirs), sample(backbone, root, ours))
+    assert "'name' in a turn is not read" in capsys.readouterr().err
+
+
 def test_a_stray_media_key_gets_one_warning(root, capsys):
     assert len(read(root, IMAGES, *[IMAGES | {"depth": "depth/a.png"}] * 3)) == 4
     (warning,) = capsys.readouterr().err.splitlines()

@@ -68,6 +68,14 @@ def test_ids_positions_logits_and_replies_equal_the_stock_path(request, tmp_path
     check_against_stock(load(folder, clips_as=clips_as), noise(3, (96, 65)), tiny.TRAITS[family[:6]])
 
 
+def test_a_system_turn_and_reasoning_are_written_as_the_published_template_does(qwen35):
+    said = {"system": "Be brief.", "user": "Is it near?", "assistant": "<think>\nIt is.\n</think>\n\nyes"}
+    backbone = checkpoint.find(qwen35).backbone
+    ours = inputs.tokenize(backbone, [(said["user"], said["assistant"])], inputs.NO_FRAMES, said["system"])
+    theirs = backbone.processor.apply_chat_template([{"role": role, "content": text} for role, text in said.items()])
+    assert backbone.tokenizer.decode(ours.ids) == theirs
+
+
 def test_qwen35_without_its_tokenizer_json_is_refused_by_that_name(qwen35, tmp_path):
     folder = shutil.copytree(qwen35, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer.json"))
     with pytest.raises(UserError, match=r"copy tokenizer\.json"):

@@ -60,6 +60,22 @@ def test_splits_share_no_scene_and_answers_are_balanced(rendered):
         assert answers["yes"] == answers["no"] > 0
 
 
+@pytest.mark.parametrize("share, held_out", [(None, 1), (0.4, 2), (0, 1), (1, 4)])
+def test_the_share_of_validation_scenes(tmp_path, share, held_out):
+    script(
+        "render_scenes",
+        out=tmp_path,
+        scenes=5,
+        frames=1,
+        size=32,
+        trajectories=1,
+        questions=1,
+        val_share=share,
+        workers=1,
+    )
+    assert [len(rows(tmp_path / f"{split}.jsonl")) for split in ("train", "val")] == [5 - held_out, held_out]
+
+
 def test_the_trajectory_does_not_predict_the_answer():
     for trajectory in range(4):
         assert 0.4 < np.mean([render_scenes.planned(0, 4 * scene + trajectory)[1] for scene in range(300)]) < 0.6

@@ -172,6 +172,23 @@ def test_a_clip_without_depth_is_skipped_by_its_id(fused, scenes, tmp_path):
     flags = fused[1] | dict(data=tmp_path / "data", steps=1, batch_size=10)
     (step,) = log(script("train_fusion", out=tmp_path / "run", **flags))
     assert len(step["skipped"]) == 2 and all("needs depth" in why for why in step["skipped"].values())
+    script("train_fusion", out=tmp_path / "dry", dry_run=True, **flags)
+    report = json.loads((tmp_path / "dry/dry-run/report.json").read_text())
+    assert {problem["id"] for problem in report["problems"]} == step["skipped"].keys()
+    assert report["memory"]["peak_gb"] > 0
+
+
+def test_other_depth_is_answered_anew(fused, scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    flags = dict(model=fused[0], benchmark="synspat", data=data, max_new_tokens=2, workers=0, out=tmp_path / "eval")
+    path = script("evaluate run", **flags) / "predictions.jsonl"
+    write_rows(path, [row | {"prediction": "stale"} for row in rows(path)])
+    script("evaluate run", **flags)
+    assert {row["prediction"] for row in rows(path)} == {"stale"}
+    for depth in data.glob("scenes/*/t0/depth/*.png"):
+        Image.fromarray(np.asarray(Image.open(depth)) // 2).save(depth)
+    script("evaluate run", **flags)
+    assert "stale" not in {row["prediction"] for row in rows(path)}
 
 
 # --- The control ---
@@ -193,11 +210,11 @@ def test_the_control_shows_the_encoder_one_other_scene(smolvlm, scenes):
 def test_rows_that_share_a_file_are_not_other_scenes(tmp_path):
     for name, image in zip("abc", noise(3), strict=True):
         image.save(tmp_path / f"{name}.png")
-    shown = [["a.png"], ["a.png", "b.png"], ["c.png"], []]
+    shown = [["a.png"], ["a.png", "b.png"], ["c.png"], [], ["missing.png"]]
     path = write_rows(tmp_path / "rows.jsonl", [conversation("Q", "A", images=names) for names in shown])
     read = conversations.read([Part(path, tmp_path, Fraction(1))], 0)
     for seed in range(4):
-        assert OtherScenes(read, SAMPLING, seed).images(read[0])[0].tobytes() == noise(3)[2].tobytes()
+        assert OtherScenes(read, SAMPLING, seed).views(read[0], list)[0].tobytes() == noise(3)[2].tobytes()
     with pytest.raises(UserError, match="two scenes or more"):
         OtherScenes(read[:2], SAMPLING, 0)
 
@@ -295,9 +312,8 @@ def test_nor_on_the_ranks(mixed, tmp_path):
     torch.testing.assert_close(first_gradient(tmp_path / "two"), plain, atol=1e-5, rtol=1e-3)
 
 
-@pytest.mark.parametrize("distill", [None, 0.5])
-def test_the_dry_run_plans_for_depth(fused, tmp_path, capsys, distill):
-    script("train_fusion", out=tmp_path, dry_run=True, distill=distill, **fused[1])
+def test_the_dry_run_plans_for_a_teacher(fused, tmp_path, capsys):
+    script("train_fusion", out=tmp_path, dry_run=True, distill=0.5, **fused[1])
     assert "Estimated peak memory" in capsys.readouterr().out
 
 

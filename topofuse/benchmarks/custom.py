@@ -1,5 +1,6 @@
 """A user's own questions: a table with media, a question, perhaps options, and an answer in each row."""
 
+import os
 import re
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from topofuse.benchmarks.prompts import CHOOSE, ONE_WORD, lettered
 from topofuse.benchmarks.rows import Row, read_rows
 from topofuse.benchmarks.scoring import score_leniently
 from topofuse.common import spreadsheets
-from topofuse.common.errors import UserError
+from topofuse.common.errors import UserError, warn
 from topofuse.media.references import File, Media, local_path, user_media
 
 SUFFIXES = (".json", ".jsonl", ".parquet", *spreadsheets.SUFFIXES)
@@ -50,7 +51,7 @@ def _media(row: Row, folder: Path) -> tuple[Media, str]:
     """The media, and its names as one text."""
     key = _media_key(row)
     names = [name.replace("\\", "/") for name in row.texts(key)]
-    if row.from_spreadsheet and len(names) == 1 and not (folder / names[0]).exists():
+    if row.from_spreadsheet and len(names) == 1 and not os.path.exists(folder / names[0]):
         names = re.split(r"\s*[;|\n]\s*|(?<=\.\w{3}),\s*|(?<=\.\w{4}),\s*", names[0])
     try:
         paths = [local_path(folder, name) for name in names]
@@ -68,6 +69,9 @@ def _answers(row: Row, has_options: bool) -> list[str]:
         raise UserError(f"{row.where}: 'answer' is missing, or is not text or a number")
     if has_options and len(answers) > 1:
         raise UserError(f"{row.where}: the answer {answers} must be the letter or the text of exactly one option")
+    if len(answers) > 1 and not any(isinstance(entry, str) for entry in row.values["answer"]):
+        advice = "write it as one text, or as a list of texts of which any is right"
+        raise UserError(f"{row.where}: the answer {row.values['answer']} may be one point or several numbers; {advice}")
     for answer in answers:
         if meaning.has_decimal_comma(answer) and not has_options:
             advice = "write a number with a decimal point, or a list with a space after each comma"
@@ -79,6 +83,7 @@ def read_custom(path: Path, split: str) -> Found:
     if not path.is_file() or path.suffix.lower() not in SUFFIXES:
         rows = "with media, question, options and answer in each row"
         raise UserError(f"--data {path} must be a .jsonl, .json, .csv or .tsv file {rows}")
+    without_options = []
     for number, row in enumerate(read_rows([path]), 1):
         _unpack_cells(row)
         question = PLACEHOLDERS.sub("", row.text("question"))
@@ -89,6 +94,10 @@ def read_custom(path: Path, split: str) -> Found:
             answer = options.answer_letter(row, answer, offered, labels)
         else:
             prompt = f"{question}\n{ONE_WORD}"
+            if re.fullmatch("[A-H]", answer) and not also_right:
+                offered = options.in_question(question)
+                if not offered:
+                    without_options.append(row.where)
 
         media, media_names = _media(row, path.parent)
         item = Item(
@@ -102,6 +111,11 @@ def read_custom(path: Path, split: str) -> Found:
             also_right=tuple(also_right),
         )
         yield row, item
+    if without_options:
+        problem = (
+            f"{len(without_options)} rows, such as {without_options[0]}, have a letter for an answer and no options"
+        )
+        warn(f"{problem}. Options are read from 'options', 'choices', or the columns A, B and so on")
 
 
 BENCHMARK = Benchmark(

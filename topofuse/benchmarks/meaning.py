@@ -41,7 +41,7 @@ QUANTITY = re.compile(rf"(?:(?P<digits>{IN_DIGITS})|(?P<words>{IN_WORDS}))(?: ?(
 DECIMAL_COMMA = re.compile(rf"-?(?:\d+,\d{{1,2}}|0,\d+|\d{{1,3}}(?:\.\d{{3}})+,\d+)(?: ?(?:{'|'.join(UNITS)}))?")
 
 # A word, or a symbol that is not the punctuation of a sentence. A hyphen is one unless it joins or parts two words.
-TOKEN = re.compile(r"""\w+|[^\w\s.,!?;:'"‘’“”«»()\[\]*`/。、-]|(?<!\w)-(?=\w)""")  # noqa: RUF001
+TOKEN = re.compile(r"""\d+\.\d+|\w+|[^\w\s.,!?;:'"‘’“”«»()\[\]*`/。、-]|(?<!\w)-(?=\w)""")  # noqa: RUF001
 SAME_WORD = {"true": "yes", "false": "no"}
 
 

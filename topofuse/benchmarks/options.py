@@ -8,9 +8,9 @@ from topofuse.benchmarks import meaning
 from topofuse.benchmarks.rows import Row
 from topofuse.common.errors import UserError
 
-KEYS = ("options", "choices")
-# What parts the options in one text, from the surest down: "A. left B. right", lines, bars, semicolons and commas.
-SEPARATORS = (r"[,;|]?\s+(?=\(?[B-Z][.):]\s)", r"\n", r"\|", r";", r",(?!\d{3}\b)")
+KEYS = ("options", "choices", "candidates")
+# What parts the options in one text, from the surest down: lines, "A. left B. right", bars, semicolons and commas.
+SEPARATORS = (r"\n", r"[,;|]?\s+(?=\(?(?:[B-Z][.:]|[B-Zb-z]\))\s)", r"\|", r";", r",(?!\d{3}\b)")
 
 
 def _without_letters(options: list[str]) -> list[str]:
@@ -33,12 +33,19 @@ def _split(text: str) -> list[str]:
 
 
 def _in_columns(row: Row) -> list[str]:
-    """From the keys A, B, ... or option_a, option_b, ... A question may leave the last ones empty."""
+    """From keys such as A, (A), option_a or option1. A question may leave the last ones empty."""
     by_letter = {}
+    by_number = {}
     for key, value in row.values.items():
-        named = re.fullmatch(r"(?:(?:OPTION|CHOICE)[ _]?)?([A-Z])", key.upper())
-        if named and value not in (None, "") and value == value:  # pandas writes NaN for an empty cell
-            by_letter[named[1]] = row.text(key)
+        if value in (None, "") or value != value:  # pandas writes NaN for an empty cell
+            continue
+        if named := re.fullmatch(r"(?:(?:OPTION|CHOICE)[ _]?)?\(?([A-Z])\)?", key.upper()):
+            if isinstance(value, str | int | float):
+                by_letter[named[1]] = row.text(key)
+        elif named := re.fullmatch(r"(?:OPTION|CHOICE)[ _]?(1?\d)", key.upper()):
+            by_number[int(named[1])] = row.text(key)
+    for number, text in by_number.items():
+        by_letter[LETTERS[number - (0 not in by_number)]] = text
     if not {"A", "B"} & by_letter.keys():  # such as x and y
         return []
     letters = list(takewhile(by_letter.__contains__, LETTERS))
@@ -56,6 +63,7 @@ def read(row: Row) -> tuple[tuple[str, ...], dict[str, int]]:
     if key is None:
         options = _in_columns(row)
     elif isinstance(given, dict):
+        given = {str(name): text for name, text in given.items()}
         names = [name for name, text in given.items() if text not in (None, "")]
         if all(len(name) == 1 for name in names):
             names.sort(key=str.upper)
@@ -65,9 +73,21 @@ def read(row: Row) -> tuple[tuple[str, ...], dict[str, int]]:
         options = _split(given)
     else:
         options = list(row.texts(key))
+    if len(options) == 1:
+        raise UserError(f"{row.where}: it has the one option {options[0]!r}; give several as a list, or parted by |")
     if len(options) > len(LETTERS):
         raise UserError(f"{row.where}: it has {len(options)} options, and there are {len(LETTERS)} letters")
     return tuple(_without_letters(options)), labels
+
+
+def in_question(question: str) -> tuple[str, ...]:
+    """The options of a question that lists them itself, as in "Where? A. left B. right"."""
+    start = re.search(r"(?<!\S)\(?A[.):]\s", question)
+    listed = _split(question[start.start() :]) if start else []
+    for count in range(len(listed), 1, -1):  # an instruction may follow them
+        if (bare := _without_letters(listed[:count])) != listed[:count]:
+            return tuple(bare)
+    return ()
 
 
 def _may_be_an_index(row: Row) -> bool:

@@ -130,7 +130,7 @@ def _quoted_options(reply: str, options: Sequence[str]) -> tuple[set[int], str]:
         if not words[0]:
             continue
         text = r"[\s-]+".join(map(re.escape, words))
-        pattern = re.compile(rf"(?i)(?<!\w)(?<!\d[.,]){text}(?!\w|(?<=\d)[.,]\d)")
+        pattern = re.compile(rf"(?i)(?<![\w-])(?<!\d[.,])(?<!\bnot ){text}(?!-?\w|(?<=\d)[.,]\d)")
         if pattern.search(reply):
             quoted.add(index)
             if not re.fullmatch("[A-Za-z]", options[index]):

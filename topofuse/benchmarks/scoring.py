@@ -52,6 +52,8 @@ def _by_meaning(answer: str, reply: str) -> Scored:
 
 def score_leniently(item: Item, reply: str) -> Scored:
     """Score what a person would take the reply to mean. The gap to the official score is the cost of its format."""
+    if tagged := re.search(r"(?is)<answer>(.*?)(</answer>|$)", reply):
+        reply = tagged[1].strip()
     if item.options:
         return by_letter(item, replies.lenient_letter(reply, item.options))
     if item.task == MOTION_TASK:

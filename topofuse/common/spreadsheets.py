@@ -4,6 +4,7 @@ import ast
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from topofuse.common import json_files, limits
 from topofuse.common.errors import UserError
 
 SUFFIXES = (".csv", ".tsv")
+QUOTED = r"'[^']*'|\"[^\"]*\""
 DELIMITERS = ",\t;"  # a spreadsheet saves with semicolons where the decimal mark is a comma
 
 
@@ -61,6 +63,8 @@ def unpacked(cell: Any) -> Any:
     """The list or dict that a cell holds, as JSON or as pandas writes it. Any other cell stays as it is."""
     if not isinstance(cell, str) or cell[:1] + cell[-1:] not in ("[]", "{}"):
         return cell
+    if re.fullmatch(rf"\[({QUOTED})(\s+({QUOTED}))+\]", cell):  # NumPy prints an array without commas
+        cell = f"[{','.join(re.findall(QUOTED, cell))}]"
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(cell)

@@ -10,6 +10,8 @@ from topofuse.data.scenes import Question
 RELATIONS = {"to the left of": (0, -1), "to the right of": (0, 1), "in front of": (1, -1), "behind": (1, 1)}
 RELATION_QUESTION = re.compile(rf"Is the (.+?) ({'|'.join(RELATIONS)}) the (.+?)\?")
 DISTANCE_QUESTION = re.compile(r"Which is closer to the (.+?), the (.+?) or the (.+?)\?")
+NO_REPLY = "(no reply)"  # not empty, since SPAR-Bench takes an empty reply for a right one
+STILL_REASONING = "(no reply yet)"
 MAP_LINE = re.compile(r"[^\n]+?: \([-\d., ]*(?:\)|$)")  # "red cube: (1.2, 7.5, 0.4)", perhaps cut short
 
 
@@ -28,7 +30,9 @@ def without_map(reply: str) -> str:
 
 def final_reply(text: str, writes_map: bool) -> str:
     """What a scorer gets to see of a model's text: not its reasoning, and not the map that it was trained to write."""
-    reply = re.sub(r"(?s)<think>.*?</think>", "", text)
+    reply = text.rpartition("</think>")[2]  # some templates put the opening tag into the prompt
+    if "<think>" in reply:
+        return STILL_REASONING
     return (without_map(reply) if writes_map else reply).strip()
 
 

@@ -10,7 +10,7 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -106,8 +106,8 @@ def _is_plain(record: Json) -> bool:
     if "image" in record and "images" in record:
         return False
     match record.get("conversations"):
-        case [{"from": "human", "value": str()}, {"value": str()}]:
-            return True
+        case [{"from": "human", "value": str(text)} as question, {"value": str()} as answer]:
+            return len(question) == len(answer) == 2 and "<img>" not in text
     return False
 
 
@@ -340,6 +340,8 @@ class OtherScenes:
     A clip always gets the same other one. It is drawn, because neighbouring rows often show one room.
     """
 
+    ATTEMPTS = 50
+
     def __init__(self, rows: list[Row], sampling: FrameSampling, seed: int) -> None:
         with_media = (row for row in rows if row.images or row.has_video or isinstance(row.content, Question))
         self.rows = list({row.clip: row for row in with_media}.values())
@@ -356,14 +358,15 @@ class OtherScenes:
             if set(names).isdisjoint(scene_names(other)):
                 yield other
 
-    def images(self, row: Row) -> list[Image]:
-        other = next(self._unrelated(row), None)
-        if other is None:
-            raise UserError("every other row shares a scene or a file with it, so the control has no geometry for it")
-        try:
-            return Example(other, self.sampling).images()
-        except UserError as error:
-            raise UserError(f"the control gives it the geometry of {other.id}: {error}") from error
+    def views(self, row: Row, view: Callable[[list[Image]], list[Image]]) -> list[Image]:
+        """A bad row is passed over, so that the control trains on the same rows as the run that it controls."""
+        problem = "every other row shares a scene or a file with it"
+        for other in islice(self._unrelated(row), self.ATTEMPTS):
+            try:
+                return view(Example(other, self.sampling).images())
+            except (UserError, OSError) as error:  # it is counted when its own turn comes
+                problem = f"{other.id}: {error}"
+        raise UserError(f"the control finds no other scene's geometry for it; {problem}")
 
 
 def check_sources(rows: list[Row], sampling: FrameSampling) -> None:

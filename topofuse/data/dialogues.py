@@ -35,6 +35,10 @@ PART_KINDS = {
     "video": "video",
     "video_url": "video",
 }
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+TURN_FIELDS = frozenset({"from", "role", "value", "content", "loss", "weight", *REASONING_KEYS})
+IMAGE_TAG = re.compile(r"<img>([^<>\n]+\.\w{3,4})</img>")  # Qwen-VL's way to name an image inside the text
+GROUNDING_TAGS = ("<ref-object>", "<bbox>")  # ms-swift fills these in from a row's 'objects'
 PART_SOURCES = ("image", "image_url", "video", "video_url", "url", "path")  # where a part may name its file
 
 # How a key that is not read gives itself away as media: by its value's suffix, or by its own name.
@@ -181,7 +185,9 @@ def _role(message: Any) -> str:
         )
     if message.get("tool_calls"):
         raise UserError("a turn has 'tool_calls', which cannot be trained on")
-    if role == "assistant" and (message.get("loss") is False or message.get("weight") == 0):
+    if role == "assistant" and (
+        message.get("loss") is False or 0 in (message.get("weight"), message.get("loss_scale"))
+    ):
         raise UserError("an answer is marked as outside the loss, and here every answer is in it")
     return role
 
@@ -214,14 +220,30 @@ def _text(message: Json, role: str, media: _Media, unread: list[str]) -> str:
         return ""
     if not isinstance(content, str | int | float) or not (str(content).strip() or role == "system"):
         raise UserError("a turn's 'value' or 'content' is empty or not text")
-    if reasoning := message.get("reasoning_content"):
-        return f"<think>\n{reasoning}\n</think>\n\n{content}"
-    return str(content)
+    text = str(content)
+    if role == "user":
+        for name in IMAGE_TAG.findall(text):
+            media.place("image", {"image": name})
+        text = IMAGE_TAG.sub(IMAGE, text)
+    if reasoning := _first_given(message, *REASONING_KEYS):
+        return f"<think>\n{reasoning}\n</think>\n\n{text}"
+    return text
+
+
+def _check_turn_keys(message: Json, unread: list[str]) -> None:
+    for key, value in message.items():
+        if key in TURN_FIELDS or not value:
+            continue
+        if key in MEDIA_KEYS or names_media(key, value):
+            raise UserError(f"a turn names media in {key!r}; list it in the row's 'images' or 'video', or as a part")
+        unread.append(f"{key!r} in a turn")
 
 
 def _read_turns(dialogue: Dialogue, messages: list[Any], media: _Media) -> None:
     roles = [_role(message) for message in messages]
     texts = [_text(message, role, media, dialogue.unread) for message, role in zip(messages, roles, strict=True)]
+    for message in messages:
+        _check_turn_keys(message, dialogue.unread)
     if roles[:1] == ["system"]:
         del roles[0]
         dialogue.system = texts.pop(0)
@@ -252,7 +274,9 @@ def _check_other_keys(dialogue: Dialogue, record: Json, read: set[str]) -> None:
     for key, value in record.items():
         if key in read or not value:
             continue
-        if key in (*TURN_KEYS, "tools"):
+        if key in ("audio", "audios"):
+            raise UserError(f"the row has {key!r}, which the model cannot take")
+        if key in (*TURN_KEYS, "tools", "rejected_response", "system_prompt"):
             dialogue.unread.append(repr(key))
         elif names_media(key, value) and (dialogue.images or dialogue.video):
             dialogue.unread.append(f"{key!r}, which names a media file,")
@@ -260,19 +284,30 @@ def _check_other_keys(dialogue: Dialogue, record: Json, read: set[str]) -> None:
             raise UserError(f"{key!r} names a media file, but media is read from 'images' or 'video'; rename the key")
 
 
+def _check_answer_is_meant(dialogue: Dialogue, record: Json) -> None:
+    """Files for other kinds of training have the same turns, and say elsewhere that they are not to be copied."""
+    for key in ("label", "kto_tag"):
+        if record.get(key) is False:
+            raise UserError(f"{key!r} is false, which marks the answer as one to avoid")
+    if record.get("objects") and any(tag in str(dialogue.turns) for tag in GROUNDING_TAGS):
+        raise UserError("<ref-object> and <bbox> are not filled in from 'objects'; write their text into the turns")
+
+
 def parse(record: Json) -> Dialogue:
     dialogue = Dialogue(marks=spar_marks.info_of(record))
     media = _Media(record, dialogue.unread)
     messages, turn_keys = _messages(record)
     _read_turns(dialogue, messages, media)
-    _read_system_key(dialogue, record.get("system"))
+    system_key = "system" if record.get("system") else "system_prompt"
+    _read_system_key(dialogue, record.get(system_key))
+    _check_answer_is_meant(dialogue, record)
 
     dialogue.images = media.of("image")
     videos = media.of("video")
     if len(videos) > 1 or (videos and dialogue.images):
         raise UserError("a row takes images or one video, not more")
     dialogue.video = videos[0] if videos else []
-    _check_other_keys(dialogue, record, read={*turn_keys, *MEDIA_KEYS, "system", "spar_info"})
+    _check_other_keys(dialogue, record, read={*turn_keys, *MEDIA_KEYS, system_key, "spar_info"})
 
     if not any(IMAGE in question for question, _ in dialogue.turns):
         question, answer = dialogue.turns[0]

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL.Image import Image
 
+from topofuse.common import files
 from topofuse.common.errors import UserError
 from topofuse.data.cameras import to_camera, unproject
 from topofuse.data.scenes import Camera, Clip
@@ -37,22 +38,33 @@ def check_any(media: Iterable[Path], what: str) -> None:
         raise UserError(f"the model needs depth, and {what} has none; {ADVICE}")
 
 
-def _depths_and_cameras(images: Sequence[Image]) -> list[tuple[np.ndarray, Camera]]:
+def digest(media: Iterable[Path]) -> str:
+    """Names the depth and the cameras of these frame folders or frames."""
+    clips = filter(None, (_clip_with_depth(path) or _clip_with_depth(path.parent) for path in media))
+    paths = [
+        path for clip in dict.fromkeys(clips) for path in (clip.scene_file, *frame_files(clip.folder.parent / "depth"))
+    ]
+    return files.digest(*paths)[:12]
+
+
+def locate(frames: Sequence[object]) -> list[tuple[Clip, Path, Camera]]:
+    """For each frame's source, its clip, its file and its camera. They must be of one scene, with depth."""
     cameras: dict[Path, Camera] = {}
     scenes = set()
     found = []
-    for image in images:
-        path = image.info.get(SOURCE)
+    for path in frames:
         clip = _clip_with_depth(path.parent) if isinstance(path, Path) else None
         if not isinstance(path, Path) or not clip:
-            raise UserError(f"the model needs depth, and {path or 'this media'} has none; {ADVICE}")
+            raise UserError(
+                f"the model needs depth, and {path if isinstance(path, Path) else 'this media'} has none; {ADVICE}"
+            )
         if path not in cameras:
             of_clip = clip.cameras(None)
             if of_clip is None:
                 raise UserError(f"{clip.scene_file} needs a camera for every frame of trajectory {clip.trajectory}")
             cameras.update(zip(frame_files(path.parent), of_clip, strict=True))
         scenes.add(clip.scene_file.resolve())
-        found.append((clip.depth_of(path), cameras[path]))
+        found.append((clip, path, cameras[path]))
     if len(scenes) > 1:
         raise UserError("the model needs depth in one set of axes, and these images are of different scenes")
     return found
@@ -63,14 +75,14 @@ def attach(images: Sequence[Image], views: Sequence[Image], numbered_views: Sequ
 
     A numbered view says which pixel of the image each of the view's came from, counting from 1, and is 0 in padding.
     """
-    measured = _depths_and_cameras(images)
-    _, (_, first_pose) = measured[0]
+    located = locate([image.info.get(SOURCE) for image in images])
+    _, _, (_, first_pose) = located[0]
     spots = (np.arange(SIDE) + 0.5) / SIDE
-    for image, view, numbered, (depth_map, camera) in zip(images, views, numbered_views, measured, strict=True):
+    for image, view, numbered, (clip, path, camera) in zip(images, views, numbered_views, located, strict=True):
         rows = (spots * view.height).astype(int)
         columns = (spots * view.width).astype(int)
         source = np.asarray(numbered)[rows[:, None], columns] - 1  # (K, K)
-        pixels, depth = depth_at(source, image.size, depth_map)
+        pixels, depth = depth_at(source, image.size, clip.depth_of(path))
         points = to_camera(unproject(pixels, depth, *camera), first_pose)
         points[source < 0] = np.nan
         view.info[POINTS] = points.astype(np.float32)

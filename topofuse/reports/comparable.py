@@ -28,6 +28,8 @@ def check_results(arms: Mapping[str, Sequence[Path]], results: Mapping[Path, Jso
 
 def _same_media(one: Json, other: Json) -> bool:
     """By content where both rows give that of as many frames, and else by the files' names and sizes."""
+    if len({row["depth_digest"] for row in (one, other) if "depth_digest" in row}) > 1:
+        return False
     digests = [row["media_digest"] for row in (one, other) if "media_digest" in row]
     if len(digests) == 2 and len({digest.partition("/")[2] for digest in digests}) == 1:
         return digests[0] == digests[1]

@@ -103,7 +103,7 @@ def _inputs(model: Vlm, flags: Json) -> list[str]:
     if backbone.needs_depth:
         notes.append("**It needs depth:** its media must be frames of a scene folder that has depth and cameras.")
     if flags.get("geometry_control"):
-        notes.append("**It is a control:** its mergers were trained on the geometry of other scenes.")
+        notes.append("**It is a control:** in training, the geometry encoder saw other scenes.")
     if flags.get("baseline") == "cogmap":
         notes.append("It lists the objects' places ahead of each answer.")
     return notes

@@ -113,7 +113,7 @@ def _styles(names: Sequence[str] | None, true: np.ndarray) -> tuple[np.ndarray, 
     return np.array(colors), np.array(markers)
 
 
-def _draw_map(axes: Axes, points: np.ndarray, true: np.ndarray, names: Sequence[str] | None, large: bool) -> None:
+def draw_map(axes: Axes, points: np.ndarray, true: np.ndarray, names: Sequence[str] | None, large: bool) -> None:
     """Points (n, 2) seen from above. A grey line joins each to its true place."""
     centre = true.mean(0)
     reach = max(np.abs(true - centre).max(), 1e-6) * 1.25
@@ -143,8 +143,8 @@ def scene_maps(
     figure = Figure((13, 4.2 + 1.5 * rows))
     grid = figure.add_gridspec(3 + rows, MAPS_PER_ROW, left=0.01, right=0.99, top=0.95, bottom=0.01)
     grid.update(wspace=0.06, hspace=0.25)
-    _draw_map(figure.add_subplot(grid[:3, :3], title="true layout, from above"), true, true, names, large=True)
-    _draw_map(
+    draw_map(figure.add_subplot(grid[:3, :3], title="true layout, from above"), true, true, names, large=True)
+    draw_map(
         figure.add_subplot(grid[:3, 3:6], title=f"map at layer {featured}"), maps[featured], true, names, large=True
     )
 
@@ -160,7 +160,7 @@ def scene_maps(
         row, column = divmod(layer, MAPS_PER_ROW)
         axes = figure.add_subplot(grid[3 + row, column])
         axes.set_title(f"layer {layer}", fontsize=9, pad=2)
-        _draw_map(axes, points, true, names, large=False)
+        draw_map(axes, points, true, names, large=False)
     return plots.save(figure, path)
 
 

@@ -14,11 +14,11 @@ from topofuse.backbones.base import Backbone
 from topofuse.common import files
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
-from topofuse.data import conversations, vsibench_rooms
+from topofuse.data import conversations, points, vsibench_rooms
 from topofuse.data.conversations import IMAGE, Example, FrameSampling, MissingMedia, Row
 from topofuse.data.scenes import Question, by_clip
 from topofuse.media import open_frames
-from topofuse.media.images import spaced
+from topofuse.media.images import Stills, spaced
 from topofuse.model.inputs import NO_FRAMES, about_views, differ_in_shape, tokenize
 from topofuse.reports import plots, tables
 from topofuse.runs import feeding, memory, outputs
@@ -47,11 +47,16 @@ class Finding:
 Checked = list[tuple[Row, Finding]]
 
 
-def inspect(backbone: Backbone, sampling: FrameSampling, max_tokens: int, row: Row) -> Finding:
+def inspect(
+    backbone: Backbone, sampling: FrameSampling, max_tokens: int, row: Row, needs_depth: bool = False
+) -> Finding:
     """The length that training will see. Of the images, only their headers are read."""
     try:
         example = Example(row, sampling)
         sizes = [example.frames.size(index) for index in example.indices]
+        if needs_depth:
+            stills = example.frames.files if isinstance(example.frames, Stills) else None
+            points.locate([stills[index] if stills else None for index in example.indices])
         layout = backbone.layout(backbone.resize.size(sizes[0]), len(sizes), video=False) if sizes else NO_FRAMES
         # One token stands for each frame, which spares the tokenizer thousands of placeholders.
         sample = tokenize(backbone, example.turns, replace(layout, grid=(1, 1)), example.system)
@@ -163,10 +168,17 @@ def _print_table(summary: Json) -> None:
 
 
 def check(
-    backbone: Backbone, rows: list[Row], sampling: FrameSampling, batching: Batching, out: Path, flags: outputs.Flags
+    backbone: Backbone,
+    rows: list[Row],
+    sampling: FrameSampling,
+    batching: Batching,
+    out: Path,
+    flags: outputs.Flags,
+    needs_depth: bool = False,
 ) -> list[Length]:
     """Writes OUT/dry-run/, which does not stand in the way of the real run. Returns the rows that would train."""
-    findings = feeding.ahead(partial(inspect, backbone, sampling, batching.max_tokens), rows, batching.workers)
+    look_at = partial(inspect, backbone, sampling, batching.max_tokens, needs_depth=needs_depth)
+    findings = feeding.ahead(look_at, rows, batching.workers)
     checked = list(zip(rows, tqdm(findings, "checking", len(rows), unit="row"), strict=True))
     by_source = defaultdict(list)
     by_task = defaultdict(list)

@@ -109,7 +109,7 @@ class ConversationLoader:
         if row.clip != self.clip:
             self.clip = None  # until all its frames are here
             self.views = self.view(example.images())
-            self.other_views = self.view(self.others.images(row)) if self.others and self.views else None
+            self.other_views = self.others.views(row, self.view) if self.others and self.views else None
             self.clip = row.clip
         sample = about_views(self.backbone, example.turns, self.views, system=example.system)
         sample.geometry_frames = self.other_views
