@@ -16,6 +16,7 @@ import topofuse
 from helpers import ROOT, load, noise
 from test_backbones import check_against_stock
 from topofuse.common.errors import UserError
+from topofuse.model import checkpoint, inputs
 
 SHARED = ROOT.parent / "shared"
 pytestmark = [
