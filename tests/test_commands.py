@@ -92,5 +92,5 @@ def test_the_commands_that_a_recipe_runs(recipe, stage, tmp_path):
 
 
 def test_no_recipe_is_left_out():
-    assert {path.name for path in ROOT.glob("recipes/*.sh")} == STAGES.keys()
+    assert {path.name for path in ROOT.glob("recipes/*.sh")} == {*STAGES, "common.sh"}
     subprocess.run(["bash", "-n", ROOT / "recipes/spatialstack.slurm"], check=True)
