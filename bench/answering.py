@@ -40,7 +40,8 @@ def evaluation(setting: Setting) -> dict[str, Json]:
     calls = baselines.never_stopping(model)
 
     # Reading and resizing the frames is left out on both sides, since both can do it in loader workers.
-    ready = evaluate.prepare(backbone, bool(model.fusion), argparse.Namespace(blind=False, frames=None), {}, items)
+    flags = argparse.Namespace(blind=False, frames=None, out=setting.scratch / "evaluation")
+    ready = evaluate.prepare(backbone, bool(model.fusion), flags, {}, {items[0].media: {"media_digest": "clip"}}, items)
     prompts = ready.samples
     Preparer(model, None)(prompts)
     frames = baselines.for_encoder(model, prompts[0].frames)

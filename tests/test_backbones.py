@@ -68,7 +68,7 @@ def test_the_real_smolvlm_equals_its_stock_path():
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize("clips_as, frames", [("images", 1), ("video", 3)])
+@pytest.mark.parametrize("clips_as, frames", [("images", 1), pytest.param("video", 3, marks=pytest.mark.long)])
 def test_the_real_smolvlm2_equals_its_stock_path(clips_as, frames):
     model = load("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", clips_as=clips_as)
     check_against_stock(model, noise(frames), TRAITS["smolvlm2"])

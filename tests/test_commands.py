@@ -18,6 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STAGES = {
     "demo.sh": [""],
     "rooms.sh": ["captures/scans.jsonl"],
+    "warm_up.sh": [""],
     "study.sh": ["", "tune"],
     "spatialstack.sh": ["download", "check", "train", "score", "table"],
     "topology.sh": ["download", "render", "probe", "sweep", "train", "score", "table"],

@@ -4,6 +4,7 @@ Each stored/scripts-*.zip holds the scripts of one release, unchanged. It is nev
 """
 
 import json
+import re
 import shutil
 import sys
 import zipfile
@@ -104,11 +105,12 @@ def test_their_other_commands_give_what_todays_do(smolvlm, dinov2, released, tmp
         run(f"evaluate compare {blind} {run('evaluate score', out=root / 'scored', **given)}", out=root / "evals")
         capsys.readouterr()
         run("evaluate ask Where? Why?", model=root / "run/merged", media=frame, max_new_tokens=3)
-        return {
+        swaps = json.loads((root / "swaps/results.json").read_text())["rates"]
+        return {  # without intervals: release 0.1's could reach past what is possible
             "data": {path: content for path, content in contents(data).items() if path.name != "dataset.json"},
             "asked": capsys.readouterr().out,
-            "swaps": json.loads((root / "swaps/results.json").read_text())["rates"],
-            "compared": (root / "evals/table.md").read_text(),
+            "swaps": {(kind, name): rate["value"] for kind in swaps for name, rate in swaps[kind].items()},
+            "compared": re.sub(r" \[.*?\]", "", (root / "evals/table.md").read_text()),
             "validation": [row["accuracy"] for row in rows(root / "run/validation.jsonl")],
         }, {
             "pushes": torch.tensor([row["readout"] for row in rows(root / "steer/trials.jsonl")]),

@@ -74,9 +74,8 @@ def test_with_checkpointing_a_fused_layer_keeps_only_its_input(models, vggt):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "flags, card", [pytest.param(dict(lora=True), 80, marks=pytest.mark.long), (dict(ranks=8), 40)], ids=str
-)
+@pytest.mark.long
+@pytest.mark.parametrize("flags, card", [(dict(lora=True), 80), (dict(ranks=8), 40)], ids=str)
 def test_qwen35_4b_with_vggt_fits_its_card_at_max_tokens(tmp_path, monkeypatch, flags, card):
     monkeypatch.setattr(memory, "CARDS", ())
     random_models.full_config("qwen35").save_pretrained(tmp_path / "model")
