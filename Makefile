@@ -26,7 +26,7 @@ test: $(READY)
 test-all: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "(slow or pretrained) and not long"
 
-# The tests for which CI has no time: the demo at its smallest, and every script on a pretend GPU for every family.
+# The tests for which CI has no time. docs/changing.md lists them.
 test-long: $(READY)
 	$(BIN)/python -m pytest -n 2 -m long
 
