@@ -215,8 +215,8 @@ def check(
     if problems:
         warn(f"training would skip {len(problems)} of {len(rows)} rows; {report} lists them all")
     if summary["squashed"]:
-        problem = "have images of different shapes, which are squashed to the first one's"
-        warn(f"{len(summary['squashed'])} of {len(rows)} rows {problem}; {report} lists them")
+        squashed = "have images of different shapes, which are squashed to the first one's"
+        warn(f"{len(summary['squashed'])} of {len(rows)} rows {squashed}; {report} lists them")
     if leaks:
         warn(f"training on those {len(leaks)} rows would inflate the model's score on VSI-Bench; {report} lists them")
     return [Length(row, finding.tokens, finding.answer_tokens) for row, finding in checked if not finding.problem]
