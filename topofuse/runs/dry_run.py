@@ -215,8 +215,10 @@ def check(
     if problems:
         warn(f"training would skip {len(problems)} of {len(rows)} rows; {report} lists them all")
     if summary["squashed"]:
-        squashed = "have images of different shapes, which are squashed to the first one's"
-        warn(f"{len(summary['squashed'])} of {len(rows)} rows {squashed}; {report} lists them")
+        warn(
+            f"{len(summary['squashed'])} of {len(rows)} rows have images of different shapes, "
+            f"which are squashed to the first one's; {report} lists them"
+        )
     if leaks:
         warn(f"training on those {len(leaks)} rows would inflate the model's score on VSI-Bench; {report} lists them")
     return [Length(row, finding.tokens, finding.answer_tokens) for row, finding in checked if not finding.problem]
