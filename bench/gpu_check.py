@@ -30,7 +30,13 @@ BENCH = ["-m", "bench.run", "--parts"]
 PARTS = {
     "devices": [*PYTEST, "tests/test_devices.py", "-m", "not pretrained"],
     "kernel-tests": [*PYTEST, "tests/test_kernels.py", "-k", "not compiles", "-m", ""],
-    "trainers": [*PYTEST, "tests/test_training.py", "tests/test_dirichlet.py", *ONE_PROCESS],
+    "trainers": [
+        *PYTEST,
+        "tests/test_training.py",
+        "tests/test_dirichlet.py",
+        "tests/test_true_depth.py",
+        *ONE_PROCESS,
+    ],
     "other-scripts": [*PYTEST, "tests/test_evaluate.py", "tests/test_rooms.py", "tests/test_released.py", *ONE_PROCESS],
     "evaluation": [*BENCH, "evaluation"],
     "dirichlet": [*BENCH, "dirichlet"],
@@ -41,7 +47,6 @@ PARTS = {
     "kernels": [*BENCH, "kernels"],
     "vggt": [*BENCH, "vggt"],
     "paper-run": [*BENCH, "paper_run"],
-    "scaling": [*BENCH, "scaling"],
 }
 
 

@@ -1,4 +1,4 @@
-"""Work that is done on the host whatever the device: pixels, long videos, large folders and large files of rows."""
+"""Work that is done on the host whatever the device: pixels, large folders and large files of rows."""
 
 import json
 import subprocess
@@ -12,7 +12,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import av
 import numpy as np
 import torch
 from PIL import Image
@@ -30,7 +29,6 @@ from topofuse.data import conversations
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import open_encoder, stretched
 from topofuse.media.images import spaced
-from topofuse.media.video import Video
 from topofuse.model import checkpoint
 from topofuse.model.inputs import Sample, about_clip
 from topofuse.model.preprocessing import Preprocessing
@@ -39,7 +37,6 @@ from topofuse.runs import feeding
 
 CPU = torch.device("cpu")
 META = torch.device("meta")
-RATE = 30  # frames a second
 
 
 def picture(seed: int, size: tuple[int, int]) -> Image.Image:
@@ -133,63 +130,6 @@ def pixels(setting: Setting) -> dict[str, Json]:
     ours = cpu_seconds(feeding.feed(model, load, numbers, workers=1), partial(our_pixel_work, model))
     baseline = cpu_seconds(feeding.ahead(load, numbers, workers=1), partial(plain_pixel_work, model))
     return {"pixels": row(ours, baseline, error, 0)}
-
-
-# --- A long video ---
-
-
-def write_piece(path: Path, seconds: int) -> None:
-    """A pan over a picture, in H.264 with the encoder's own keyframe interval."""
-    scene = np.asarray(picture(0, (640 + seconds * RATE, 360)))
-    with av.open(path, "w") as container:
-        stream: Any = container.add_stream("libx264", RATE, {"preset": "veryfast"}, width=640, height=360)
-        for shift in range(seconds * RATE):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(scene[:, shift : shift + 640]))
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-
-
-def repeat_piece(piece: Path, seconds: int, times: int, path: Path) -> Path:
-    with av.open(path, "w") as container:
-        with av.open(piece) as source:
-            stream = container.add_stream_from_template(source.streams.video[0])
-        for number in range(times):
-            with av.open(piece) as source:
-                packets: Any = source.demux()
-                for packet in packets:
-                    if packet.size:
-                        shift = round(number * seconds / packet.time_base)
-                        packet.pts += shift
-                        packet.dts += shift
-                        packet.stream = stream
-                        container.mux(packet)
-    return path
-
-
-def eight_frames(path: Path) -> list[Image.Image]:
-    video = Video(path)
-    return video.read(spaced(len(video), 8))
-
-
-def video(setting: Setting) -> dict[str, Json]:
-    seconds = setting.pick(24, 24, 1)
-    piece = setting.scratch / "piece.mp4"
-    write_piece(piece, seconds)
-    watches = []
-    for times in setting.pick((5, 50), (5, 50), (1, 3)):
-        path = repeat_piece(piece, seconds, times, setting.scratch / f"{times}.mp4")
-        with watching(CPU) as watch:
-            for _ in range(5):
-                frames = watch.time(partial(eight_frames, path))
-        watches.append(watch)
-
-    wanted = spaced(times * seconds * RATE, 8)
-    with av.open(path) as container:
-        decoded = enumerate(container.decode(video=0))
-        expected = [torch.tensor(frame.to_ndarray(format="rgb24")) for index, frame in decoded if index in wanted]
-    error = difference([torch.tensor(np.asarray(frame)) for frame in frames], expected)
-    short, long = watches
-    return {"long_video": row(long, short, error, 0)}
 
 
 # --- A large folder of frames ---

@@ -51,14 +51,18 @@ def linear_attention(setting: Setting) -> dict[str, Json]:
     long = setting.pick(6400, 6400, 256)
     hidden = torch.randn(1, long, config.text_config.hidden_size).to(stock.out_proj.weight).requires_grad_()
     both_passes(ours, hidden[:, :128])  # the first call is slow on any device
+    if setting.device.type == "cuda":  # and there so is the first of each size
+        for layer, tokens in ((ours, long // 4), (ours, long), (stock, long)):
+            both_passes(layer, hidden[:, :tokens])
     with watching(setting.device) as on_quarter:
-        for _ in range(3):
+        for _ in range(setting.pick(3, 9, 3)):
             on_quarter.time(partial(both_passes, ours, hidden[:, : long // 4]))
     with watching(setting.device) as on_whole:
-        for _ in range(2):
+        for _ in range(setting.pick(2, 9, 2)):
             found = on_whole.time(partial(both_passes, ours, hidden))
     with watching(setting.device) as baseline:
-        expected = baseline.time(partial(both_passes, stock, hidden))
+        for _ in range(setting.pick(1, 5, 1)):
+            expected = baseline.time(partial(both_passes, stock, hidden))
     error = difference(found, expected)
     return {
         "linear_attention": row(on_whole, baseline, error, setting.tolerance),

@@ -23,7 +23,15 @@ from bench.setting import Setting, words
 from topofuse import cli
 from topofuse.common import files, json_files
 from topofuse.common.devices import pick_device
+from topofuse.common.json_files import Json
 from topofuse.reports import tables
+
+
+def video(setting: Setting) -> dict[str, Json]:
+    from bench import long_video  # a GPU's environment need not have PyAV
+
+    return long_video.video(setting)
+
 
 ROOT = Path(__file__).parent.parent
 ANYWHERE = {
@@ -33,7 +41,6 @@ ANYWHERE = {
     "ten_questions": training.ten_questions,
     "linear_attention": qwen.linear_attention,
     "lengths": qwen.lengths,
-    "scaling": scaling.scaling,
 }
 GPU_ONLY = {
     "long_sample": training.long_sample,
@@ -42,9 +49,10 @@ GPU_ONLY = {
     "kernels": operators.kernels,
 }
 CPU_ONLY = {
+    "scaling": scaling.scaling,
     "prefix_memory": qwen.prefix_memory,
     "pixels": host.pixels,
-    "video": host.video,
+    "video": video,
     "folder": host.folder,
     "rows": host.rows,
 }

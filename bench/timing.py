@@ -74,7 +74,7 @@ def difference(ours: Sequence[Tensor | float], theirs: Sequence[Tensor | float])
 
 def row(ours: Watch, baseline: Watch, error: float, allowed: float, **more: object) -> Json:
     """A ratio counts only if both sides computed the same thing."""
-    if not error <= allowed:
-        raise AssertionError(f"the outputs differ by {error:.2g}, and {allowed:.2g} is allowed")
     mine, theirs = ours.summary(), baseline.summary()
+    if not error <= allowed:
+        raise AssertionError(f"the outputs differ by {error:.2g}, and {allowed:.2g} is allowed: {mine} beside {theirs}")
     return {"ours": mine, "baseline": theirs, "ratio": theirs["median"] / mine["median"], "difference": error, **more}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from bench import gpu_check, random_models, report, run, timing
-from helpers import ROOT
+from helpers import ROOT, python
 
 
 @pytest.mark.slow
@@ -59,6 +59,14 @@ def test_the_gpu_check_records_each_part_and_resumes(tmp_path, monkeypatch):
 
     monkeypatch.setattr(gpu_check, "SECONDS", 0)
     assert gpu_check.run_part(["-c", "import signal; signal.pause()"], tmp_path / "log")["outcome"] == "timed out"
+
+
+@pytest.mark.slow
+def test_the_gpu_check_needs_neither_pyav_nor_deepspeed():
+    code = (
+        "import sys; sys.modules.update(av=None, deepspeed=None); from bench import gpu_check; gpu_check.main(['-h'])"
+    )
+    assert "--most" in python("-c", code).stdout
 
 
 def test_the_gpu_checks_parts_exist_and_the_docs_show_its_results():

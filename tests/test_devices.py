@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import pretend_gpu
 import tiny
 import topofuse
-from helpers import load, log, noise, rows, script
+from helpers import in_new_process, load, log, noise, rows, script, tensors
 from topofuse.common import devices, ranks
 from topofuse.common.errors import UserError
 from topofuse.media import load_frames
@@ -25,6 +25,7 @@ from topofuse.runs.log import TrainingLog
 
 CUDA = torch.cuda.is_available()
 MOST_WAITS = 12  # in a step of two micro-batches whose features are cached
+only_cuda = pytest.mark.skipif(not CUDA, reason="needs CUDA")
 only_pretend = pytest.mark.skipif(CUDA, reason="tests the pretend GPU")
 FAMILIES = [name if name == "qwen35" else pytest.param(name, marks=pytest.mark.slow) for name in tiny.FAMILIES]
 
@@ -145,6 +146,38 @@ def test_the_other_commands_give_the_cpus_results(smolvlm, dinov2, few, tmp_path
         there = answers("cuda")
     assert not device.faults
     torch.testing.assert_close(there, answers("cpu"), atol=2e-3, rtol=2e-3)
+
+
+@only_cuda
+@pytest.mark.slow
+def test_zero2_over_nccl_ends_on_the_weights_of_plain_python(models, vggt, few, tmp_path):
+    pytest.importorskip("deepspeed")
+    shared = dict(model=models["qwen35"], data=few, resize="native", device="cuda", steps=3, batch_size=2, lr=1e-4)
+    shared |= dict(warmup=1, save_every=3)
+    trainers = {
+        "train_dirichlet": dict(no_basis=True, lora_layers="3-4", threshold=0.02, eval_scenes=2),
+        "train_fusion": dict(geometry=vggt, merger_width=8),
+    }
+    cases = {
+        f"{name}-{dtype}": (name, shared | own | dict(dtype=dtype))
+        for name, own in trainers.items()
+        for dtype in ("float32", "bfloat16")
+    }
+    in_new_process(
+        [(name, flags | {"out": tmp_path / "zero" / case}) for case, (name, flags) in cases.items()], ranks=1
+    )
+
+    for case, (name, flags) in cases.items():
+        plain = script(name, out=tmp_path / "plain" / case, **flags)
+        zero = tmp_path / "zero" / case
+        assert list(zero.glob("checkpoints/*/optimizer/zero2-rank0-of-1.pt"))
+        exact = flags["dtype"] == "float32"
+        for key in ("loss", "grad_norm"):
+            found, expected = ([row[key] for row in log(run)] for run in (zero, plain))
+            assert found == pytest.approx(expected, rel=2e-3 if exact else 0.03)
+        if exact:
+            ours, theirs = (torch.cat([x.flatten() for x in tensors(run).values()]) for run in (zero, plain))
+            assert (ours - theirs).abs().mean() < 0.02 * flags["lr"]  # 2% of one Adam step
 
 
 def waits_of_a_warm_step(name, flags, monkeypatch):
