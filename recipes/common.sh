@@ -1,0 +1,22 @@
+# What demo.sh and study.sh share. They set `root` to the checkout, and then source this.
+
+# glibc would hand each large tensor's memory back and fetch it again, which costs up to a fifth of the time on a CPU.
+export MALLOC_MMAP_THRESHOLD_=${MALLOC_MMAP_THRESHOLD_:-1000000000}
+export MALLOC_TRIM_THRESHOLD_=${MALLOC_TRIM_THRESHOLD_:-4000000000}
+
+run() {
+    printf '\n[%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"
+    PYTHONPATH=$root "${PYTHON:-python}" "$root/$1" "${@:2}"
+}
+
+unless() { # FILE, and the command that makes it
+    [ -e "$1" ] || run "${@:2}"
+}
+
+fastest_dtype() { # A CPU that has instructions for bfloat16 is several times as fast in it, and any other far slower.
+    if grep -qsE 'avx512_bf16|amx_bf16' /proc/cpuinfo; then echo bfloat16; else echo auto; fi
+}
+
+import_rooms() { # SCANS in the plain layout, OUT. The two kinds of question that are nearest to the rendered scenes'.
+    unless "$2/val.jsonl" import_scans.py --layout plain --scans "$1" --kinds left_right nearer_to_camera --out "$2"
+}
