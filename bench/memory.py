@@ -17,6 +17,7 @@ import transformers as hf
 
 from bench.setting import script
 from tests import tiny
+from topofuse.backbones import linear_attention
 from topofuse.common import files
 from topofuse.common.json_files import Json
 from topofuse.reports import tables
@@ -56,7 +57,8 @@ def measured_bytes(trainer: str, flags: Json) -> int:
 def compare(trainer: str, out: Path, **flags: object) -> tuple[float, float]:
     """The estimated and the measured GB. The cache is off, since the estimate only allows for it."""
     flags = {"device": "cpu", "steps": 2, "workers": 0, "no_frozen_cache": True, "out": out} | flags
-    script(trainer, dry_run=True, **flags)
+    with mock.patch.object(linear_attention, "GPU_CHUNK", linear_attention.CHUNK):  # as the run on the CPU has it
+        script(trainer, dry_run=True, **flags)
     estimated = files.read_stored(out / "dry-run/report.json")["memory"]["tensors_gb"]
     return estimated, measured_bytes(trainer, flags) / 1e9
 

@@ -13,10 +13,14 @@ Laplacian of a graph M and "1" the complete graph,
 Hidden states share a common part hundreds of times their spread, and R does not depend on it. So one weighted token,
 the anchor, is subtracted before any product. Rows of `weights` need not sum to the same value: the differences
 between their sums, taken in float64, put back exactly as much of the anchor as R can see.
+
+A scene is too small to fill a GPU, so its channels are shared out in blocks. Each program stores its part of a sum over
+channels, and the next kernel adds up the parts, in an order that is the same every time.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +33,8 @@ MIN_OBJECTS = 3  # with two, R is a constant
 MAX_OBJECTS = 64
 MIN_TAU = 1e-6
 EPS = 1e-8
+CHANNEL_BLOCK = 32
+BASIS_BLOCK = 32
 
 
 def scene_graph(coords: Tensor, valid: Tensor, tau: float | None = None) -> Tensor:
@@ -77,10 +83,68 @@ def _counted(Valid: tl.tensor, n: tl.tensor, i: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _pool_kernel(
-    H: tl.tensor, h_stride: tl.tuple, Weights: tl.tensor, w_stride: tl.tuple, Valid: tl.tensor, P: tl.tensor,
+def _list_kernel(
+    Weights: tl.tensor, w_stride: tl.tuple, Valid: tl.tensor, Tokens: tl.tensor, Count: tl.tensor, Excess: tl.tensor,
     n: tl.tensor, T: tl.tensor,
-    D: tl.constexpr, N: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
+    N: tl.constexpr, BLOCK_T: tl.constexpr,
+) -> None:  # fmt: skip
+    """List a scene's tokens that have weight, and find by how much each object's weights exceed the mean sum."""
+    b = tl.program_id(0).to(tl.int64)
+    i = tl.arange(0, N).to(tl.int64)
+    valid = _counted(Valid + b * n, n, i)
+    Weights += b * w_stride[0] + i[:, None] * w_stride[1]
+
+    count = 0
+    parts = tl.zeros((N, BLOCK_T), tl.float64)
+    for start in range(0, T, BLOCK_T):
+        t = start + tl.arange(0, BLOCK_T).to(tl.int64)
+        w = tl.load(Weights + t[None] * w_stride[2], mask=valid[:, None] & (t < T)[None], other=0.0).to(tl.float32)
+        used = tl.max((w != 0).to(tl.int32), 0)
+        tl.store(Tokens + b * T + count + tl.cumsum(used, 0) - 1, t.to(tl.int32), mask=used > 0)
+        count += tl.sum(used)
+        parts += w.to(tl.float64)
+
+    sums = tl.sum(parts, 1)
+    excess = sums - tl.sum(sums) / tl.maximum(tl.sum(valid.to(tl.float32)), 1.0)
+    tl.store(Excess + b * n + i, excess.to(tl.float32), mask=i < n)
+    tl.store(Count + b, count)
+
+
+@jit
+def _basis_tile(U: tl.tensor, u_stride: tl.tuple, d: tl.tensor, j: tl.tensor, k: tl.tensor, D: tl.tensor) -> tl.tensor:
+    inside = (d < D)[:, None] & (j < k)[None]
+    return tl.load(U + d[:, None] * u_stride[0] + j[None] * u_stride[1], mask=inside, other=0.0).to(tl.float32)
+
+
+@jit
+def _store_along(
+    z: tl.tensor, U: tl.tensor, u_stride: tl.tuple, Along: tl.tensor, d: tl.tensor, k: tl.tensor,
+    D: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """What this program's channels add to z U. `Along` is (B, blocks, N, K)."""
+    Along += (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * N * K
+    for start in range(0, K, BLOCK_K):
+        j = start + tl.arange(0, BLOCK_K).to(tl.int64)
+        part = tl.dot(z, _basis_tile(U, u_stride, d, j, k, D), input_precision="ieee")
+        tl.store(Along + tl.arange(0, N)[:, None] * K + j[None], part)
+
+
+@jit
+def _sum_of_blocks(First: tl.tensor, SIZE: tl.constexpr, BLOCKS: tl.constexpr) -> tl.tensor:
+    """Of tiles that lie SIZE apart. Unrolled, several loads are in flight at once."""
+    total = tl.zeros(First.shape, tl.float32)
+    for block in tl.range(0, BLOCKS, loop_unroll_factor=8):
+        total += tl.load(First + block * SIZE)
+    return total
+
+
+@jit
+def _pool_kernel(
+    H: tl.tensor, h_stride: tl.tuple, Weights: tl.tensor, w_stride: tl.tuple, Valid: tl.tensor, Tokens: tl.tensor,
+    Count: tl.tensor, Excess: tl.tensor, U: tl.tensor, u_stride: tl.tuple, P: tl.tensor, Along: tl.tensor,
+    n: tl.tensor, T: tl.tensor, k: tl.tensor,
+    D: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     b = tl.program_id(0).to(tl.int64)
     d = tl.program_id(1).to(tl.int64) * BLOCK_D + tl.arange(0, BLOCK_D)
@@ -88,47 +152,55 @@ def _pool_kernel(
     valid = _counted(Valid + b * n, n, i)
     H += b * h_stride[0] + d * h_stride[2]
     Weights += b * w_stride[0] + i[:, None] * w_stride[1]
+    Tokens += b * T
 
-    pooled, sums = tl.zeros((N, BLOCK_D), tl.float32), tl.zeros((N,), tl.float64)
-    anchor, anchored = tl.zeros((BLOCK_D,), tl.float32), 0
-    for start in range(0, T, BLOCK_T):
-        t = start + tl.arange(0, BLOCK_T).to(tl.int64)
-        w = tl.load(Weights + t[None] * w_stride[2], mask=valid[:, None] & (t < T)[None], other=0.0).to(tl.float32)
-        used = tl.max((w != 0).to(tl.int32), 0) > 0
-        first = tl.min(tl.where(used, t, T))
-        if first < T:  # tokens without weight are never read
-            if anchored == 0:
-                anchor = tl.load(H + first * h_stride[1], mask=d < D, other=0.0).to(tl.float32)
-                anchored = 1
-            h = tl.load(H[None] + t[:, None] * h_stride[1], mask=used[:, None] & (d < D)[None], other=0.0)
-            pooled = tl.dot(w, h.to(tl.float32) - anchor[None], pooled, input_precision="ieee")
-            sums += tl.sum(w.to(tl.float64), 1)
+    count = tl.load(Count + b)
+    first = tl.load(Tokens, mask=count > 0, other=0).to(tl.int64)
+    anchor = tl.load(H + first * h_stride[1], mask=(count > 0) & (d < D), other=0.0).to(tl.float32)
+    pooled = tl.zeros((N, BLOCK_D), tl.float32)
+    for start in range(0, count, BLOCK_T):  # tokens without weight are never read
+        place = start + tl.arange(0, BLOCK_T)
+        listed = place < count
+        t = tl.load(Tokens + place, mask=listed, other=0).to(tl.int64)
+        w = tl.load(Weights + t[None] * w_stride[2], mask=valid[:, None] & listed[None], other=0.0)
+        h = tl.load(H[None] + t[:, None] * h_stride[1], mask=listed[:, None] & (d < D)[None], other=0.0)
+        pooled = tl.dot(w.to(tl.float32), h.to(tl.float32) - anchor[None], pooled, input_precision="ieee")
 
-    count = tl.maximum(tl.sum(valid.to(tl.float32)), 1.0)
-    excess = tl.where(valid, sums - tl.sum(sums) / count, 0.0).to(tl.float32)
-    pooled += excess[:, None] * anchor[None]
-    pooled = tl.where(valid[:, None], pooled - tl.sum(pooled, 0)[None] / count, 0.0)
+    pooled += tl.load(Excess + b * n + i, mask=valid, other=0.0)[:, None] * anchor[None]
+    mean = tl.sum(pooled, 0) / tl.maximum(tl.sum(valid.to(tl.float32)), 1.0)
+    pooled = tl.where(valid[:, None], pooled - mean[None], 0.0)
     tl.store(P + (b * n + i[:, None]) * D + d[None], pooled, mask=(i < n)[:, None] & (d < D)[None])
+    if K > 0:
+        _store_along(pooled, U, u_stride, Along, d, k, D, N, K, BLOCK_K)
 
 
 @jit
 def _remove_basis_kernel(
-    P: tl.tensor, U: tl.tensor, u_stride: tl.tuple, Z: tl.tensor, k: tl.tensor,
-    D: tl.constexpr, K: tl.constexpr, BLOCK_D: tl.constexpr,
+    P: tl.tensor, Along: tl.tensor, U: tl.tensor, u_stride: tl.tuple, Z: tl.tensor, Gram: tl.tensor,
+    NextAlong: tl.tensor, n: tl.tensor, k: tl.tensor,
+    D: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * D
-    j = tl.arange(0, K).to(tl.int64)
-    products = tl.zeros((BLOCK_D, K), tl.float32)
-    for start in range(0, D, BLOCK_D):
-        d = start + tl.arange(0, BLOCK_D).to(tl.int64)
-        u = tl.load(U + d[:, None] * u_stride[0] + j[None] * u_stride[1], (d < D)[:, None] & (j < k)[None], 0.0)
-        products += u.to(tl.float32) * tl.load(P + row + d, mask=d < D, other=0.0)[:, None]
-    along = tl.sum(products, 0)  # (K,)
-    for start in range(0, D, BLOCK_D):
-        d = start + tl.arange(0, BLOCK_D).to(tl.int64)
-        u = tl.load(U + d[:, None] * u_stride[0] + j[None] * u_stride[1], (d < D)[:, None] & (j < k)[None], 0.0)
-        z = tl.load(P + row + d, mask=d < D, other=0.0) - tl.sum(u.to(tl.float32) * along[None], 1)
-        tl.store(Z + row + d, z, mask=d < D)
+    """Z = P - (P U) U^T. The forward pass also takes this block's part of Z Z^T, and of Z U for the backward pass."""
+    BLOCKS: tl.constexpr = (D + BLOCK_D - 1) // BLOCK_D
+    b = tl.program_id(0).to(tl.int64)
+    d = tl.program_id(1).to(tl.int64) * BLOCK_D + tl.arange(0, BLOCK_D)
+    i = tl.arange(0, N)
+    rows = (b * n + i[:, None]) * D + d[None]
+    inside = (i < n)[:, None] & (d < D)[None]
+
+    z = tl.load(P + rows, mask=inside, other=0.0)
+    if K > 0:
+        for start in range(0, K, BLOCK_K):
+            j = start + tl.arange(0, BLOCK_K).to(tl.int64)
+            along = _sum_of_blocks(Along + (b * BLOCKS * N + i[:, None]) * K + j[None], N * K, BLOCKS)
+            z -= tl.dot(along, tl.trans(_basis_tile(U, u_stride, d, j, k, D)), input_precision="ieee")
+    tl.store(Z + rows, z, mask=inside)
+
+    if Gram is not None:
+        part = tl.dot(z, tl.trans(z), input_precision="ieee")
+        tl.store(Gram + ((b * BLOCKS + tl.program_id(1)) * N + i[:, None]) * N + i[None], part)
+        if K > 0:
+            _store_along(z, U, u_stride, NextAlong, d, k, D, N, K, BLOCK_K)
 
 
 @jit
@@ -148,9 +220,9 @@ def _median_root(squares: tl.tensor, pairs: tl.tensor) -> tl.tensor:
 
 @jit
 def _ratio_kernel(
-    Z: tl.tensor, X: tl.tensor, x_stride: tl.tuple, Valid: tl.tensor, Ratio: tl.tensor, A: tl.tensor, n: tl.tensor,
+    Gram: tl.tensor, X: tl.tensor, x_stride: tl.tuple, Valid: tl.tensor, Ratio: tl.tensor, A: tl.tensor, n: tl.tensor,
     least_tau: tl.tensor, eps: tl.tensor,
-    PER_SCENE: tl.constexpr, C: tl.constexpr, D: tl.constexpr, N: tl.constexpr, BLOCK_D: tl.constexpr,
+    PER_SCENE: tl.constexpr, C: tl.constexpr, N: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     b = tl.program_id(0).to(tl.int64)
     i = tl.arange(0, N)
@@ -158,11 +230,7 @@ def _ratio_kernel(
     diagonal = i[:, None] == i[None]
     pairs = valid[:, None] & valid[None] & ~diagonal
 
-    gram = tl.zeros((N, N), tl.float32)
-    for start in range(0, D, BLOCK_D):
-        d = start + tl.arange(0, BLOCK_D)
-        z = tl.load(Z + (b * n + i[:, None]) * D + d[None], mask=valid[:, None] & (d < D)[None], other=0.0)
-        gram = tl.dot(z, tl.trans(z), gram, input_precision="ieee")
+    gram = _sum_of_blocks(Gram + (b * BLOCKS * N + i[:, None]) * N + i[None], N * N, BLOCKS)
     norms = tl.sum(tl.where(diagonal, gram, 0.0), 1)
     apart = tl.where(pairs, norms[:, None] + norms[None] - 2 * gram, 0.0)
 
@@ -204,53 +272,70 @@ def _backward_kernel(
     tl.store(dH + (b * T + t[:, None]) * D + d[None], dh.to(dH.dtype.element_ty), (t < T)[:, None] & (d < D)[None])
 
 
-def _remove_basis(pooled: Tensor, basis: Tensor | None) -> Tensor:
-    if basis is None or basis.shape[1] == 0:
-        return pooled
-    width, rank = basis.shape
-    padded = triton.next_power_of_2(rank)
-    out = torch.empty_like(pooled)
-    _remove_basis_kernel[(pooled.numel() // width,)](
-        pooled, basis, basis.stride(), out, rank, width, padded, max(1, 4096 // padded), num_warps=8
-    )
-    return out
-
-
 class _PooledRatio(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weights: Tensor, coords: Tensor, valid: Tensor, basis: Tensor | None,
         tau: float | None,
     ) -> Tensor:  # fmt: skip
-        (batch, length, width), n = hidden.shape, valid.shape[1]
-        padded = max(16, triton.next_power_of_2(n))  # tl.dot needs 16
+        batch, length, width = hidden.shape
+        n = valid.shape[1]
         valid = valid.contiguous()
-        pooled = hidden.new_empty(batch, n, width, dtype=torch.float32)
-        ratio, slope = pooled.new_empty(batch), pooled.new_empty(batch, padded, padded)
+        floats = partial(hidden.new_empty, dtype=torch.float32)
+        basis = floats(width, 0) if basis is None else basis
+        rank = basis.shape[1]
+
+        rows = triton.next_power_of_2(n)
+        padded = max(16, rows)  # tl.dot needs 16
+        padded_rank = triton.cdiv(rank, BASIS_BLOCK) * BASIS_BLOCK
+        blocks = triton.cdiv(width, CHANNEL_BLOCK)
+        tiles = {"D": width, "N": padded, "K": padded_rank, "BLOCK_D": CHANNEL_BLOCK, "BLOCK_K": BASIS_BLOCK}
+        warps = 4 if padded == 16 else 8
+
+        tokens = hidden.new_empty(batch, length, dtype=torch.int32)
+        count = hidden.new_empty(batch, dtype=torch.int32)
+        excess = floats(batch, n)
+        pooled, z = floats(batch, n, width), floats(batch, n, width)
+        pooled_along, z_along = floats(batch, blocks, padded, padded_rank), floats(batch, blocks, padded, padded_rank)
+        gram = floats(batch, blocks, padded, padded)
+        ratio, slope = floats(batch), floats(batch, padded, padded)
         with torch.cuda.device_of(hidden):
-            _pool_kernel[batch, triton.cdiv(width, 64)](
-                hidden, hidden.stride(), weights, weights.stride(), valid, pooled,
-                n, length, width, padded, 32, 64, num_warps=8,
+            _list_kernel[(batch,)](
+                weights, weights.stride(), valid, tokens, count, excess, n, length,
+                N=rows, BLOCK_T=min(1024, 8192 // rows), num_warps=8,
             )  # fmt: skip
-            z = _remove_basis(pooled, basis)
+            _pool_kernel[batch, blocks](
+                hidden, hidden.stride(), weights, weights.stride(), valid, tokens, count, excess,
+                basis, basis.stride(), pooled, pooled_along, n, length, rank, BLOCK_T=32, **tiles, num_warps=warps,
+            )  # fmt: skip
+            _remove_basis_kernel[batch, blocks](
+                pooled, pooled_along, basis, basis.stride(), z, gram, z_along, n, rank, **tiles, num_warps=warps
+            )
             _ratio_kernel[(batch,)](
-                z, coords, coords.stride(), valid, ratio, slope, n, max(tau or 0.0, MIN_TAU), EPS,
-                tau is None, coords.shape[2], width, padded, 1024 // padded, num_warps=8,
+                gram, coords, coords.stride(), valid, ratio, slope, n, max(tau or 0.0, MIN_TAU), EPS,
+                PER_SCENE=tau is None, C=coords.shape[2], N=padded, BLOCKS=blocks, num_warps=warps,
             )  # fmt: skip
-        ctx.save_for_backward(z, slope, weights, valid, basis)  # not `hidden`: the backward never reads it
-        ctx.dtype = hidden.dtype
+        ctx.save_for_backward(z, z_along, slope, weights, valid, basis)  # not `hidden`: the backward never reads it
+        ctx.dtype, ctx.tiles, ctx.warps = hidden.dtype, tiles, warps
         return ratio
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_ratio: Tensor) -> tuple[Tensor | None, ...]:
-        z, slope, weights, valid, basis = ctx.saved_tensors
-        (batch, n, width), length = z.shape, weights.shape[2]
+        z, z_along, slope, weights, valid, basis = ctx.saved_tensors
+        batch, n, width = z.shape
+        length = weights.shape[2]
+        rank = basis.shape[1]
+        removed = torch.empty_like(z) if rank else z
         d_hidden = z.new_empty(batch, length, width, dtype=ctx.dtype)
         with torch.cuda.device_of(z):
-            _backward_kernel[batch * triton.cdiv(length, 16), triton.cdiv(width, 128)](
-                d_ratio, d_ratio.stride(0), slope, _remove_basis(z, basis), weights, weights.stride(), valid,
-                d_hidden, n, length, width, slope.shape[1], 16, 128, num_warps=8,
+            if rank:
+                _remove_basis_kernel[batch, z_along.shape[1]](
+                    z, z_along, basis, basis.stride(), removed, None, None, n, rank, **ctx.tiles, num_warps=ctx.warps
+                )
+            _backward_kernel[batch * triton.cdiv(length, 16), triton.cdiv(width, 256)](
+                d_ratio, d_ratio.stride(0), slope, removed, weights, weights.stride(), valid, d_hidden, n, length,
+                D=width, N=slope.shape[1], BLOCK_T=16, BLOCK_D=256, num_warps=ctx.warps,
             )  # fmt: skip
         return d_hidden, None, None, None, None, None
 

@@ -89,7 +89,7 @@ class _ScatterAdd(torch.autograd.Function):
         with torch.cuda.device_of(d_out):
             _backward_kernel[max(len(count), ctx.rows), blocks](
                 d_out, d_out.stride(), count, d_geometry, len(count), length, ctx.rows, width, block,
-                num_warps=max(1, block // 512),
+                num_warps=max(1, block // 1024),
             )  # fmt: skip
         return d_out, d_geometry, None
 

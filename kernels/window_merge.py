@@ -187,7 +187,7 @@ class _WindowMerge(torch.autograd.Function):
             _backward_kernel[programs, blocks](
                 tokens, tokens.stride(), weight, weight.stride(0), d_out, d_out.stride(),
                 d_tokens, d_weight, d_bias, frames * length, *ctx.settings,
-                num_warps=max(1, block // 256),
+                num_warps=max(1, block // 512),
             )  # fmt: skip
         if d_bias is not None:
             d_bias = d_bias.sum(0).to(bias.dtype)

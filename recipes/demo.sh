@@ -1,32 +1,44 @@
 #!/usr/bin/env bash
-# Both methods on a real pretrained VLM, small enough for two CPU cores. Run again, it resumes.
-#   bash recipes/demo.sh [OUT]        variables: PYTHON, SCENES, FRAMES, QUESTIONS, STEPS
+# Both methods on a real VLM, small enough for two CPU cores. Run again, it resumes. docs/demo.md says what it shows.
+#   bash recipes/demo.sh [OUT]
+# Variables: PYTHON, DTYPE, SCENES, FRAMES, QUESTIONS, STEPS, GEOMETRY, and ROOMS for real scans to answer about too
 set -euo pipefail
 root=$(dirname "$0")/..
 out=${1:-out/demo}
-model=HuggingFaceTB/SmolVLM-256M-Instruct
-steps=${STEPS:-10}
+questions=${QUESTIONS:-6} # about each scene; a step takes one scene
+source "$root/recipes/common.sh"
 
-run() {
-    printf '\n[%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"
-    "${PYTHON:-python}" "$root/$1" "${@:2}"
-}
+# SmolVLM-256M with the study's warm-up adapter, which knows the objects' names and the form of the questions.
+model=$(dirname "$0")/warm-up
 # One cache for every script: each frame goes through the vision tower once.
-shared=(--data "$out/data" --cache-dir "$out/cache")
-# SmolVLM has only 8 x 8 tokens a frame, hence the low threshold. Few scenes can support few identity directions.
-probing=(--threshold 0.15 --basis-rank 9 --rank-sweep 4 9 23)
-training=(--steps "$steps" --batch-size 4 --warmup 2)
+running=(--cache-dir "$out/cache" --dtype "${DTYPE:-$(fastest_dtype)}")
+shared=(--data "$out/data" "${running[@]}")
+# SmolVLM has only 8 x 8 tokens a frame, hence the low threshold. Colour and shape span nine directions.
+probing=(--threshold 0.15 --basis-rank 9 --rank-sweep)
+training=(--model "$model" "${shared[@]}" --lora-layers 13-19 --steps "${STEPS:-54}" --pack --batch-size "$questions" --lr 1e-3
+    --schedule cosine --warmup 5 --weight-decay 0 --workers 0)
+shaping=("${training[@]}" --probe "$out/probe-base" --loss-layers 15-19 --eval-every 0)
 
-run render_scenes.py --out "$out/data" --scenes "${SCENES:-40}" --frames "${FRAMES:-2}" --trajectories 1 \
-    --objects 5 8 --questions "${QUESTIONS:-6}"
-run probe.py layers --model $model "${shared[@]}" "${probing[@]}" --out "$out/probe-base"
-run train_dirichlet.py --model $model "${shared[@]}" "${training[@]}" --probe "$out/probe-base" --lr 5e-4 \
-    --lambda-dir 3 --eval-every 0 --out "$out/dirichlet"
-run train_fusion.py --model $model "${shared[@]}" "${training[@]}" --geometry facebook/dinov2-small --lora --lr 2e-4 \
-    --out "$out/fusion"
-run evaluate.py run --model $model "${shared[@]}" --benchmark synspat --out "$out/eval-base"
-for arm in dirichlet fusion; do
-    run probe.py layers --model "$out/$arm" "${shared[@]}" "${probing[@]}" --out "$out/probe-$arm"
-    run evaluate.py run --model "$out/$arm" "${shared[@]}" --benchmark synspat --out "$out/eval-$arm"
+run render_scenes.py --out "$out/data" --scenes "${SCENES:-90}" --val-share 0.4 --frames "${FRAMES:-1}" \
+    --trajectories 1 --objects 4 5 --questions "$questions" --depth --seed 2
+run probe.py layers --model "$model" "${shared[@]}" "${probing[@]}" --out "$out/probe-base"
+
+run train_dirichlet.py "${shaping[@]}" --baseline plain --out "$out/plain"
+run train_dirichlet.py "${shaping[@]}" --lambda-dir 30 --out "$out/dirichlet"
+run train_fusion.py "${training[@]}" --lora --geometry "${GEOMETRY:-depth}" --merger-width 1024 --out "$out/fusion"
+
+arms=(plain dirichlet fusion)
+for arm in "${arms[@]}"; do
+    run evaluate.py run --model "$out/$arm" "${shared[@]}" --benchmark synspat --workers 0 --out "$out/eval-$arm"
 done
-run recipes/demo_table.py "$out"
+run evaluate.py run --model "$out/plain" --data "$out/data" "${running[@]:2}" --benchmark synspat --blind \
+    --batch-size 64 --workers 0 --out "$out/eval-blind"
+
+if [ -n "${ROOMS:-}" ]; then
+    import_rooms "$ROOMS" "$out/rooms"
+    for arm in "${arms[@]}"; do
+        run evaluate.py run --model "$out/$arm" --data "$out/rooms" "${running[@]}" --benchmark synspat --split all \
+            --out "$out/rooms-$arm"
+    done
+fi
+run recipes/demo_report.py "$out" 15-19

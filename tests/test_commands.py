@@ -18,6 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STAGES = {
     "demo.sh": [""],
     "rooms.sh": ["captures/scans.jsonl"],
+    "warm_up.sh": [""],
     "study.sh": ["", "tune"],
     "spatialstack.sh": ["download", "check", "train", "score", "table"],
     "topology.sh": ["download", "render", "probe", "sweep", "train", "score", "table"],
@@ -92,5 +93,5 @@ def test_the_commands_that_a_recipe_runs(recipe, stage, tmp_path):
 
 
 def test_no_recipe_is_left_out():
-    assert {path.name for path in ROOT.glob("recipes/*.sh")} == STAGES.keys()
+    assert {path.name for path in ROOT.glob("recipes/*.sh")} == {*STAGES, "common.sh"}
     subprocess.run(["bash", "-n", ROOT / "recipes/spatialstack.slurm"], check=True)

@@ -250,11 +250,18 @@ def check_ratio(backend, hidden, weights, coords, valid, basis=None, tau=None, u
 @pytest.mark.parametrize(
     "batch, n, length, width, axes, rank, tau",
     [(2, 5, 71, 37, 3, 9, None), (1, 4, 9, 200, 2, 0, None), (2, 3, 33, 3, 3, 1, 1.5), (1, 17, 40, 70, 3, 23, None),
-     (1, 64, 70, 16, 2, 0, None)],
+     (1, 64, 70, 16, 2, 0, None), (2, 4, 20, 650, 3, 40, None)],
 )  # fmt: skip
 def test_ratio_equals_float64(backend, dtype, batch, n, length, width, axes, rank, tau):
     basis = orthonormal(width, rank) if rank else None
     check_ratio(backend, randn(batch, length, width, dtype=dtype), *scenes(batch, n, length, axes), basis, tau)
+
+
+def test_ratio_of_a_long_sample_in_which_half_the_tokens_have_weight(backend):
+    _, coords, valid = scenes(2, 5, 1100)
+    owner = torch.randint(10, (2, 1, 1100), device=DEVICE)
+    weights = (owner == torch.arange(5, device=DEVICE)[:, None]).float()
+    check_ratio(backend, randn(2, 1100, 24), weights / weights.sum(2, keepdim=True), coords, valid, orthonormal(24, 3))
 
 
 @dtypes
@@ -426,7 +433,7 @@ def test_every_kernel_compiles_with_wide_loads_and_no_spill(capability, tmp_path
         "window_merge._forward_kernel", "window_merge._backward_kernel",
         "scatter_add._forward_kernel", "scatter_add._backward_kernel",
         "dirichlet._pool_kernel", "dirichlet._remove_basis_kernel", "dirichlet._ratio_kernel",
-        "dirichlet._backward_kernel",
+        "dirichlet._list_kernel", "dirichlet._backward_kernel",
     }  # fmt: skip
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from bench import random_models
 from helpers import example, load, logits, python, reply, rows, script
-from topofuse.backbones.linear_attention import gated_delta_rule
+from topofuse.backbones.linear_attention import CHUNK, GPU_CHUNK, gated_delta_rule
 from topofuse.common.errors import UserError
 from topofuse.fusion import FusionConfig, Merger
 from topofuse.runs.checkpoints import Checkpoints
@@ -95,9 +95,10 @@ def test_pairs_outside_either_model_are_refused(smolvlm, vggt, data, tmp_path):
             script("train_fusion", model=smolvlm, geometry=vggt, pairs=[pair], data=data, out=tmp_path)
 
 
-@pytest.mark.parametrize("length", [1, 64, 150])
-def test_linear_attention_equals_its_recurrence_in_float64(length, monkeypatch):
-    monkeypatch.setattr("topofuse.backbones.linear_attention.BLOCK", 128)
+@pytest.mark.parametrize("length, chunk", [(1, CHUNK), (64, CHUNK), (150, CHUNK), (600, GPU_CHUNK)])
+def test_linear_attention_equals_its_recurrence_in_float64(length, chunk, monkeypatch):
+    monkeypatch.setattr("topofuse.backbones.linear_attention.CHUNK", chunk)
+    monkeypatch.setattr("topofuse.backbones.linear_attention.BLOCK", 2)
     torch.manual_seed(length)
     q, k = torch.randn(2, 2, length, 2, 8)
     inputs = [q, k, torch.randn(2, length, 4, 6), -torch.rand(2, length, 4) / 4, torch.rand(2, length, 4)]

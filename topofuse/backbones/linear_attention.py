@@ -19,7 +19,8 @@ from packaging.version import Version
 from torch import Tensor
 
 CHUNK = 64
-BLOCK = 16 * CHUNK  # tokens whose chunks are prepared at once; larger tensors would each need fresh memory
+GPU_CHUNK = 256  # a GPU waits for the host's loop over chunks, so it does better with more arithmetic in fewer steps
+BLOCK = 16  # chunks that are prepared at once; larger tensors would each need fresh memory
 # What a layer calls in its module of transformers, for several tokens and for one.
 REPLACED = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
 
@@ -41,18 +42,19 @@ def gated_delta_rule(
     """
     state: Any = initial_state
     outputs = []
-    blocks = [tensor.split(BLOCK, 1) for tensor in (query, key, value, g, beta)]
+    chunk = CHUNK if query.is_cpu else GPU_CHUNK
+    blocks = [tensor.split(BLOCK * chunk, 1) for tensor in (query, key, value, g, beta)]
     for q, k, v, decay, strength in zip(*blocks, strict=True):
-        output, state = _one_block(q, k, v, decay, strength, state)
+        output, state = _one_block(q, k, v, decay, strength, state, chunk)
         outputs.append(output)
     return torch.cat(outputs, 1), state
 
 
 def _one_block(
-    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None, chunk: int
 ) -> tuple[Tensor, Tensor]:
     batch, length, heads = g.shape
-    size = min(CHUNK, length)
+    size = min(chunk, length)
 
     def in_chunks(x: Tensor) -> Tensor:
         """(B, T, H, channels) -> (chunks, B, H, C, channels). A token of zeros leaves the state as it is."""

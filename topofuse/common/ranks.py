@@ -36,6 +36,7 @@ def joined(device_name: str) -> Iterator["torch.device"]:
     device = pick_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = False  # or convolutions in float32 would keep only ten bits of each input
     if UNDER_TORCHRUN:
         # Long enough for ranks to wait on a slow save. A rank that dies ends the job through torchrun, at once.
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))

@@ -1,0 +1,228 @@
+"""The table, summary.json and page that end recipes/demo.sh: demo_report.py OUT LAYERS
+
+Axes: L layers, C held-out scenes, n objects, D the decoder's width.
+"""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+from topofuse import cli
+from topofuse.common import files
+from topofuse.common.devices import pick_device
+from topofuse.common.json_files import Json
+from topofuse.data.cameras import floor_axes
+from topofuse.data.scenes import Clip, by_clip, read_questions
+from topofuse.model import checkpoint
+from topofuse.model.cache import TensorCache
+from topofuse.reports import pages, plots, probe_plots, stats, tables
+from topofuse.runs import activations
+from topofuse.runs.checkpoints import RUN_MANIFEST
+from topofuse.topology.basis import remove_basis
+from topofuse.topology.maps import map_metrics, recovered_map
+from topofuse.topology.pooling import Pooling, object_vectors, scene_sample
+from topofuse.topology.truth import GroundTruth, ground_truth
+
+ARMS = {"blind": "plain LoRA, no image", "plain": "plain LoRA", "dirichlet": "Dirichlet", "fusion": "fusion"}
+METRICS = {"accuracy": "accuracy, %", "rooms": "real rooms, %", "ratio": "ratio", "rsa": "RSA"}
+QUESTIONS_SHOWN = 6
+CPU = torch.device("cpu")
+
+Tallies = dict[str, np.ndarray]  # for each metric, (scenes, 2)
+
+
+# --- The figures ---
+
+
+def accuracy(folder: Path) -> np.ndarray:
+    rows = files.read_log(folder / "predictions.jsonl")
+    return stats.tally([row["scene"] for row in rows], 100 * np.array([row["score"] for row in rows], float))
+
+
+@dataclass
+class Maps:
+    """The held-out scenes' objects, and the starting model's identity directions, which every arm has removed."""
+
+    probe: Path
+    layers: list[int]
+    clips: list[Clip]
+    truth: GroundTruth
+    bases: dict[int, Tensor]
+
+    @classmethod
+    def of(cls, out: Path, layers: list[int]) -> "Maps":
+        probe = out / "probe-base"
+        clips = list(by_clip(read_questions(out / "data", "val")))
+        truth = ground_truth(clips, [activations.read_objects(probe, clip) for clip in clips], CPU)
+        return cls(probe, layers, clips, truth, activations.read_bases(probe))
+
+    def vectors_before(self) -> Tensor:
+        """(L, C, n, D)"""
+        return torch.stack([activations.read_layer(self.probe, self.clips, layer) for layer in self.layers])
+
+    def vectors(self, run: Path, cache: Path) -> Tensor:
+        """(L, C, n, D), pooled as the probe does. A probe of each arm would spend a minute on figures not shown."""
+        report = activations.read_report(self.probe)
+        settings = Pooling("mask", report["extraction"]["threshold"], None)
+        dtype = files.read_stored(run / RUN_MANIFEST)["flags"]["dtype"]
+        model = checkpoint.load(checkpoint.find(run), pick_device("auto"), dtype, TensorCache(cache))
+        pooled = [
+            object_vectors(model, scene_sample(model.backbone, clip, settings), self.layers).transpose(0, 1)
+            for clip in tqdm(self.clips, f"the map of {run.name}", unit="scene")
+        ]  # each (n, L, D)
+        return pad_sequence(pooled, batch_first=True).permute(2, 0, 1, 3)
+
+    def tallies(self, vectors: Tensor) -> Tallies:
+        """As means over the layers."""
+        by_layer = [
+            map_metrics(pooled, self.truth.coords, self.truth.valid, self.bases[layer])
+            for layer, pooled in zip(self.layers, vectors, strict=True)
+        ]
+        return {name: np.mean([scores[name].numpy() for scores in by_layer], 0) for name in ("ratio", "rsa")}
+
+
+def answer_tallies(out: Path, arm: str) -> Tallies:
+    folders = {"accuracy": out / f"eval-{arm}", "rooms": out / f"rooms-{arm}"}
+    return {name: accuracy(folder) for name, folder in folders.items() if folder.exists()}
+
+
+def difference(ours: np.ndarray, theirs: np.ndarray) -> Json:
+    draws = stats.resamples(len(ours))
+    return stats.interval(stats.quotients(ours, draws) - stats.quotients(theirs, draws), len(ours))
+
+
+def summarise(tallies: dict[str, Tallies], layers: list[int]) -> Json:
+    summary: Json = {"format": files.FORMAT, "scenes": len(tallies["plain"]["accuracy"]), "layers": layers}
+    summary["questions"] = int(tallies["plain"]["accuracy"][:, 1].sum())
+    for arm, metrics in tallies.items():
+        summary[arm] = {name: stats.estimate(tally) for name, tally in metrics.items()}
+        if arm != "plain":
+            plain = tallies["plain"]
+            summary[f"{arm}_minus_plain"] = {name: difference(tally, plain[name]) for name, tally in metrics.items()}
+    return summary
+
+
+def table(summary: Json) -> list[list[object]]:
+    """Plain LoRA, and each other arm's difference from it."""
+    names = [name for name in METRICS if name in summary["plain"]]
+
+    def cells(results: Json, sign: str) -> list[str]:
+        return [
+            stats.show(results[name], 1 if "%" in METRICS[name] else 3, sign) if name in results else ""
+            for name in names
+        ]
+
+    rows: list[list[object]] = [["", *(METRICS[name] for name in names)], [ARMS["plain"], *cells(summary["plain"], "")]]
+    for arm, title in ARMS.items():
+        if arm != "plain":
+            rows.append([f"{title}: change", *cells(summary[f"{arm}_minus_plain"], "+")])
+    return rows
+
+
+def findings(summary: Json) -> list[str]:
+    """Each sentence follows from an interval."""
+
+    def change(arm: str, name: str, lower: str, higher: str) -> str:
+        result = summary[f"{arm}_minus_plain"][name]
+        if result["high"] is not None and result["high"] < 0:
+            return lower
+        if result["low"] is not None and result["low"] > 0:
+            return higher
+        return "not measurably different"
+
+    said = [f"Without the image, the answers are {change('blind', 'accuracy', 'worse, so the model sees', 'better')}."]
+    for arm, method in {"dirichlet": "the Dirichlet loss", "fusion": "fusion"}.items():
+        the_map = change(arm, "ratio", "sharper", "more blurred")
+        said.append(
+            f"With {method}, the map is {the_map}, and the answers are {change(arm, 'accuracy', 'worse', 'better')}."
+        )
+    return said
+
+
+# --- One scene ---
+
+
+def typical_scene(maps: Maps, before: Tensor, after: Tensor) -> int:
+    """Of the held-out scenes that show the most objects, the one whose ratio changed by the median amount."""
+    change = maps.tallies(after)["ratio"][:, 0] - maps.tallies(before)["ratio"][:, 0]
+    counts = maps.truth.valid.sum(1).numpy()
+    candidates = sorted(np.flatnonzero(counts == counts.max()), key=lambda index: change[index])
+    return candidates[len(candidates) // 2]
+
+
+def draw(maps: Maps, index: int, vectors: dict[str, Tensor], path: Path) -> Path:
+    """One scene, and its map in each of `vectors` at the middle layer."""
+    clip = maps.clips[index]
+    valid = maps.truth.valid[index]
+    names = [clip.names[number] for number in valid.nonzero()[:, 0]]
+    true = floor_axes(maps.truth.coords[index, valid].numpy(), clip.first_camera()[1])  # the camera looks up the page
+    middle = len(maps.layers) // 2
+
+    figure = Figure((12, 3.2), layout="constrained")
+    photo, layout, *panels = figure.subplots(1, 2 + len(vectors))
+    photo.imshow(clip.frames(1)[0])
+    photo.set(title="What the model sees", xticks=[], yticks=[])
+    layout.set_title("The true layout, from above")
+    probe_plots.draw_map(layout, true, true, names, large=True)
+    for axes, (title, pooled) in zip(panels, vectors.items(), strict=True):
+        z = remove_basis(pooled[middle, index, valid], maps.bases[maps.layers[middle]])  # (n, D)
+        axes.set_title(f"{title}: ratio {maps.tallies(pooled)['ratio'][index, 0]:.2f}")
+        probe_plots.draw_map(axes, recovered_map(z, true), true, names, large=True)
+    return plots.save(figure, path)
+
+
+def answers(out: Path, clip: Clip) -> list[list[object]]:
+    by_arm = []
+    for arm in ARMS:
+        rows = files.read_log(out / f"eval-{arm}/predictions.jsonl")
+        by_arm.append([row for row in rows if row["scene"] == clip.scene_id][:QUESTIONS_SHOWN])
+    lines: list[list[object]] = [["question", "true answer", *ARMS.values()]]
+    for rows_of_question in zip(*by_arm, strict=True):
+        replies = [f"{row['prediction']} {'✓' if row['score'] else '✗'}" for row in rows_of_question]
+        lines.append([rows_of_question[0]["question"], rows_of_question[0]["answer"], *replies])
+    return lines
+
+
+def main() -> None:
+    out = Path(sys.argv[1])
+    layers = cli.layers(sys.argv[2])
+    maps = Maps.of(out, layers)
+    tallies = {arm: answer_tallies(out, arm) for arm in ARMS}
+    vectors = {arm: maps.vectors(out / arm, out / "cache") for arm in ARMS if arm != "blind"}
+    for arm, pooled in vectors.items():
+        tallies[arm] |= maps.tallies(pooled)
+    summary = summarise(tallies, layers)
+    files.write_json(out / "summary.json", summary)
+
+    legend = (
+        f"{summary['questions']} questions about {summary['scenes']} held-out scenes, with 95% intervals. "
+        "Chance is 50%, a ratio of 1 (lower is sharper) and an RSA of 0."
+    )
+    drawn = {"Its map before": maps.vectors_before(), "After the Dirichlet loss": vectors["dirichlet"]}
+    scene = typical_scene(maps, *drawn.values())
+    layer = layers[len(layers) // 2]
+    caption = (
+        f"A map is the first two principal components of the objects' vectors at layer {layer}, turned and scaled to "
+        "fit. Grey lines lead to the true places. Of the held-out scenes with the most objects, this is the one whose "
+        "ratio changed by the median amount."
+    )
+    pages.page(
+        out / "index.html",
+        "topofuse demo",
+        {
+            "Results": [table(summary), legend, " ".join(findings(summary))],
+            "One scene": [draw(maps, scene, drawn, out / "scene.png"), caption, answers(out, maps.clips[scene])],
+        },
+    )
+    print(tables.text_table(table(summary)), "", legend, *findings(summary), "", f"Open {out / 'index.html'}", sep="\n")
+
+
+if __name__ == "__main__":
+    cli.run(main)
