@@ -4,16 +4,14 @@ Axes: L layers, C held-out scenes, n objects, D the decoder's width.
 """
 
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from tqdm import tqdm
 
+from recipes.held_out_maps import Maps, Tallies
 from topofuse import cli
 from topofuse.common import files
 from topofuse.common.devices import pick_device
@@ -22,20 +20,16 @@ from topofuse.data.cameras import floor_axes
 from topofuse.data.scenes import Clip, by_clip, read_questions
 from topofuse.model import checkpoint
 from topofuse.model.cache import TensorCache
+from topofuse.model.vlm import Vlm
 from topofuse.reports import pages, plots, probe_plots, stats, tables
 from topofuse.runs import activations
 from topofuse.runs.checkpoints import RUN_MANIFEST
 from topofuse.topology.basis import remove_basis
-from topofuse.topology.maps import map_metrics, recovered_map
-from topofuse.topology.pooling import Pooling, object_vectors, scene_sample
-from topofuse.topology.truth import GroundTruth, ground_truth
+from topofuse.topology.maps import recovered_map
 
 ARMS = {"blind": "plain LoRA, no image", "plain": "plain LoRA", "dirichlet": "Dirichlet", "fusion": "fusion"}
 METRICS = {"accuracy": "accuracy, %", "rooms": "real rooms, %", "ratio": "ratio", "rsa": "RSA"}
 QUESTIONS_SHOWN = 6
-CPU = torch.device("cpu")
-
-Tallies = dict[str, np.ndarray]  # for each metric, (scenes, 2)
 
 
 # --- The figures ---
@@ -46,46 +40,9 @@ def accuracy(folder: Path) -> np.ndarray:
     return stats.tally([row["scene"] for row in rows], 100 * np.array([row["score"] for row in rows], float))
 
 
-@dataclass
-class Maps:
-    """The held-out scenes' objects, and the starting model's identity directions, which every arm has removed."""
-
-    probe: Path
-    layers: list[int]
-    clips: list[Clip]
-    truth: GroundTruth
-    bases: dict[int, Tensor]
-
-    @classmethod
-    def of(cls, out: Path, layers: list[int]) -> "Maps":
-        probe = out / "probe-base"
-        clips = list(by_clip(read_questions(out / "data", "val")))
-        truth = ground_truth(clips, [activations.read_objects(probe, clip) for clip in clips], CPU)
-        return cls(probe, layers, clips, truth, activations.read_bases(probe))
-
-    def vectors_before(self) -> Tensor:
-        """(L, C, n, D)"""
-        return torch.stack([activations.read_layer(self.probe, self.clips, layer) for layer in self.layers])
-
-    def vectors(self, run: Path, cache: Path) -> Tensor:
-        """(L, C, n, D), pooled as the probe does. A probe of each arm would spend a minute on figures not shown."""
-        report = activations.read_report(self.probe)
-        settings = Pooling("mask", report["extraction"]["threshold"], None)
-        dtype = files.read_stored(run / RUN_MANIFEST)["flags"]["dtype"]
-        model = checkpoint.load(checkpoint.find(run), pick_device("auto"), dtype, TensorCache(cache))
-        pooled = [
-            object_vectors(model, scene_sample(model.backbone, clip, settings), self.layers).transpose(0, 1)
-            for clip in tqdm(self.clips, f"the map of {run.name}", unit="scene")
-        ]  # each (n, L, D)
-        return pad_sequence(pooled, batch_first=True).permute(2, 0, 1, 3)
-
-    def tallies(self, vectors: Tensor) -> Tallies:
-        """As means over the layers."""
-        by_layer = [
-            map_metrics(pooled, self.truth.coords, self.truth.valid, self.bases[layer])
-            for layer, pooled in zip(self.layers, vectors, strict=True)
-        ]
-        return {name: np.mean([scores[name].numpy() for scores in by_layer], 0) for name in ("ratio", "rsa")}
+def load(run: Path, cache: Path) -> Vlm:
+    dtype = files.read_stored(run / RUN_MANIFEST)["flags"]["dtype"]
+    return checkpoint.load(checkpoint.find(run), pick_device("auto"), dtype, TensorCache(cache))
 
 
 def answer_tallies(out: Path, arm: str) -> Tallies:
@@ -165,7 +122,7 @@ def draw(maps: Maps, index: int, vectors: dict[str, Tensor], path: Path) -> Path
     true = floor_axes(maps.truth.coords[index, valid].numpy(), clip.first_camera()[1])  # the camera looks up the page
     middle = len(maps.layers) // 2
 
-    figure = Figure((12, 3.2), layout="constrained")
+    figure = Figure((12, 3.4), layout="constrained")
     photo, layout, *panels = figure.subplots(1, 2 + len(vectors))
     photo.imshow(clip.frames(1)[0])
     photo.set(title="What the model sees", xticks=[], yticks=[])
@@ -193,9 +150,11 @@ def answers(out: Path, clip: Clip) -> list[list[object]]:
 def main() -> None:
     out = Path(sys.argv[1])
     layers = cli.layers(sys.argv[2])
-    maps = Maps.of(out, layers)
+    probe = out / "probe-base"
+    clips = list(by_clip(read_questions(out / "data", "val")))
+    maps = Maps(checkpoint.find(out / "plain").backbone, clips, probe, layers)
     tallies = {arm: answer_tallies(out, arm) for arm in ARMS}
-    vectors = {arm: maps.vectors(out / arm, out / "cache") for arm in ARMS if arm != "blind"}
+    vectors = {arm: maps.vectors(load(out / arm, out / "cache")) for arm in ARMS if arm != "blind"}
     for arm, pooled in vectors.items():
         tallies[arm] |= maps.tallies(pooled)
     summary = summarise(tallies, layers)
@@ -205,7 +164,8 @@ def main() -> None:
         f"{summary['questions']} questions about {summary['scenes']} held-out scenes, with 95% intervals. "
         "Chance is 50%, a ratio of 1 (lower is sharper) and an RSA of 0."
     )
-    drawn = {"Its map before": maps.vectors_before(), "After the Dirichlet loss": vectors["dirichlet"]}
+    before = torch.stack([activations.read_layer(probe, clips, layer) for layer in layers])
+    drawn = {"Its map before": before, "After the Dirichlet loss": vectors["dirichlet"]}
     scene = typical_scene(maps, *drawn.values())
     layer = layers[len(layers) // 2]
     caption = (

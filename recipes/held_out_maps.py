@@ -1,0 +1,76 @@
+"""The map of held-out scenes in a few layers of a model, for the demo and the study.
+
+The metrics are the probe's. A whole probe of each arm would spend most of its time on layers that neither shows.
+
+Axes: L layers, C clips, n objects, D the decoder's width.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+from topofuse.backbones.base import Backbone
+from topofuse.data.scenes import Clip
+from topofuse.model.inputs import views_of
+from topofuse.model.vlm import Vlm, passed_through
+from topofuse.runs import activations
+from topofuse.topology import controls
+from topofuse.topology.basis import remove_basis
+from topofuse.topology.maps import map_metrics
+from topofuse.topology.pooling import Pooling, object_vectors, pooled_objects, scene_sample
+from topofuse.topology.truth import ground_truth
+
+CPU = torch.device("cpu")
+
+Tallies = dict[str, np.ndarray]  # for each metric, a numerator and a denominator for each clip: (C, 2)
+
+
+class Maps:
+    """Objects are pooled as `probe` pooled them, and every model has that probe's identity directions removed."""
+
+    def __init__(self, backbone: Backbone, clips: Sequence[Clip], probe: Path, layers: list[int]) -> None:
+        extraction = activations.read_report(probe)["extraction"]
+        self.pooling = Pooling(extraction["pool"], extraction["threshold"], extraction["frames"])
+        self.bases = activations.read_bases(probe)
+        self.clips = clips
+        self.layers = layers
+        objects = [pooled_objects(backbone, clip, self.pooling) for clip in clips]
+        self.truth = ground_truth(clips, objects, CPU)
+        self.cues = controls.gather(clips, objects, self.pooling.frames, CPU)
+
+    def vectors(self, model: Vlm, other_geometry: bool = False) -> Tensor:
+        """(L, C, n, D). With `other_geometry`, a fused model's encoder sees the next clip."""
+        decoder = model.decoder.layers
+        following = [*self.clips[1:], self.clips[0]]
+        pooled = []
+        with passed_through(decoder, range(max(self.layers) + 1, len(decoder))):
+            for clip, other in zip(tqdm(self.clips, "pooling", unit="clip"), following, strict=True):
+                sample = scene_sample(model.backbone, clip, self.pooling)
+                if other_geometry:
+                    sample.geometry_frames = views_of(model.backbone, other.frames(self.pooling.frames))
+                pooled.append(object_vectors(model, sample, self.layers).transpose(0, 1))  # (n, L, D)
+        return pad_sequence(pooled, batch_first=True).permute(2, 0, 1, 3)
+
+    def _depth_gain(self, z: Tensor) -> Tensor:
+        """Each half of the clips is scored by a probe that was fitted on the other."""
+        valid = self.truth.valid
+        even = (torch.arange(len(valid)) % 2 == 0)[:, None]
+        first = controls.depth_probe(z, self.truth, self.cues, fit=valid & even, test=valid & ~even)
+        second = controls.depth_probe(z, self.truth, self.cues, fit=valid & ~even, test=valid & even)
+        return first["depth_gain_r2"] + second["depth_gain_r2"]
+
+    def _score(self, pooled: Tensor, basis: Tensor) -> dict[str, Tensor]:
+        in_scene = (pooled, self.truth.coords, self.truth.valid)
+        scores = map_metrics(*in_scene, basis) | controls.map_controls(*in_scene, self.cues, basis)
+        scores["depth_gain_r2"] = self._depth_gain(remove_basis(pooled, basis))
+        return scores
+
+    def tallies(self, vectors: Tensor) -> Tallies:
+        """As means over the layers."""
+        by_layer = [self._score(pooled, self.bases[layer]) for layer, pooled in zip(self.layers, vectors, strict=True)]
+        return {name: np.mean([scores[name].numpy() for scores in by_layer], 0) for name in by_layer[0]}
