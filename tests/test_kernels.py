@@ -427,8 +427,9 @@ def test_every_kernel_compiles_with_wide_loads_and_no_spill(capability, tmp_path
     printed = python("-m", "tests.compile_kernels", capability, TRITON_CACHE_DIR=str(tmp_path))
     compiled = [json.loads(line) for line in printed.splitlines()]
     assert not [row for row in compiled if row["spilled"]]
-    # A row of the identity basis is 23 floats, which no 128-bit load is aligned with.
-    assert {row["kernel"] for row in compiled if not row["loads_128_bits"]} <= {"dirichlet._remove_basis_kernel"}
+    # These two read no hidden state: one reads the objects' weights, and the other a few partial sums.
+    narrow = {row["kernel"] for row in compiled if not row["loads_128_bits"]}
+    assert narrow <= {"dirichlet._list_kernel", "dirichlet._ratio_kernel"}
     assert {row["kernel"] for row in compiled} == {
         "window_merge._forward_kernel", "window_merge._backward_kernel",
         "scatter_add._forward_kernel", "scatter_add._backward_kernel",
