@@ -8,6 +8,11 @@ With --distill W the encoder only teaches, and the result is a stock model. No m
 
     loss = answer cross-entropy + W * (1 - the correlation of the visual tokens' cosines with the encoder's)
 
+With --read-out W, wherever a question about a scene names an object, a linear head has to read that object's place
+from the decoder (topofuse/topology/read_out.py). It works with any --geometry, and with `none` it leaves a stock model:
+
+    loss = answer cross-entropy + W * the mean squared error of the places, offsets and distances
+
 Reads annotation files in the conversation format, and folders of scenes. Writes metrics.jsonl, curves.png,
 checkpoints/ and final/, which every script here opens; with --eval-data also validation.jsonl. The same command again
 resumes.
@@ -21,6 +26,7 @@ Axes: B samples, T tokens, D the decoder's width, M answer tokens, V the vocabul
 
 import argparse
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -72,6 +78,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--geometry-control", choices=["other"], help="control: the encoder sees another scene")
     add("--distill", type=cli.number(float, 0), metavar="W", help="let the encoder teach, with this weight; try 0.5")
     add("--distill-layer", type=cli.COUNT, help="the decoder layer that learns from it (default: at 70%% of the depth)")
+    add("--read-out", type=cli.number(float, 0), metavar="W", help="weight of reading places at objects' names; try 1")
+    add("--read-out-layers", type=cli.layers, help="e.g. 17,19,21 (default: three, from 60%% to 73%% of the depth)")
     add(
         "--pairs",
         type=cli.layer_pair,
@@ -131,7 +139,7 @@ from topofuse.runs.checkpoints import RUN_MANIFEST, Checkpoints, Saving, check_m
 from topofuse.runs.held_out import HeldOut, warn_of_overlap
 from topofuse.runs.log import TrainingLog
 from topofuse.runs.optimizer import Optimizer, Schedule, check_zero2, learning_rate
-from topofuse.topology import distillation
+from topofuse.topology import distillation, read_out
 
 # --- Which geometry goes where ---
 
@@ -202,6 +210,14 @@ def plan_distillation(args: argparse.Namespace, spec: ModelSpec) -> Plan:
     return Plan(chosen_encoder(args))
 
 
+def settle_read_out(args: argparse.Namespace, spec: ModelSpec) -> None:
+    if args.read_out_layers is None:
+        args.read_out_layers = read_out.default_layers(spec.backbone.depth)
+    spec.backbone.check_layers("--read-out-layers", args.read_out_layers)
+    if min(args.read_out_layers) < min(args.lora_layers):
+        raise UserError(f"--read-out-layers start at {min(args.read_out_layers)}, below the first LoRA layer")
+
+
 def input_digests(spec: ModelSpec, rows: list[Row], encoder: Encoder | None) -> dict[str, str]:
     """What tells this run from another that is given the same --out."""
     digests = {"model": spec.digest(), "data": conversations.fingerprint(rows), "geometry": "none"}
@@ -229,6 +245,8 @@ def warn_of_idle_flags(args: argparse.Namespace, rows: list[Row]) -> None:
         cli.no_effect(args, "--pairs --merger-width --merger-norm", "with --distill, which adds no mergers")
     if args.distill == 0:
         cli.no_effect(args, "--geometry-control --distill-layer", "on the weights with --distill 0")
+    if args.read_out is None:
+        cli.no_effect(args, "--read-out-layers", "without --read-out")
     if not args.eval_data:
         cli.no_effect(args, "--eval-every --eval-rows", "without --eval-data")
     elif not args.eval_every:
@@ -277,16 +295,19 @@ def read_run(args: argparse.Namespace) -> tuple[list[Row], ModelSpec, Plan]:
     if args.merge:
         check_mergeable(fused=args.geometry != "none" and args.distill is None)
     warn_of_idle_flags(args, rows)
+    if args.read_out is not None:
+        settle_read_out(args, spec)
     plan = plan_fusion(args, spec) if args.distill is None else plan_distillation(args, spec)
     if plan.needs_depth:
         points.check_any(conversations.media_paths(rows), "the start of --data")
     return rows, spec, plan
 
 
-def row_loader(args: argparse.Namespace, rows: list[Row], spec: ModelSpec, plan: Plan) -> loader.ConversationLoader:
+def row_loader(args: argparse.Namespace, rows: list[Row], spec: ModelSpec, plan: Plan) -> Callable[[Row], Sample]:
     sampling = cli.fill(FrameSampling, args)
     others = OtherScenes(rows, sampling, args.seed) if args.geometry_control else None
-    return loader.ConversationLoader(spec.backbone, sampling, others, with_depth=plan.needs_depth)
+    load = loader.ConversationLoader(spec.backbone, sampling, others, with_depth=plan.needs_depth)
+    return load if args.read_out is None else read_out.Targets.of(rows, spec.backbone, load)
 
 
 def make_trainable(args: argparse.Namespace, plan: Plan, model: Vlm, lora: bool) -> None:
@@ -300,6 +321,14 @@ def make_trainable(args: argparse.Namespace, plan: Plan, model: Vlm, lora: bool)
     if plan.encoder and plan.fusion:
         fusion = model.fusion or model.add_fusion(plan.encoder, plan.fusion)
         fusion.requires_grad_(True)
+    if args.read_out is not None:
+        model.read_out = read_out.ReadOut(args.read_out_layers, model.backbone.width).to(model.device, model.dtype)
+
+
+def layers_in_loss(args: argparse.Namespace) -> list[int]:
+    distilled = [] if args.distill is None else [args.distill_layer]
+    read = [] if args.read_out is None else args.read_out_layers
+    return sorted({*distilled, *read})
 
 
 def taught_count(sample: Sample) -> int:
@@ -323,9 +352,13 @@ def rehearse(args: argparse.Namespace) -> None:
     """--dry-run: check every row, and trace a step on the longest."""
 
     def loss(model: Vlm, batch: Batch) -> torch.Tensor:
-        logits, states = model(batch, [args.distill_layer] if plan.teacher else [])
-        taught = [distillation_sum(model, batch, state, args.seed) for state in states.values()]
-        return sum(taught, F.cross_entropy(logits, batch.targets))
+        logits, states = model(batch, layers_in_loss(args))
+        total = F.cross_entropy(logits, batch.targets)
+        if plan.teacher:
+            total = total + distillation_sum(model, batch, states[args.distill_layer], args.seed)
+        if args.read_out is not None:
+            total = total + model.read_out(batch.samples, states)
+        return total
 
     rows, spec, plan = read_run(args)
     read_held_out(args, rows)
@@ -372,18 +405,25 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
         log.add_validation(0, held_out.measure(model))
     for step in loader.steps(rows, load, batching, done, collate):
         taught = step.total(taught_count) if plan.teacher else 0
+        targets = 0 if args.read_out is None else step.total(read_out.target_count)
         for micro in step.micro_batches:
             torch.manual_seed(micro.seed)
             batch = collate(micro.samples)
             # (M, V). Any mergers add their output on the way through the decoder.
-            logits, states = model(batch, [args.distill_layer] if plan.teacher else [])
+            logits, states = model(batch, layers_in_loss(args))
 
             # The loss is a mean over the answer tokens of the whole global batch.
             loss = F.cross_entropy(logits, batch.targets, reduction="sum") / max(step.answer_tokens, 1)
-            if plan.teacher:  # and this term is a mean over its questions that have frames
+            if states:  # there are further terms
+                log.add(cross_entropy=loss)
+            if plan.teacher:  # this one is a mean over its questions that have frames
                 distill = distillation_sum(model, batch, states[args.distill_layer], step.number) / max(taught, 1)
-                log.add(cross_entropy=loss, distill=distill)
+                log.add(distill=distill)
                 loss = loss + args.distill * distill
+            if args.read_out is not None:  # and this one over the numbers that are to be read at the names
+                error = model.read_out(batch.samples, states) / max(targets, 1)
+                log.add(read_out=error)
+                loss = loss + args.read_out * error
             optimizer.backward(loss, micro.last)
             log.add(loss=loss)
 

@@ -36,15 +36,21 @@ def first_trained_layer(model: Vlm) -> int:
     return 0
 
 
+def is_fused_above(model: Vlm, first: int) -> bool:
+    """Whether the model has mergers, and none of them changes the state that enters layer `first`."""
+    return model.fusion is not None and all(layer >= first for _, layer in model.fusion.config.pairs)
+
+
 def obstacle(model: Vlm, first: int, max_tokens: int) -> str | None:
     """Why starting at layer `first` would not give the plain path's result, if it would not."""
     config = model.decoder.config
     if model.decoder_trains or not first:
         return "layer 0 trains"
-    if model.fusion and _trains(model.fusion):
-        return "the mergers train"
-    if model.fusion and any(layer >= first for _, layer in model.fusion.config.pairs):
-        return f"geometry is added after layer {first}, the first that trains"
+    if model.fusion and not is_fused_above(model, first):
+        if _trains(model.fusion):
+            return "the mergers train"
+        if any(layer >= first for _, layer in model.fusion.config.pairs):
+            return f"geometry is added after layer {first}, the first that trains"
     if any(module._forward_hooks or module._forward_pre_hooks for module in model.decoder.layers[:first].modules()):
         return f"a layer below {first} has a hook"
     if config.attention_dropout:
@@ -85,10 +91,11 @@ class FrozenLayers:
         self.model = model
         self.first = first
         self.cache = model.features.cache
+        self.fused_above = is_fused_above(model, first)
 
         # Every key starts from all that decides what the lower layers compute.
         fusion = None
-        if model.geometry and model.fusion:
+        if model.geometry and model.fusion and not self.fused_above:
             mergers = (asdict(model.fusion.config), module_digest(model.fusion))
             fusion = (model.geometry.cache_key, mergers, model.zero_geometry)
         lower_modules = model.decoder.layers[:first].modules()
@@ -103,7 +110,16 @@ class FrozenLayers:
         batch = pad(self.model.backbone, self.model.stock, samples)
         if needs_tower:
             batch.vision = self.model.collate(samples).vision
+        if self.fused_above:
+            batch.geometry = self.model.geometry_of(samples)
         return replace(batch, start=(self.first, states))
+
+    def _from_pixels(self, sample: Sample) -> Batch:
+        """A batch of one row, with the features that the frozen layers need."""
+        if not self.fused_above:
+            return self.model.collate([sample])
+        batch = pad(self.model.backbone, self.model.stock, [sample])
+        return replace(batch, vision=self.model.features.vision(sample)) if sample.frames else batch
 
     def _lower_layers(self, batch: Batch, keys_and_values: Any) -> Tensor:
         """Run a batch of one row through the frozen layers alone: (T, D)."""
@@ -127,7 +143,7 @@ class FrozenLayers:
         model = self.model
         cut = sample.cut
         if not cut:  # a text alone shares nothing with other samples
-            return self._lower_layers(model.collate([sample]), None)
+            return self._lower_layers(self._from_pixels(sample), None)
 
         clip_key, keys_key, text_key = layer_keys(self.model_key, sample)
         clip = self.cache.get("clip", clip_key, model.device)
@@ -141,7 +157,7 @@ class FrozenLayers:
             for layer in range(self.first):
                 keys_and_values.update(stored["keys"][layer], stored["values"][layer], layer)
         else:
-            state = self._lower_layers(model.collate([sample]).head(cut), keys_and_values)
+            state = self._lower_layers(self._from_pixels(sample).head(cut), keys_and_values)
             # The keys are several times the size of the state, and a pack may be all that is ever asked of its clip.
             if (clip or sample.questions == 1) and not model.backbone.recurrent:
                 self._store_keys(keys_key, keys_and_values, sample.recurs)

@@ -50,6 +50,7 @@ class Sample:
     starts: tuple[int, ...] = ()  # in a pack, where the tokens of each question begin
     recurs: bool = True  # False if the run is known never to meet these frames again
     resized: dict[str, Resized] = field(default_factory=dict)  # by a loader worker, under the cache's keys
+    read_out: Tensor | None = None  # (T, targets): what a head should read at each token, and NaN where nothing
 
     @property
     def questions(self) -> int:

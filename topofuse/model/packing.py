@@ -10,12 +10,25 @@ from torch import Tensor
 from topofuse.model.inputs import Sample
 
 
+def _read_outs(group: Sequence[Sample]) -> list[Tensor]:
+    """Each sample's, or none if no sample has any."""
+    widths = [sample.read_out.shape[1] for sample in group if sample.read_out is not None]
+    if not widths:
+        return []
+    return [
+        torch.full((len(sample.ids), widths[0]), torch.nan) if sample.read_out is None else sample.read_out
+        for sample in group
+    ]
+
+
 def _shared_tokens(group: Sequence[Sample]) -> int:
-    """How far all agree. It ends before any token that predicts an answer, which each question needs for itself."""
+    """How far all agree. It ends before any token that is in a loss, which each question needs for itself."""
     first_answers = [int(sample.answer.int().argmax()) for sample in group]  # 0 for a sample with no answer
     most = max(min(first_answers) - 1, 0)
     ids = torch.stack([sample.ids[:most] for sample in group])  # (samples, most)
     agree = (ids == ids[0]).all(0)
+    for read_out in _read_outs(group):
+        agree &= read_out[:most].isnan().all(1)
     return int(agree.cumprod(0).sum())
 
 
@@ -41,6 +54,7 @@ def _join(group: Sequence[Sample]) -> Sample:
     objects = first.objects  # they are pooled ahead of the question, so they are the same for all
     if objects:
         objects = replace(objects, weights=F.pad(objects.weights, (0, len(ids) - len(first.ids))))
+    read_outs = _read_outs(group)
     return replace(
         first,
         ids=ids,
@@ -48,6 +62,7 @@ def _join(group: Sequence[Sample]) -> Sample:
         visual=joined([sample.visual for sample in group]),
         objects=objects,
         starts=tuple(starts),
+        read_out=joined(read_outs) if read_outs else None,
     )
 
 

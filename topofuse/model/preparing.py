@@ -13,6 +13,7 @@ from topofuse.geometry import stretched
 from topofuse.media.pixels import Resized
 from topofuse.model import entries
 from topofuse.model.cache import Contents
+from topofuse.model.frozen_layers import first_trained_layer, is_fused_above
 from topofuse.model.inputs import Sample
 from topofuse.model.vlm import Vlm
 
@@ -36,7 +37,8 @@ class Preparer:
         if model.geometry and model.fusion:
             key = model.features.encoder_key(model.geometry)
             self.geometry = _Geometry(key, model.fusion.config, model.geometry.patch)
-        self.has_teacher = model.teacher is not None
+        # Whether a step needs the encoder's features even where it starts above the frozen layers.
+        self.always_encodes = model.teacher is not None or is_fused_above(model, first_trained_layer(model))
         if model.teacher:
             config = FusionConfig.last_layer_of(model.teacher.depth)
             self.geometry = _Geometry(model.features.encoder_key(model.teacher), config, model.teacher.patch)
@@ -56,7 +58,7 @@ class Preparer:
             if not self._has_lower_layers(sample, cached):
                 self._for_tower(sample, cached)
                 self._for_encoder(sample, cached)
-            elif self.has_teacher:
+            elif self.always_encodes:
                 self._for_encoder(sample, cached)
         return cached
 

@@ -19,7 +19,7 @@ import transformers
 from torch import Tensor, nn
 
 from topofuse.common.errors import UserError
-from topofuse.fusion import Fusion, FusionConfig
+from topofuse.fusion import Fusion, FusionConfig, Patches
 from topofuse.geometry import Depth, Encoder
 from topofuse.kernels.scatter_add import masked_scatter_add
 from topofuse.model import heads
@@ -152,14 +152,19 @@ class Vlm(nn.Module):
         """A batch on the device, with the frozen encoders' features of its frames."""
         return self._with_features(pad(self.backbone, self.stock, samples, pad_left))
 
-    def _with_features(self, batch: Batch) -> Batch:
-        vision = [self.features.vision(sample) for sample in batch.samples if sample.frames]
-        geometry = []
-        if self.fusion and self.geometry:
-            geometry = [self.features.geometry(sample, self.geometry, self.fusion.config) for sample in batch.samples]
+    def geometry_of(self, samples: Sequence[Sample]) -> list[Patches]:
+        """What the mergers get for each sample, if there are mergers."""
+        if not (self.fusion and self.geometry):
+            return []
+        geometry = [self.features.geometry(sample, self.geometry, self.fusion.config) for sample in samples]
         if self.zero_geometry:
             for patches in geometry:
                 patches.tokens = [torch.zeros_like(tokens) for tokens in patches.tokens]
+        return geometry
+
+    def _with_features(self, batch: Batch) -> Batch:
+        vision = [self.features.vision(sample) for sample in batch.samples if sample.frames]
+        geometry = self.geometry_of(batch.samples)
         return replace(batch, vision=torch.cat(vision or [batch.vision]), geometry=geometry, start=None)
 
     def teacher_tokens(self, sample: Sample) -> Tensor:
