@@ -1,86 +1,130 @@
 #!/usr/bin/env bash
-# Does each method do what its paper says, and do they add up? docs/study.md has the design and the results.
+# What gives a small VLM 3D sense? docs/study.md has the design and the results.
 #   bash recipes/study.sh          every arm and seed that has no file in RESULTS yet, then the table and figure
-#   bash recipes/study.sh tune     the runs from which LR and LAMBDA are chosen, on validation scenes
-# Each capital name below is a variable that you can set. For a GPU, for example:
+#   bash recipes/study.sh tune     runs from which to choose LR and LAMBDA, on validation scenes
+# Each capital name below is a variable that you can set. ROOMS names real scans to answer about too. For a GPU:
 #   MODEL=Qwen/Qwen2.5-VL-3B-Instruct GEOMETRY=facebook/VGGT-1B LAYERS=14-22 LOSS_LAYERS=16-20 make study
 set -euo pipefail
 root=$(dirname "$0")/..
-model=${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct} geometry=${GEOMETRY:-facebook/dinov2-small}
-name=$(basename "$model")_$(basename "$geometry")
-out=${OUT:-out/study/$name} results=${RESULTS:-$root/docs/study/$name}
-steps=${STEPS:-360} lr=${LR:-5e-4} lambda=${LAMBDA:-3} layers=${LAYERS:-13-21} loss_layers=${LOSS_LAYERS:-15-19}
+source "$root/recipes/common.sh"
 
-run() {
-    printf '\n[%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"
-    PYTHONPATH=$root "${PYTHON:-python}" "$root/$1" "${@:2}"
-}
-unless() { [ -e "$1" ] || run "${@:2}"; }
-common=(--cache-dir "$out/cache" --dtype "${DTYPE:-auto}")
-scenes=(--frames 1 --trajectories 1 --objects 4 5)
-probing=(--threshold 0.15 --basis-rank 9 --rank-sweep --show)
-matched=(--data "$out/data" --lora-layers "$layers" --pack --batch-size 8 --schedule constant --warmup 20
-    --weight-decay 0 --workers 0)
+smolvlm=HuggingFaceTB/SmolVLM-256M-Instruct
+model=${MODEL:-$smolvlm}
+geometry=${GEOMETRY:-facebook/dinov2-small}
+name=$(basename "$model")${GEOMETRY:+_$(basename "$geometry")}
+out=${OUT:-out/study/$name}
+results=${RESULTS:-$root/docs/study/$name}
+steps=${STEPS:-400}
+lr=${LR:-1e-3}
+lambda=${LAMBDA:-3}
+layers=${LAYERS:-13-21}
+loss_layers=${LOSS_LAYERS:-15-19}
+first=${layers%%[-,]*} # the lowest layer that trains
+
+common=(--cache-dir "$out/cache" --dtype "${DTYPE:-$(fastest_dtype)}")
+scenes=(--frames 1 --trajectories 1 --objects 4 5 --depth)
+matched=("${common[@]}" --data "$out/data" --lora-layers "$layers" --lora-dropout 0 --pack --batch-size 8
+    --schedule cosine --warmup 20 --weight-decay 0 --workers 0)
+# Mergers that add inside the LoRA band leave the layers below it to the cache, so every arm costs about the same.
+case $geometry in *VGGT*) usual="11 17 23" ;; *) usual="5 8 11" ;; esac
+read -r low middle high <<<"${GEOMETRY_LAYERS:-$usual}"
+with_encoder=(--geometry "$geometry" --merger-width 1024 --pairs "$low:$first" "$middle:$((first + 1))" "$high:$((first + 2))")
+with_depth=(--geometry depth --merger-width 1024 --pairs "11:$first" "17:$((first + 1))" "23:$((first + 2))")
 
 # Every arm starts from one warmed-up model, which knows the objects' names and the form of the questions.
 prepare() {
-    unless "$out/data/val.jsonl" render_scenes.py --out "$out/data" --scenes "${SCENES:-400}" "${scenes[@]}" --questions 4
-    unless "$out/warm-up.jsonl" recipes/warm_up.py "$out/data" "$out/warm-up.jsonl"
-    unless "$out/warm-up/final" train_fusion.py --model "$model" "${common[@]}" --geometry none --lora --pack \
-        --data "$out/warm-up.jsonl" --batch-size 16 --lr 7e-4 --lora-dropout 0 --steps "${WARM_UP_STEPS:-720}" \
-        --save-every 120 --workers 0 --out "$out/warm-up"
-    unless "$out/basis/report.json" probe.py layers --model "$out/warm-up" "${common[@]}" --data "$out/data" \
-        "${probing[@]}" --out "$out/basis"
+    warm_up=$root/recipes/warm-up
+    if [ "$model" != "$smolvlm" ]; then
+        warm_up=$out/warm-up/adapter
+        [ -e "$warm_up" ] || OUT=$out/warm-up MODEL=$model bash "$root/recipes/warm_up.sh"
+    fi
+    unless "$out/data/val.jsonl" render_scenes.py --out "$out/data" --scenes "${SCENES:-500}" --val-share 0.2 \
+        "${scenes[@]}" --questions 8 --seed 2
 }
 
-shape() { # FROM, STEPS, then more flags. Sets `trained`. Seed 0 is also measured on the validation scenes.
-    trained=$out/$arm-lr$lr-lambda$lambda-$seed
-    unless "$trained/final" train_dirichlet.py --model "$1" "${common[@]}" "${matched[@]}" --probe "$out/basis" \
-        --loss-layers "$loss_layers" --steps "$2" --lr "$lr" --lambda-dir "$lambda" --seed "$seed" \
-        --eval-every $((seed ? 0 : $2)) --out "$trained" "${@:3}"
+basis() { # POOL. The warm-up's identity directions, for the Dirichlet loss and for measuring every arm.
+    local threshold=()
+    [ "$1" != mask ] || threshold=(--threshold 0.15)
+    unless "$out/basis-$1/report.json" probe.py layers --model "$warm_up" "${common[@]}" --data "$out/data" \
+        --pool "$1" ${threshold[@]+"${threshold[@]}"} --basis-rank 9 --rank-sweep --show --out "$out/basis-$1"
 }
 
-fuse() { # At a constant rate, the checkpoint half-way is also the result of a run half as long.
-    trained=$out/fusion-lr$lr-$seed
-    unless "$trained/final" train_fusion.py --model "$out/warm-up" "${common[@]}" "${matched[@]}" --lora \
-        --geometry "$geometry" --merger-width 1024 --steps "$steps" --save-every $((steps / 2)) --keep 3 --lr "$lr" \
-        --seed "$seed" --out "$trained"
+shape() { # FROM, STEPS, POOL, then more flags
+    basis "$3"
+    unless "$trained/final" train_dirichlet.py --model "$1" "${matched[@]}" --steps "$2" --lr "$lr" --seed "$seed" \
+        --probe "$out/basis-$3" --loss-layers "$loss_layers" --eval-every $((validating ? $2 : 0)) --out "$trained" "${@:4}"
 }
 
-train() {
-    [ "$arm" = untuned ] || prepare
+fuse() { # STEPS, then more flags
+    unless "$trained/final" train_fusion.py --model "$warm_up" "${matched[@]}" --lora --steps "$1" --lr "$lr" \
+        --seed "$seed" --out "$trained" "${@:2}"
+}
+
+train() { # Sets `trained`.
+    trained=$runs/$arm-lr$lr-lambda$lambda-$seed
     case $arm in
     untuned) trained=$model ;;
-    warm-up) trained=$out/warm-up ;;
-    plain | blind) arm=plain lambda=0 shape "$out/warm-up" "$steps" --baseline plain ;;
-    dirichlet) shape "$out/warm-up" "$steps" ;;
-    shuffled) shape "$out/warm-up" "$steps" --baseline shuffled ;;
-    fusion) fuse ;;
-    both) fuse; shape "$trained/checkpoints/$(printf step-%07d $((steps / 2)))" $((steps - steps / 2)) ;;
+    warm-up) trained=$warm_up ;;
+    blind) arm=plain train ;;
+    plain) shape "$warm_up" "$steps" mask --baseline plain ;;
+    dirichlet) shape "$warm_up" "$steps" mask --lambda-dir "$lambda" ;;
+    shuffled) shape "$warm_up" "$steps" mask --lambda-dir "$lambda" --baseline shuffled ;;
+    listed) shape "$warm_up" "$steps" names --baseline plain ;;
+    names) shape "$warm_up" "$steps" names --lambda-dir "$lambda" ;;
+    fusion) fuse "$steps" "${with_encoder[@]}" ;;
+    depth) fuse "$steps" "${with_depth[@]}" ;;
+    other-depth) fuse "$steps" "${with_depth[@]}" --geometry-control other ;;
+    distill) fuse "$steps" --geometry depth --distill 0.5 --distill-layer $((first + 3)) ;;
+    read-out) fuse "$steps" --geometry none --read-out 1 ;;
+    depth-read-out) fuse "$steps" "${with_depth[@]}" --read-out 1 ;;
+    both)
+        trained=$trained-fused fuse $((steps / 2)) "${with_encoder[@]}"
+        shape "$trained-fused" $((steps - steps / 2)) mask --lambda-dir "$lambda"
+        ;;
     *) echo "ARMS: there is no arm called $arm" >&2 && exit 2 ;;
     esac
 }
 
 measure() {
-    local at=$out/measured/$arm-$seed flags=(--model "$trained" "${common[@]}" --data "$out/test")
-    unless "$out/test/val.jsonl" render_scenes.py --out "$out/test" --scenes "${TEST_SCENES:-150}" "${scenes[@]}" \
-        --questions 6 --seed 1
-    if [ "$arm" = blind ]; then flags+=(--blind); else run probe.py layers "${flags[@]}" "${probing[@]}" --out "$at/probe"; fi
-    run evaluate.py run "${flags[@]}" --benchmark synspat --split all --workers 0 --out "$at/eval"
+    local at=$out/measured/$arm-$seed
+    local asking=(--model "$trained" "${common[@]}" --benchmark synspat --split all --workers 0)
+    local probes=("$out/basis-mask")
+    case $arm in
+    blind) asking+=(--blind --batch-size 64) probes=() ;;
+    other-depth) asking+=(--geometry-control other) ;;
+    listed | names) probes+=("$out/basis-names") ;;
+    esac
+    basis mask
+    unless "$out/test/val.jsonl" render_scenes.py --out "$out/test" --scenes "${TEST_SCENES:-400}" "${scenes[@]}" \
+        --questions 4 --seed 3 --counterfactuals 40
+    run evaluate.py run "${asking[@]}" --data "$out/test" --out "$at/eval"
+    if [ -n "${ROOMS:-}" ]; then
+        import_rooms "$ROOMS" "$out/rooms"
+        run evaluate.py run "${asking[@]}" --data "$out/rooms" --out "$at/rooms"
+    fi
+    for probe in ${probes[@]+"${probes[@]}"}; do
+        run recipes/study_results.py map "$at" "$trained" "$loss_layers" "$probe" "$out"
+    done
     run recipes/study_results.py record "$at" "$trained" "$loss_layers" "$results/$arm-$seed.json"
 }
 
+validating=0
+runs=$out/runs
 if [ "${1:-}" = tune ]; then
     seed=0
-    for rate in ${RATES-2e-4 5e-4}; do arm=plain lr=$rate train; done
+    validating=1
+    runs=$out/tune
+    prepare
+    for rate in ${RATES-5e-4 1e-3}; do arm=plain lr=$rate train; done
     for weight in ${LAMBDAS-1 3}; do arm=dirichlet lambda=$weight train; done
-    tail -n 1 "$out"/*-0/validation.jsonl
+    tail -n 1 "$runs"/*-0/validation.jsonl
     exit
 fi
+arms="untuned warm-up plain blind dirichlet listed names fusion depth other-depth distill read-out depth-read-out"
 for seed in ${SEEDS:-0 1 2}; do
-    for arm in ${ARMS:-untuned warm-up plain blind dirichlet shuffled fusion both}; do
+    for arm in ${ARMS:-$arms}; do
         case $arm-$seed in untuned-[!0]* | warm-up-[!0]* | blind-[!0]*) continue ;; esac # a floor is measured once
-        [ -e "$results/$arm-$seed.json" ] || { train; measure; }
+        [ -e "$results/$arm-$seed.json" ] || { prepare; train; measure; }
     done
 done
 run recipes/study_results.py table "$results"

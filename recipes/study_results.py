@@ -1,5 +1,6 @@
 """The study's result files, and the table and figure that are made from them alone.
 
+study_results.py map MEASURED RUN LAYERS PROBE OUT  the map metrics of the scenes in OUT/test, into MEASURED
 study_results.py record MEASURED RUN LAYERS FILE    one arm and seed: a numerator and denominator for each scene
 study_results.py table RESULTS                      writes table.md and figure.png there
 """
@@ -10,119 +11,239 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from safetensors.numpy import load_file
 
+from recipes.held_out_maps import Maps, Tallies
 from topofuse import cli
 from topofuse.common import files, json_files
+from topofuse.common.devices import pick_device
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
+from topofuse.data.scenes import Clip, by_clip, read_questions
+from topofuse.model import checkpoint
+from topofuse.model.cache import TensorCache
 from topofuse.reports import plots, stats, tables
 
-ARMS = {
-    "untuned": "untuned", "blind": "plain LoRA, blind", "warm-up": "warm-up alone", "plain": "plain LoRA",
-    "dirichlet": "Dirichlet", "shuffled": "shuffled control", "fusion": "fusion", "both": "fusion, then Dirichlet",
-}  # fmt: skip
-ACCURACY = {"accuracy": "accuracy, %", "relative_position": "position, %", "distance_order": "distance, %"}
-LATENT = {"ratio": "ratio", "rsa": "RSA", "effective_rank": "effective rank", "position_r2": "position R²"}
-SECOND_COMPARISONS = [("dirichlet", "shuffled"), ("both", "fusion"), ("both", "dirichlet")]
-TRAINING = ("steps", "batch_size", "lr", "lambda_dir", "lora_layers", "seed", "dtype")
+FLOORS = {"untuned": "untuned", "blind": "plain LoRA, blind", "warm-up": "warm-up alone"}
+ARMS = FLOORS | {
+    "plain": "plain LoRA",
+    "dirichlet": "Dirichlet on masks",
+    "shuffled": "shuffled control",
+    "listed": "plain LoRA, names listed",
+    "names": "Dirichlet on names",
+    "fusion": "fusion, image encoder",
+    "both": "fusion, then Dirichlet",
+    "depth": "fusion, true depth",
+    "other-depth": "fusion, another scene's depth",
+    "distill": "distillation from depth",
+    "read-out": "read-out",
+    "depth-read-out": "true depth and read-out",
+}
+SECOND_COMPARISONS = [
+    ("names", "listed"),
+    ("depth", "other-depth"),
+    ("fusion", "other-depth"),
+    ("depth-read-out", "depth"),
+    ("depth-read-out", "read-out"),
+    ("dirichlet", "shuffled"),
+    ("both", "fusion"),
+    ("both", "dirichlet"),
+]
+ANSWERS = {
+    "accuracy": "accuracy, %",
+    "relative_position": "position, %",
+    "distance_order": "distance, %",
+    "rooms": "real rooms, %",
+}
+MAPS = {
+    "ratio": "ratio",
+    "image_ratio": "ratio in the picture",
+    "rsa": "RSA",
+    "image_rsa": "RSA in the picture",
+    "partial_rsa": "partial RSA",
+    "depth_gain_r2": "depth R² gained",
+    "effective_rank": "effective rank",
+    "position_r2": "position R²",  # only in the files of releases up to 0.3
+    "names_ratio": "ratio of the names",
+}
+TRAINING = ("steps", "batch_size", "lr", "lambda_dir", "distill", "read_out", "pairs", "lora_layers", "seed", "dtype")
 
-Draws = dict[str, dict[str, np.ndarray]]  # arm -> metric -> (seeds, draws of scenes)
+Draws = dict[str, np.ndarray]  # for each metric, (draws of scenes,); the first draw is the scenes as they are
+Results = dict[str, dict[int, Draws]]  # by arm and seed
+
+
+# --- One arm and seed ---
+
+
+def by_scene(clips: list[Clip], tally: np.ndarray) -> np.ndarray:
+    """(clips, 2) -> (scenes, 2), in the order of the scenes' ids."""
+    _, scene = np.unique([clip.scene_id for clip in clips], return_inverse=True)
+    return np.stack([np.bincount(scene, column) for column in tally.T], 1)
+
+
+def measure_map(measured: Path, run: Path, layers: list[int], probe: Path, out: Path) -> None:
+    """With the dtype and the geometry control of the arm's answers."""
+    flags = files.read_stored(measured / "eval/results.json")["flags"]
+    model = checkpoint.load(checkpoint.find(run), pick_device("auto"), flags["dtype"], TensorCache(out / "cache"))
+    clips = list(by_clip(read_questions(out / "test", "all")))
+    maps = Maps(model.backbone, clips, probe, layers)
+    tallies = maps.tallies(maps.vectors(model, other_geometry=flags["geometry_control"] == "other"))
+    prefix = "names_" if maps.pooling.pool == "names" else ""
+    kept = {prefix + name: by_scene(clips, tally).tolist() for name, tally in tallies.items() if prefix + name in MAPS}
+    files.write_json(measured / f"{prefix}map.json", {"format": files.FORMAT, "tallies": kept})
+
+
+def answer_tallies(folder: Path) -> Tallies:
+    """In all and for each kind of question: (scenes, 2), in the order of the scenes' ids."""
+    if files.read_stored(folder / "results.json")["partial"]:
+        raise UserError(f"{folder} answers only some of the questions")
+    rows = files.read_log(folder / "predictions.jsonl")
+    scenes = [row["scene"] for row in rows]
+    scores = 100 * np.array([row["score"] for row in rows], float)
+    kinds = np.array([row["task"] for row in rows])
+    by_kind = {kind: stats.tally(scenes, scores, kinds == kind) for kind in ANSWERS if kind in kinds}
+    return {"accuracy": stats.tally(scenes, scores)} | by_kind
 
 
 def record(measured: Path, run: Path, layers: list[int], path: Path) -> None:
+    tallies = answer_tallies(measured / "eval")
+    if (measured / "rooms").exists():
+        tallies["rooms"] = answer_tallies(measured / "rooms")["accuracy"]
+    for stored in sorted(measured.glob("*map.json")):
+        tallies |= {name: np.array(tally) for name, tally in files.read_stored(stored)["tallies"].items()}
     results = files.read_stored(measured / "eval/results.json")
-    if results["partial"]:
-        raise UserError(f"{measured} answers only some of the questions")
-    rows = files.read_log(measured / "eval/predictions.jsonl")
-    scenes, scores = [row["scene"] for row in rows], 100 * np.array([row["score"] for row in rows], float)
-    tallies = {
-        name: stats.tally(scenes, scores, np.array([name in ("accuracy", row["task"]) for row in rows]))
-        for name in ACCURACY
-    }  # each (scenes, 2), in the order of their ids
-    if (measured / "probe").exists():
-        order = np.argsort(list(files.read_stored(measured / "probe/report.json")["scene_splits"]))
-        stored = load_file(measured / "probe/scores.safetensors")
-        tallies |= {name: stored[f"spatial/{name}"][layers].mean(0)[order] for name in LATENT}
     flags = files.read_stored(run / "run.json")["flags"] if (run / "run.json").exists() else {}
     result = {
-        "format": files.FORMAT, "questions": results["items"], "unparsed_share": results["unparsed_share"],
-        "layers": layers, "dtype": results["protocol"]["dtype"], "versions": results["versions"],
+        "format": files.FORMAT,
+        "questions": results["items"],
+        "unparsed_share": results["unparsed_share"],
+        "layers": layers,
+        "dtype": results["protocol"]["dtype"],
+        "versions": results["versions"],
         "training": {name: flags[name] for name in TRAINING if name in flags},
         "tallies": {name: tally.round(4).tolist() for name, tally in tallies.items()},
-    }  # fmt: skip
+    }
     files.write_text(path, json.dumps(result, separators=(",", ":")) + "\n")
 
 
-def read(folder: Path) -> tuple[Draws, int]:
+# --- All of them ---
+
+
+def read(folder: Path) -> tuple[Results, int]:
     """Every arm on the same resamples, and the number of scenes."""
-    found = {arm: [files.read_stored(path) for path in sorted(folder.glob(f"{arm}-*.json"))] for arm in ARMS}
-    every = [result for seeds in found.values() for result in seeds]
-    if len({(result["questions"], *result["layers"]) for result in every}) != 1:
+    stored = {
+        (arm, int(path.stem.removeprefix(f"{arm}-"))): files.read_stored(path)
+        for arm in ARMS
+        for path in sorted(folder.glob(f"{arm}-[0-9]*.json"))
+    }
+    if len({(result["questions"], *result["layers"]) for result in stored.values()}) != 1:
         raise UserError(f"{folder} must hold results on one set of questions and layers")
-    scenes = len(every[0]["tallies"]["accuracy"])
-    return {
-        arm: {
-            name: stats.quotients(np.array([result["tallies"][name] for result in seeds]), stats.resamples(scenes))
-            for name in seeds[0]["tallies"]
-        }
-        for arm, seeds in found.items()
-        if seeds
-    }, scenes
+    rooms = {str(np.array(each["tallies"]["rooms"])[:, 1]) for each in stored.values() if "rooms" in each["tallies"]}
+    if len(rooms) > 1:
+        raise UserError(f"{folder} must hold results on one set of real rooms")
+
+    results: Results = {}
+    for (arm, seed), result in stored.items():
+        tallies = {name: np.array(tally) for name, tally in result["tallies"].items()}
+        draws = {name: stats.quotients(tally, stats.resamples(len(tally))) for name, tally in tallies.items()}
+        results.setdefault(arm, {})[seed] = draws
+    return results, len(tallies["accuracy"])
+
+
+def _by_seed(seeds: dict[int, Draws], name: str) -> dict[int, np.ndarray]:
+    return {seed: draws[name] for seed, draws in seeds.items() if name in draws}
 
 
 def _cell(result: Json, name: str, sign: str = "") -> str:
-    digits = 1 if name in ACCURACY else 2 if name == "effective_rank" else 3
+    digits = 1 if name in ANSWERS else 2 if name == "effective_rank" else 3
     spread = "" if result["two_se"] is None else f" ± {result['two_se']:.{digits}f}"
     return stats.show(result, digits, sign) + spread
 
 
-def markdown(folder: Path) -> str:
-    draws, scenes = read(folder)
-    titles = ACCURACY | LATENT
-    levels: list[list[object]] = [["arm", "seeds", *titles.values()]]
-    for arm, metrics in draws.items():
-        means = {name: stats.over_seeds(values[:, 0]) for name, values in metrics.items()}
-        cells = {name: _cell(m | {"value": m["mean"], "low": None, "high": None}, name) for name, m in means.items()}
-        levels.append([ARMS[arm], means["accuracy"]["seeds"], *(cells.get(name, "") for name in titles)])
-    differences: list[list[object]] = [["difference", *titles.values()]]
+def _level(seeds: dict[int, Draws], name: str) -> str:
+    values = [draws[0] for draws in _by_seed(seeds, name).values()]
+    if not values:
+        return ""
+    mean = stats.over_seeds(np.array(values))
+    return _cell(mean | {"value": mean["mean"], "low": None, "high": None}, name)
+
+
+def _paired(results: Results, ours: str, theirs: str, name: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """Each (seeds, draws), for the seeds that both arms have. A floor has one, and stands against them all."""
+    mine = _by_seed(results[ours], name)
+    other = _by_seed(results[theirs], name)
+    if ours in FLOORS and mine and other:
+        return np.array([*mine.values()]), np.array([*other.values()])
+    seeds = sorted(mine.keys() & other.keys())
+    if not seeds:
+        return None
+    return np.array([mine[seed] for seed in seeds]), np.array([other[seed] for seed in seeds])
+
+
+def _difference(results: Results, ours: str, theirs: str, name: str, scenes: int) -> str:
+    pair = _paired(results, ours, theirs, name)
+    return _cell(stats.paired(*pair, scenes), name, "+") if pair else ""
+
+
+def _tables(results: Results, titles: dict[str, str], scenes: int) -> list[str]:
+    """Each arm's level, and then the planned differences. Empty rows and columns are left out."""
+    names = [name for name in titles if any(_by_seed(seeds, name) for seeds in results.values())]
+    levels: list[list[object]] = [["arm", "seeds", *(titles[name] for name in names)]]
+    for arm, seeds in results.items():
+        cells = [_level(seeds, name) for name in names]
+        if any(cells):
+            levels.append([ARMS[arm], len(seeds), *cells])
+
+    differences: list[list[object]] = [["difference", *(titles[name] for name in names)]]
     for ours, theirs in [*((arm, "plain") for arm in ARMS if arm != "plain"), *SECOND_COMPARISONS]:
-        if ours in draws and theirs in draws:
-            cells = {n: _cell(stats.paired(draws[ours][n], draws[theirs][n], scenes), n, "+") for n in draws[ours]}
-            differences.append([f"{ARMS[ours]} - {ARMS[theirs]}", *(cells.get(name, "") for name in titles)])
-    return f"{tables.markdown(levels)}\n{tables.markdown(differences)}"
+        if ours in results and theirs in results:
+            cells = [_difference(results, ours, theirs, name, scenes) for name in names]
+            if any(cells):
+                differences.append([f"{ARMS[ours]} - {ARMS[theirs]}", *cells])
+    return [tables.markdown(table) for table in (levels, differences) if len(table) > 1]
+
+
+def markdown(folder: Path, titles: tuple[dict[str, str], ...] = (ANSWERS, MAPS)) -> str:
+    results, scenes = read(folder)
+    return "\n".join(table for each in titles for table in _tables(results, each, scenes))
 
 
 def figure(folder: Path) -> None:
-    draws, scenes = read(folder)
-    titles = {"accuracy": "accuracy, %\n(chance is 50)", "ratio": "Dirichlet ratio\n(lower is smoother)"}
-    titles |= {"rsa": "RSA with the true layout", "position_r2": LATENT["position_r2"]}
-    drawn = Figure((12, 3.2), layout="constrained")
+    results, scenes = read(folder)
+    arms = [arm for arm in results if arm not in FLOORS and arm != "plain"]
+    if "plain" not in results or not arms:
+        return
+    titles = {name: ANSWERS[name] for name in ("accuracy", "distance_order", "rooms")}
+    titles |= {"ratio": "ratio (lower is sharper)", "partial_rsa": MAPS["partial_rsa"]}
+    drawn = Figure((13, 1.4 + 0.35 * len(arms)), layout="constrained")
     for axes, (name, title) in zip(drawn.subplots(1, len(titles), sharey=True), titles.items(), strict=True):
-        for y, (arm, metrics) in enumerate(draws.items()):
-            if name in metrics:
-                mean = stats.interval(metrics[name].mean(0), scenes)
-                colour = "grey" if arm in ("untuned", "blind", "warm-up") else f"C{y - 3}"
-                axes.plot([mean["low"], mean["high"]], [y, y], color=colour)
-                axes.plot(mean["value"], y, "o", color=colour)
-                axes.plot(metrics[name][:, 0], [y] * len(metrics[name]), "|", color="black")
-        axes.set(title=title, ylim=(len(draws) - 0.5, -0.5), yticks=range(len(draws)))
-        axes.set_yticklabels(ARMS[arm] for arm in draws)
-    drawn.supxlabel(f"Mean over seeds, with its 95% interval over {scenes} test scenes. A tick is one seed.", size=10)
+        axes.axvline(0, color="grey", lw=0.8)
+        for y, arm in enumerate(arms):
+            if pair := _paired(results, arm, "plain", name):
+                change = pair[0] - pair[1]  # (seeds, draws)
+                mean = stats.interval(change.mean(0), scenes)
+                axes.plot([mean["low"], mean["high"]], [y, y], color=f"C{y}")
+                axes.plot(mean["value"], y, "o", color=f"C{y}")
+                axes.plot(change[:, 0], [y] * len(change), "|", color="black")
+        axes.set(title=title, ylim=(len(arms) - 0.5, -0.5), yticks=range(len(arms)))
+        axes.set_yticklabels(ARMS[arm] for arm in arms)
+    drawn.supxlabel("Change from plain LoRA, with its 95% interval over scenes. A tick is one seed.", size=10)
     plots.save(drawn, folder / "figure.png")
 
 
 def main() -> None:
     match sys.argv[1:]:
+        case ["map", measured, run, layers, probe, out]:
+            measure_map(Path(measured), Path(run), cli.layers(layers), Path(probe), Path(out))
         case ["record", measured, run, layers, path]:
             record(Path(measured), Path(run), cli.layers(layers), Path(path))
         case ["table", results]:
-            folder, page = Path(results), Path(results).parent.with_suffix(".md")
+            folder = Path(results)
+            page = folder.parent.with_suffix(".md")
             table = markdown(folder)
             figure(folder)
             files.write_text(folder / "table.md", table)
             if page.exists() and f"<!-- {folder.name} -->" in json_files.read_text(page):
-                tables.fill_block(page, folder.name, table)
+                tables.fill_block(page, folder.name, markdown(folder, (ANSWERS,)))
             print(f"{table}\nIn brackets, a 95% interval over scenes; after ±, 2 SE over seeds. See {folder}")
         case _:
             sys.exit(__doc__)
