@@ -47,7 +47,7 @@ def losses(run):
     return [value for row in log(run) for value in (row["loss"], row["grad_norm"])]
 
 
-@pytest.mark.parametrize("release", ["0.1", "0.2"])
+@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
 def test_they_give_their_losses_scores_and_replies(stored, released, tmp_path, release):
     new = {
         command: released(command, release, **flags | {"out": tmp_path / "new" / command})
@@ -60,7 +60,7 @@ def test_they_give_their_losses_scores_and_replies(stored, released, tmp_path, r
     for name in TRAINERS:
         assert losses(new[name]) == pytest.approx(losses(stored / name), rel=1e-4)
     ours, theirs = (load_file(probe / "scores.safetensors") for probe in (new["probe layers"], stored / "probe"))
-    assert ours.keys() == theirs.keys() if release == "0.1" else ours.keys() > theirs.keys()  # 0.2 measures more
+    assert ours.keys() == theirs.keys() if release == "0.1" else ours.keys() > theirs.keys()  # later ones measure more
     for key in ("raw/ratio", "spatial/ratio", "spatial/effective_rank", "raw/color_variance"):
         torch.testing.assert_close(ours[key], theirs[key], atol=1e-3, rtol=1e-3)
     ours, theirs = (rows(out / "predictions.jsonl") for out in (new["evaluate run"], stored / "eval"))
