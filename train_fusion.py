@@ -79,7 +79,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--distill", type=cli.number(float, 0), metavar="W", help="let the encoder teach, with this weight; try 0.5")
     add("--distill-layer", type=cli.COUNT, help="the decoder layer that learns from it (default: at 70%% of the depth)")
     add("--read-out", type=cli.number(float, 0), metavar="W", help="weight of reading places at objects' names; try 1")
-    add("--read-out-layers", type=cli.layers, help="e.g. 17,19,21 (default: three, from 60%% to 73%% of the depth)")
+    add("--read-out-layers", type=cli.layers, help="e.g. 17,19,21 (default: three, at about two thirds of the depth)")
     add(
         "--pairs",
         type=cli.layer_pair,
@@ -212,7 +212,7 @@ def plan_distillation(args: argparse.Namespace, spec: ModelSpec) -> Plan:
 
 def settle_read_out(args: argparse.Namespace, spec: ModelSpec) -> None:
     if args.read_out_layers is None:
-        args.read_out_layers = read_out.default_layers(spec.backbone.depth)
+        args.read_out_layers = read_out.default_layers(spec.backbone.depth, args.lora_layers)
     spec.backbone.check_layers("--read-out-layers", args.read_out_layers)
     if min(args.read_out_layers) < min(args.lora_layers):
         raise UserError(f"--read-out-layers start at {min(args.read_out_layers)}, below the first LoRA layer")
@@ -357,7 +357,7 @@ def rehearse(args: argparse.Namespace) -> None:
         if plan.teacher:
             total = total + distillation_sum(model, batch, states[args.distill_layer], args.seed)
         if args.read_out is not None:
-            total = total + model.read_out(batch.samples, states)
+            total = total + read_out.error_sum(model, batch, states)
         return total
 
     rows, spec, plan = read_run(args)
@@ -421,7 +421,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
                 log.add(distill=distill)
                 loss = loss + args.distill * distill
             if args.read_out is not None:  # and this one over the numbers that are to be read at the names
-                error = model.read_out(batch.samples, states) / max(targets, 1)
+                error = read_out.error_sum(model, batch, states) / max(targets, 1)
                 log.add(read_out=error)
                 loss = loss + args.read_out * error
             optimizer.backward(loss, micro.last)

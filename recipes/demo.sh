@@ -36,6 +36,7 @@ run evaluate.py run --model "$out/plain" --data "$out/data" "${running[@]:2}" --
 
 if [ -n "${ROOMS:-}" ]; then
     import_rooms "$ROOMS" "$out/rooms"
+    [ "${GEOMETRY:-depth}" != depth ] || has_depth "$out/rooms" || arms=(plain dirichlet)
     for arm in "${arms[@]}"; do
         run evaluate.py run --model "$out/$arm" --data "$out/rooms" "${running[@]}" --benchmark synspat --split all \
             --out "$out/rooms-$arm"

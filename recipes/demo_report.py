@@ -111,7 +111,7 @@ def typical_scene(maps: Maps, before: Tensor, after: Tensor) -> int:
     change = maps.tallies(after)["ratio"][:, 0] - maps.tallies(before)["ratio"][:, 0]
     counts = maps.truth.valid.sum(1).numpy()
     candidates = sorted(np.flatnonzero(counts == counts.max()), key=lambda index: change[index])
-    return candidates[len(candidates) // 2]
+    return int(candidates[len(candidates) // 2])
 
 
 def draw(maps: Maps, index: int, vectors: dict[str, Tensor], path: Path) -> Path:

@@ -11,7 +11,7 @@ source "$root/recipes/common.sh"
 smolvlm=HuggingFaceTB/SmolVLM-256M-Instruct
 model=${MODEL:-$smolvlm}
 geometry=${GEOMETRY:-facebook/dinov2-small}
-name=$(basename "$model")${GEOMETRY:+_$(basename "$geometry")}
+name=$(basename "$model")${GEOMETRY:+-with-$(basename "$geometry")}
 out=${OUT:-out/study/$name}
 results=${RESULTS:-$root/docs/study/$name}
 steps=${STEPS:-400}
@@ -35,8 +35,8 @@ with_depth=(--geometry depth --merger-width 1024 --pairs "11:$first" "17:$((firs
 prepare() {
     warm_up=$root/recipes/warm-up
     if [ "$model" != "$smolvlm" ]; then
-        warm_up=$out/warm-up/adapter
-        [ -e "$warm_up" ] || OUT=$out/warm-up MODEL=$model bash "$root/recipes/warm_up.sh"
+        warm_up=$out/warm-up/run # unlike a bare adapter, it hands its preprocessing on to every arm
+        [ -e "$warm_up/final" ] || OUT=$out/warm-up MODEL=$model bash "$root/recipes/warm_up.sh"
     fi
     unless "$out/data/val.jsonl" render_scenes.py --out "$out/data" --scenes "${SCENES:-500}" --val-share 0.2 \
         "${scenes[@]}" --questions 8 --seed 2
@@ -100,7 +100,9 @@ measure() {
     run evaluate.py run "${asking[@]}" --data "$out/test" --out "$at/eval"
     if [ -n "${ROOMS:-}" ]; then
         import_rooms "$ROOMS" "$out/rooms"
-        run evaluate.py run "${asking[@]}" --data "$out/rooms" --out "$at/rooms"
+        if [[ $arm != *depth* ]] || has_depth "$out/rooms"; then
+            run evaluate.py run "${asking[@]}" --data "$out/rooms" --out "$at/rooms"
+        fi
     fi
     for probe in ${probes[@]+"${probes[@]}"}; do
         run recipes/study_results.py map "$at" "$trained" "$loss_layers" "$probe" "$out"
@@ -120,7 +122,7 @@ if [ "${1:-}" = tune ]; then
     tail -n 1 "$runs"/*-0/validation.jsonl
     exit
 fi
-arms="untuned warm-up plain blind dirichlet listed names fusion depth other-depth distill read-out depth-read-out"
+arms="plain blind dirichlet listed names fusion depth other-depth distill read-out depth-read-out"
 for seed in ${SEEDS:-0 1 2}; do
     for arm in ${ARMS:-$arms}; do
         case $arm-$seed in untuned-[!0]* | warm-up-[!0]* | blind-[!0]*) continue ;; esac # a floor is measured once

@@ -38,6 +38,7 @@ ARMS = FLOORS | {
     "read-out": "read-out",
     "depth-read-out": "true depth and read-out",
 }
+UNMATCHED = ("warm-up", "both")  # their files record another stage, or only the last of two
 SECOND_COMPARISONS = [
     ("names", "listed"),
     ("depth", "other-depth"),
@@ -137,6 +138,9 @@ def read(folder: Path) -> tuple[Results, int]:
     }
     if len({(result["questions"], *result["layers"]) for result in stored.values()}) != 1:
         raise UserError(f"{folder} must hold results on one set of questions and layers")
+    trained = [each["training"] for (arm, _), each in stored.items() if each.get("training") and arm not in UNMATCHED]
+    if len({(each["steps"], each["lr"], each["batch_size"]) for each in trained}) > 1:
+        raise UserError(f"{folder} must hold arms that trained for the same steps, at one rate and batch size")
     rooms = {str(np.array(each["tallies"]["rooms"])[:, 1]) for each in stored.values() if "rooms" in each["tallies"]}
     if len(rooms) > 1:
         raise UserError(f"{folder} must hold results on one set of real rooms")
@@ -238,7 +242,7 @@ def main() -> None:
             record(Path(measured), Path(run), cli.layers(layers), Path(path))
         case ["table", results]:
             folder = Path(results)
-            page = folder.parent.with_suffix(".md")
+            page = folder.resolve().parent.with_suffix(".md")
             table = markdown(folder)
             figure(folder)
             files.write_text(folder / "table.md", table)

@@ -43,14 +43,21 @@ def loaded(smolvlm, scenes):
         ("Is the Office Chair near the chair?", ["office chair", "chair"]),
         ("Is the armchair near the lamps?", []),
         ("Is the box near the tv (old)?", ["tv (old)"]),  # there are two boxes
+        ("Seen from the camera, is the lamp near?", ["lamp"]),
         ("", []),
     ],
 )
 def test_a_name_counts_whole_and_only_where_it_means_one_object(text, found):
-    names = ["chair", "office chair", "lamp", "box", "Box", "tv (old)", ""]
+    names = ["chair", "office chair", "lamp", "box", "Box", "tv (old)", "camera", ""]
     mentions = read_out.mentions(text, names)
     assert [names[index] for _, index in mentions] == found
     assert all(text[: end + 1].lower().endswith(names[index]) for end, index in mentions)
+
+
+def test_the_default_layers_stay_among_those_that_train():
+    assert read_out.default_layers(30, range(30)) == [17, 19, 21]
+    assert read_out.default_layers(28, range(17, 26)) == [17, 18, 19]
+    assert read_out.default_layers(36, range(14, 23)) == [21, 22]
 
 
 def test_the_targets_are_the_named_objects_places_at_the_ends_of_their_names(loaded):

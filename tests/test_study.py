@@ -35,6 +35,15 @@ def test_differences_pair_scenes_and_seeds(tmp_path):
         table_of(tmp_path)
 
 
+def test_arms_that_trained_for_other_lengths_are_not_compared(tmp_path):
+    for arm, steps in {"plain": 400, "depth": 360}.items():
+        write(tmp_path, f"{arm}-0", [1, 2])
+        path = tmp_path / f"{arm}-0.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"training": dict(steps=steps, lr=1, batch_size=8)}))
+    with pytest.raises(UserError, match="the same steps"):
+        table_of(tmp_path)
+
+
 def test_real_rooms_have_their_own_scenes_and_may_be_missing(tmp_path):
     write(tmp_path, "plain-0", [1, 1, 1, 1], rooms=[[100, 2]] * 3)
     write(tmp_path, "plain-1", [1, 1, 1, 1])

@@ -25,7 +25,9 @@ from topofuse.common.errors import UserError
 from topofuse.data.cameras import floor_axes
 from topofuse.data.conversations import Row
 from topofuse.data.scenes import Question
+from topofuse.model.batch import Batch
 from topofuse.model.inputs import Sample, tokens_at
+from topofuse.model.vlm import Vlm
 
 WEIGHTS = (0.5, 0.5, 1.0, 1.0, 1.0)  # of right, ahead, the offset's two, and the distance
 DEPTHS = (0.6, 0.67, 0.73)  # the default layers, as fractions of the decoder's
@@ -33,14 +35,17 @@ MOST_QUESTIONS = 2000  # from which the targets' means and spreads are taken
 LEAST_SPREAD = 0.01  # metres
 
 
-def default_layers(depth: int) -> list[int]:
-    return sorted({max(round(fraction * depth) - 1, 0) for fraction in DEPTHS})
+def default_layers(depth: int, trained: Sequence[int]) -> list[int]:
+    """Each is moved into the band of layers that train, if it lies outside."""
+    usual = [round(fraction * depth) - 1 for fraction in DEPTHS]
+    return sorted({min(max(layer, min(trained)), max(trained)) for layer in usual})
 
 
 def mentions(text: str, names: Sequence[str]) -> list[tuple[int, int]]:
     """In the text's order, the last character of each name, and its object.
 
     Only whole words count, and the longest name that fits. A name that several objects share stands for none.
+    Nor does "camera", by which questions mean the viewer.
     """
     spelled = [name.casefold() for name in names]
     longest_first = sorted({name for name in names if name.strip()}, key=len, reverse=True)
@@ -50,7 +55,7 @@ def mentions(text: str, names: Sequence[str]) -> list[tuple[int, int]]:
     found = []
     for match in re.finditer(pattern, text, re.IGNORECASE):
         name = match[0].casefold()
-        if spelled.count(name) == 1:
+        if spelled.count(name) == 1 and name != "camera":
             found.append((match.end() - 1, spelled.index(name)))
     return found
 
@@ -133,3 +138,8 @@ class ReadOut(nn.Module):
             predicted = self.heads[str(layer)](F.layer_norm(at_names, at_names.shape[1:])).float()
             errors.append((weights * (predicted - wanted).square()).sum())
         return torch.stack(errors).mean()
+
+
+def error_sum(model: Vlm, batch: Batch, states: Mapping[int, Tensor]) -> Tensor:
+    """Over a batch, by the heads that are attached as `model.read_out`."""
+    return model.get_submodule("read_out")(batch.samples, states)
