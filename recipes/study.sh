@@ -2,6 +2,7 @@
 # What gives a small VLM 3D sense? docs/study.md has the design and the results.
 #   bash recipes/study.sh          every arm and seed that has no file in RESULTS yet, then the table and figure
 #   bash recipes/study.sh tune     runs from which to choose LR and LAMBDA, on validation scenes
+#   bash recipes/study.sh causal   steering and counterfactuals on the read-out arm; see docs/probing.md
 # Each capital name below is a variable that you can set. ROOMS names real scans to answer about too. For a GPU:
 #   MODEL=Qwen/Qwen2.5-VL-3B-Instruct GEOMETRY=facebook/VGGT-1B LAYERS=14-22 LOSS_LAYERS=16-20 make study
 set -euo pipefail
@@ -40,6 +41,8 @@ prepare() {
     fi
     unless "$out/data/val.jsonl" render_scenes.py --out "$out/data" --scenes "${SCENES:-500}" --val-share 0.2 \
         "${scenes[@]}" --questions 8 --seed 2
+    unless "$out/test/val.jsonl" render_scenes.py --out "$out/test" --scenes "${TEST_SCENES:-400}" "${scenes[@]}" \
+        --questions 4 --seed 3 --counterfactuals 40
 }
 
 basis() { # POOL. The warm-up's identity directions, for the Dirichlet loss and for measuring every arm.
@@ -95,8 +98,6 @@ measure() {
     listed | names) probes+=("$out/basis-names") ;;
     esac
     basis mask
-    unless "$out/test/val.jsonl" render_scenes.py --out "$out/test" --scenes "${TEST_SCENES:-400}" "${scenes[@]}" \
-        --questions 4 --seed 3 --counterfactuals 40
     run evaluate.py run "${asking[@]}" --data "$out/test" --out "$at/eval"
     if [ -n "${ROOMS:-}" ]; then
         import_rooms "$ROOMS" "$out/rooms"
@@ -120,6 +121,20 @@ if [ "${1:-}" = tune ]; then
     for rate in ${RATES-5e-4 1e-3}; do arm=plain lr=$rate train; done
     for weight in ${LAMBDAS-1 3}; do arm=dirichlet lambda=$weight train; done
     tail -n 1 "$runs"/*-0/validation.jsonl
+    exit
+fi
+if [ "${1:-}" = causal ]; then
+    seed=0
+    arm=read-out
+    prepare
+    train
+    tested=(--model "$trained" "${common[@]}" --data "$out/test")
+    run probe.py layers "${tested[@]}" --threshold 0.15 --basis-rank 9 --rank-sweep --show --out "$out/causal/probe"
+    for direction in displacement probe; do
+        run probe.py steer "${tested[@]}" --probe "$out/causal/probe" --direction $direction --axis right \
+            --layer "$first" --scenes 20 --out "$out/causal/steer-$direction"
+    done
+    run probe.py counterfactual "${tested[@]}" --out "$out/causal/counterfactual"
     exit
 fi
 arms="plain blind dirichlet listed names fusion depth other-depth distill read-out depth-read-out"

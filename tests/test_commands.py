@@ -19,7 +19,7 @@ STAGES = {
     "demo.sh": [""],
     "rooms.sh": ["captures/scans.jsonl"],
     "warm_up.sh": [""],
-    "study.sh": ["", "tune"],
+    "study.sh": ["", "tune", "causal"],
     "spatialstack.sh": ["download", "check", "train", "score", "table"],
     "topology.sh": ["download", "render", "probe", "sweep", "train", "score", "table"],
 }
