@@ -414,13 +414,13 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
 
             # The loss is a mean over the answer tokens of the whole global batch.
             loss = F.cross_entropy(logits, batch.targets, reduction="sum") / max(step.answer_tokens, 1)
-            if states:  # there are further terms
+            if states:  # the loss has further terms, so each is logged by its name
                 log.add(cross_entropy=loss)
-            if plan.teacher:  # this one is a mean over its questions that have frames
+            if plan.teacher:  # a mean over the global batch's questions that have frames
                 distill = distillation_sum(model, batch, states[args.distill_layer], step.number) / max(taught, 1)
                 log.add(distill=distill)
                 loss = loss + args.distill * distill
-            if args.read_out is not None:  # and this one over the numbers that are to be read at the names
+            if args.read_out is not None:  # a mean over its places, offsets and distances
                 error = read_out.error_sum(model, batch, states) / max(targets, 1)
                 log.add(read_out=error)
                 loss = loss + args.read_out * error

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from recipes.held_out_maps import Maps, Tallies
+from recipes.study_results import answer_tallies
 from topofuse import cli
 from topofuse.common import files
 from topofuse.common.devices import pick_device
@@ -35,19 +36,14 @@ QUESTIONS_SHOWN = 6
 # --- The figures ---
 
 
-def accuracy(folder: Path) -> np.ndarray:
-    rows = files.read_log(folder / "predictions.jsonl")
-    return stats.tally([row["scene"] for row in rows], 100 * np.array([row["score"] for row in rows], float))
-
-
 def load(run: Path, cache: Path) -> Vlm:
     dtype = files.read_stored(run / RUN_MANIFEST)["flags"]["dtype"]
     return checkpoint.load(checkpoint.find(run), pick_device("auto"), dtype, TensorCache(cache))
 
 
-def answer_tallies(out: Path, arm: str) -> Tallies:
+def accuracies(out: Path, arm: str) -> Tallies:
     folders = {"accuracy": out / f"eval-{arm}", "rooms": out / f"rooms-{arm}"}
-    return {name: accuracy(folder) for name, folder in folders.items() if folder.exists()}
+    return {name: answer_tallies(folder)["accuracy"] for name, folder in folders.items() if folder.exists()}
 
 
 def difference(ours: np.ndarray, theirs: np.ndarray) -> Json:
@@ -153,7 +149,7 @@ def main() -> None:
     probe = out / "probe-base"
     clips = list(by_clip(read_questions(out / "data", "val")))
     maps = Maps(checkpoint.find(out / "plain").backbone, clips, probe, layers)
-    tallies = {arm: answer_tallies(out, arm) for arm in ARMS}
+    tallies = {arm: accuracies(out, arm) for arm in ARMS}
     vectors = {arm: maps.vectors(load(out / arm, out / "cache")) for arm in ARMS if arm != "blind"}
     for arm, pooled in vectors.items():
         tallies[arm] |= maps.tallies(pooled)

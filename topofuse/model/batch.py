@@ -31,9 +31,7 @@ class Batch:
     mask: Tensor | None  # bool: (B, T), False at padding on the left; or with packs (B, 1, T, T), who sees whom
     vision: Tensor  # (N, D), the vision tower's output for each visual token, and D more for each deep level
     geometry: list[Patches] = field(default_factory=list)  # one per sample, on a fused model
-    start: tuple[int, Tensor] | None = (
-        None  # in place of the layers below: a layer, and the state (B, T, D) that enters it
-    )
+    start: tuple[int, Tensor] | None = None  # the layer to begin at, and the state (B, T, D) that enters it
 
     def _tokens(self, part: slice) -> "Batch":
         return replace(self, ids=self.ids[:, part], positions=self.positions[..., part], visual=self.visual[:, part])

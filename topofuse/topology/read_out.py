@@ -38,7 +38,7 @@ LEAST_SPREAD = 0.01  # metres
 def default_layers(depth: int, trained: Sequence[int]) -> list[int]:
     """Each is moved into the band of layers that train, if it lies outside."""
     usual = [round(fraction * depth) - 1 for fraction in DEPTHS]
-    return sorted({min(max(layer, min(trained)), max(trained)) for layer in usual})
+    return np.unique(np.clip(usual, min(trained), max(trained))).tolist()
 
 
 def mentions(text: str, names: Sequence[str]) -> list[tuple[int, int]]:
