@@ -37,6 +37,7 @@ from topofuse.model import checkpoint, decoding, frozen_layers
 from topofuse.model.cache import GIB, TensorCache
 from topofuse.model.inputs import ask_again
 from topofuse.model.packing import pack
+from topofuse.model.preparing import Preparer
 from topofuse.runs import loader
 from topofuse.topology import pooling
 from topofuse.topology.pooling import Pooling
@@ -140,6 +141,19 @@ def test_other_weights_frames_resolution_dtype_or_band_miss(models, dinov2, tmp_
     changes += [{"folder": folder} for folder in (other, rewired, tmp_path / "adapted", tmp_path / "fused")]
     assert [(misses(**change), misses(**change)) for change in changes] == [(True, False)] * len(changes)
     assert not misses(shutil.copytree(base, tmp_path / "moved"))
+
+
+@pytest.mark.parametrize("added_after, depends", [(1, True), (2, False)])
+def test_the_frozen_layers_depend_on_geometry_only_below_the_band(smolvlm, dinov2, tmp_path, added_after, depends):
+    model = with_lora(fuse(load(smolvlm, cache_dir=tmp_path), dinov2, pairs=[(3, added_after)])).eval()
+    frozen = frozen_layers.FrozenLayers(model, 2)
+    own, other = example(model), example(model)
+    other.geometry_frames = example(model, seed=1).frames
+    frozen.collate([own])
+
+    assert ("clip" not in Preparer(model, frozen.model_key)([other]).values()) == depends
+    assert_close(model(frozen.collate([other]))[0], model(model.collate([other]))[0], atol=1e-4, rtol=1e-4)
+    assert len(list(tmp_path.glob("*/clip/*"))) == 1 + depends
 
 
 def test_what_cannot_be_exact_falls_back_and_says_so(models, dinov2, capsys):

@@ -47,9 +47,11 @@ def geometry_keys(encoder_key: str, sample: Sample, config: FusionConfig) -> dic
     return {layer: files.digest(content, layer) for layer, _ in config.pairs}
 
 
-def layer_keys(model_key: str, sample: Sample) -> LayerKeys:
+def layer_keys(model_key: str, sample: Sample, fused_below: bool = True) -> LayerKeys:
+    """Only mergers that add below the first trained layer make its state depend on what the encoder sees."""
     cut = sample.cut
-    content = (model_key, sample.pixels, sample.geometry_pixels, asdict(sample.layout), sample.ids[:cut].tolist())
+    seen = sample.geometry_pixels if fused_below else sample.pixels
+    content = (model_key, sample.pixels, seen, asdict(sample.layout), sample.ids[:cut].tolist())
     clip = files.digest(content, "clip")
     text = files.digest(clip, sample.ids[cut:].tolist(), sample.segments[cut:].tolist())
     return LayerKeys(clip, files.digest(content, "keys"), text)

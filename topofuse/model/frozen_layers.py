@@ -41,6 +41,11 @@ def is_fused_above(model: Vlm, first: int) -> bool:
     return model.fusion is not None and all(layer >= first for _, layer in model.fusion.config.pairs)
 
 
+def is_fused_below(model: Vlm, first: int) -> bool:
+    """Whether the model has a merger that changes the state that enters layer `first`."""
+    return model.fusion is not None and not is_fused_above(model, first)
+
+
 def obstacle(model: Vlm, first: int, max_tokens: int) -> str | None:
     """Why starting at layer `first` would not give the plain path's result, if it would not."""
     config = model.decoder.config
@@ -92,10 +97,11 @@ class FrozenLayers:
         self.first = first
         self.cache = model.features.cache
         self.fused_above = is_fused_above(model, first)
+        self.fused_below = is_fused_below(model, first)
 
         # Every key starts from all that decides what the lower layers compute.
         fusion = None
-        if model.geometry and model.fusion and not self.fused_above:
+        if model.geometry and model.fusion and self.fused_below:
             mergers = (asdict(model.fusion.config), module_digest(model.fusion))
             fusion = (model.geometry.cache_key, mergers, model.zero_geometry)
         lower_modules = model.decoder.layers[:first].modules()
@@ -109,17 +115,20 @@ class FrozenLayers:
         states = pad_sequence([self._entering(sample) for sample in samples], batch_first=True)  # (B, T, D)
         batch = pad(self.model.backbone, self.model.stock, samples)
         if needs_tower:
-            batch.vision = self.model.collate(samples).vision
+            batch = self._with_vision(batch)
         if self.fused_above:
             batch.geometry = self.model.geometry_of(samples)
         return replace(batch, start=(self.first, states))
 
+    def _with_vision(self, batch: Batch) -> Batch:
+        vision = [self.model.features.vision(sample) for sample in batch.samples if sample.frames]
+        return replace(batch, vision=torch.cat(vision)) if vision else batch
+
     def _from_pixels(self, sample: Sample) -> Batch:
         """A batch of one row, with the features that the frozen layers need."""
-        if not self.fused_above:
-            return self.model.collate([sample])
-        batch = pad(self.model.backbone, self.model.stock, [sample])
-        return replace(batch, vision=self.model.features.vision(sample)) if sample.frames else batch
+        if self.fused_above:
+            return self._with_vision(pad(self.model.backbone, self.model.stock, [sample]))
+        return self.model.collate([sample])
 
     def _lower_layers(self, batch: Batch, keys_and_values: Any) -> Tensor:
         """Run a batch of one row through the frozen layers alone: (T, D)."""
@@ -145,7 +154,7 @@ class FrozenLayers:
         if not cut:  # a text alone shares nothing with other samples
             return self._lower_layers(self._from_pixels(sample), None)
 
-        clip_key, keys_key, text_key = layer_keys(self.model_key, sample)
+        clip_key, keys_key, text_key = layer_keys(self.model_key, sample, self.fused_below)
         clip = self.cache.get("clip", clip_key, model.device)
         text = self.cache.get("text", text_key, model.device)
         if clip and text:

@@ -13,7 +13,7 @@ from topofuse.geometry import stretched
 from topofuse.media.pixels import Resized
 from topofuse.model import entries
 from topofuse.model.cache import Contents
-from topofuse.model.frozen_layers import first_trained_layer, is_fused_above
+from topofuse.model.frozen_layers import first_trained_layer, is_fused_above, is_fused_below
 from topofuse.model.inputs import Sample
 from topofuse.model.vlm import Vlm
 
@@ -37,8 +37,10 @@ class Preparer:
         if model.geometry and model.fusion:
             key = model.features.encoder_key(model.geometry)
             self.geometry = _Geometry(key, model.fusion.config, model.geometry.patch)
+        first = first_trained_layer(model)
+        self.fused_below = is_fused_below(model, first)
         # Whether a step needs the encoder's features even where it starts above the frozen layers.
-        self.always_encodes = model.teacher is not None or is_fused_above(model, first_trained_layer(model))
+        self.always_encodes = model.teacher is not None or is_fused_above(model, first)
         if model.teacher:
             config = FusionConfig.last_layer_of(model.teacher.depth)
             self.geometry = _Geometry(model.features.encoder_key(model.teacher), config, model.teacher.patch)
@@ -71,7 +73,7 @@ class Preparer:
         """Whether the step can start above the encoders."""
         if not self.layers_key:
             return False
-        names = entries.layer_keys(self.layers_key, sample)
+        names = entries.layer_keys(self.layers_key, sample, self.fused_below)
         if not self._has("clip", names.clip, cached):
             return False
         return self._has("text", names.text, cached) or self._has("keys", names.keys, cached)
