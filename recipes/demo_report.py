@@ -5,6 +5,7 @@ Axes: L layers, C held-out scenes, n objects, D the decoder's width.
 
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -102,16 +103,24 @@ def findings(summary: Json) -> list[str]:
 # --- One scene ---
 
 
-def typical_scene(maps: Maps, before: Tensor, after: Tensor) -> int:
+class Stage(NamedTuple):
+    """The held-out scenes' maps, before or after training."""
+
+    title: str
+    vectors: Tensor  # (L, C, n, D)
+    ratios: np.ndarray  # (C,)
+
+
+def typical_scene(maps: Maps, before: Stage, after: Stage) -> int:
     """Of the held-out scenes that show the most objects, the one whose ratio changed by the median amount."""
-    change = maps.tallies(after)["ratio"][:, 0] - maps.tallies(before)["ratio"][:, 0]
+    change = after.ratios - before.ratios
     counts = maps.truth.valid.sum(1).numpy()
     candidates = sorted(np.flatnonzero(counts == counts.max()), key=lambda index: change[index])
     return int(candidates[len(candidates) // 2])
 
 
-def draw(maps: Maps, index: int, vectors: dict[str, Tensor], path: Path) -> Path:
-    """One scene, and its map in each of `vectors` at the middle layer."""
+def draw(maps: Maps, index: int, stages: list[Stage], path: Path) -> Path:
+    """One scene, and its map at the middle layer in each stage."""
     clip = maps.clips[index]
     valid = maps.truth.valid[index]
     names = [clip.names[number] for number in valid.nonzero()[:, 0]]
@@ -119,14 +128,14 @@ def draw(maps: Maps, index: int, vectors: dict[str, Tensor], path: Path) -> Path
     middle = len(maps.layers) // 2
 
     figure = Figure((12, 3.4), layout="constrained")
-    photo, layout, *panels = figure.subplots(1, 2 + len(vectors))
+    photo, layout, *panels = figure.subplots(1, 2 + len(stages))
     photo.imshow(clip.frames(1)[0])
     photo.set(title="What the model sees", xticks=[], yticks=[])
     layout.set_title("The true layout, from above")
     probe_plots.draw_map(layout, true, true, names, large=True)
-    for axes, (title, pooled) in zip(panels, vectors.items(), strict=True):
-        z = remove_basis(pooled[middle, index, valid], maps.bases[maps.layers[middle]])  # (n, D)
-        axes.set_title(f"{title}: ratio {maps.tallies(pooled)['ratio'][index, 0]:.2f}")
+    for axes, stage in zip(panels, stages, strict=True):
+        z = remove_basis(stage.vectors[middle, index, valid], maps.bases[maps.layers[middle]])  # (n, D)
+        axes.set_title(f"{stage.title}: ratio {stage.ratios[index]:.2f}")
         probe_plots.draw_map(axes, recovered_map(z, true), true, names, large=True)
     return plots.save(figure, path)
 
@@ -160,9 +169,11 @@ def main() -> None:
         f"{summary['questions']} questions about {summary['scenes']} held-out scenes, with 95% intervals. "
         "Chance is 50%, a ratio of 1 (lower is sharper) and an RSA of 0."
     )
-    before = torch.stack([activations.read_layer(probe, clips, layer) for layer in layers])
-    drawn = {"Its map before": before, "After the Dirichlet loss": vectors["dirichlet"]}
-    scene = typical_scene(maps, *drawn.values())
+    probed = torch.stack([activations.read_layer(probe, clips, layer) for layer in layers])
+    before = Stage("Its map before", probed, maps.tallies(probed)["ratio"][:, 0])
+    after = Stage("After the Dirichlet loss", vectors["dirichlet"], tallies["dirichlet"]["ratio"][:, 0])
+    scene = typical_scene(maps, before, after)
+    picture = draw(maps, scene, [before, after], out / "scene.png")
     layer = layers[len(layers) // 2]
     caption = (
         f"A map is the first two principal components of the objects' vectors at layer {layer}, turned and scaled to "
@@ -174,7 +185,7 @@ def main() -> None:
         "topofuse demo",
         {
             "Results": [table(summary), legend, " ".join(findings(summary))],
-            "One scene": [draw(maps, scene, drawn, out / "scene.png"), caption, answers(out, maps.clips[scene])],
+            "One scene": [picture, caption, answers(out, maps.clips[scene])],
         },
     )
     print(tables.text_table(table(summary)), "", legend, *findings(summary), "", f"Open {out / 'index.html'}", sep="\n")

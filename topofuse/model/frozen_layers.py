@@ -51,7 +51,7 @@ def obstacle(model: Vlm, first: int, max_tokens: int) -> str | None:
     config = model.decoder.config
     if model.decoder_trains or not first:
         return "layer 0 trains"
-    if model.fusion and not is_fused_above(model, first):
+    if model.fusion and is_fused_below(model, first):
         if _trains(model.fusion):
             return "the mergers train"
         if any(layer >= first for _, layer in model.fusion.config.pairs):
