@@ -379,6 +379,15 @@ def test_one_rank_failing_ends_the_job(smolvlm, data, tmp_path):
     assert done.returncode != 0 and "ZeroDivisionError" in done.stderr and not (tmp_path / "run/final").exists()
 
 
+@pytest.mark.parametrize("under_torchrun", [False, True])
+def test_a_rank_gives_gloos_threads_time_before_python_shuts_down(under_torchrun, monkeypatch):
+    if under_torchrun:
+        for name, value in dict(RANK="0", LOCAL_RANK="0", WORLD_SIZE="2").items():
+            monkeypatch.setenv(name, value)
+    program = "import time; time.sleep = lambda _: print('waits'); import topofuse.common.ranks; print('done')"
+    assert python("-c", program).stdout.split() == (["done", "waits"] if under_torchrun else ["done"])
+
+
 @needs_deepspeed
 def test_probing_and_evaluation_do_not_depend_on_the_number_of_ranks(two_ranks):
     plain, zero = two_ranks[0] / "plain", two_ranks[0] / "zero"

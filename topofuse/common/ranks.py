@@ -3,6 +3,7 @@
 PyTorch is imported only where it is used, so that the scripts that need no model start at once.
 """
 
+import atexit
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -20,8 +21,14 @@ UNDER_TORCHRUN = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
 RANK = int(os.environ["RANK"]) if UNDER_TORCHRUN else 0
 WORLD = int(os.environ["WORLD_SIZE"]) if UNDER_TORCHRUN else 1
 PATIENCE = 20  # seconds that a rank waits for rank 0 to begin what it would otherwise do itself
+LINGER = 0.5  # seconds that a rank waits before Python shuts down
 
 _store: Any = None  # the job's key-value store, while the ranks are joined
+
+# A thread of Gloo's frees a collective's tensors just after the collective returns, and needs the GIL for that. If Python
+# is shutting down by then, a finished job aborts. Those threads cannot be joined while DeepSpeed refers to their group.
+if UNDER_TORCHRUN:
+    atexit.register(time.sleep, LINGER)
 
 
 @contextmanager
