@@ -137,9 +137,11 @@ if [ "${1:-}" = causal ]; then
     run probe.py counterfactual "${tested[@]}" --out "$out/causal/counterfactual"
     exit
 fi
-arms="plain blind dirichlet listed names fusion depth other-depth distill read-out depth-read-out"
+arms="plain blind dirichlet listed names fusion depth other-depth distill read-out"
 for seed in ${SEEDS:-0 1 2}; do
-    for arm in ${ARMS:-$arms}; do
+    extra=
+    [ "$seed" != 0 ] || extra=depth-read-out # its other seeds run when ARMS names it
+    for arm in ${ARMS:-$arms $extra}; do
         case $arm-$seed in untuned-[!0]* | warm-up-[!0]* | blind-[!0]*) continue ;; esac # a floor is measured once
         [ -e "$results/$arm-$seed.json" ] || { prepare; train; measure; }
     done
