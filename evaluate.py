@@ -222,10 +222,13 @@ def plan(items: Sequence[Item], args: argparse.Namespace) -> list[list[Item]]:
 
 
 def other_scenes(items: Sequence[Item]) -> dict[Media, Media]:
-    """For --geometry-control other: the media of the next scene with which it shares neither a label nor a file."""
+    """For --geometry-control other: the media of the next scene with which it shares no label, file or place."""
+    several_places = len({item.place for item in items}) > 1
     ties: dict[Media, set[object]] = defaultdict(set)
     for item in items:
         ties[item.media] |= {item.scene, *((file, item.media.cell) for file in item.media.files)}
+        if several_places:
+            ties[item.media].add(("place", item.place))
     media_of = {item.scene: item.media for item in items}
     if len(media_of) < 2 or len(ties) < 2:
         raise UserError("--geometry-control other needs two scenes or more, with different media")

@@ -142,6 +142,19 @@ def test_another_scenes_geometry_is_never_the_clips_own(tmp_path):
         others(("a.mp4", 1), ("a.mp4", 2))
 
 
+@pytest.mark.parametrize(
+    ("groups", "expected"), [("aabb", [2, 2, 0, 0]), ("abab", [1, 2, 3, 0]), ("aaaa", [1, 2, 3, 0])]
+)
+def test_another_scenes_geometry_is_of_another_place_where_there_is_one(data, tmp_path, groups, expected):
+    (tmp_path / "scenes").symlink_to(data / "scenes")
+    scenes = list({row["scene_id"]: row for row in rows(data / "train.jsonl")}.values())[:4]
+    write_rows(tmp_path / "val.jsonl", [row | {"group": group} for row, group in zip(scenes, groups, strict=True)])
+    items = benchmarks.read(benchmarks.BENCHMARKS["synspat"], tmp_path, "val")
+    media = [item.media for item in items]
+    others = evaluate.other_scenes(items)
+    assert [media.index(others[own]) for own in media] == expected
+
+
 # --- Intervals ---
 
 

@@ -47,7 +47,7 @@ def losses(run):
     return [value for row in log(run) for value in (row["loss"], row["grad_norm"])]
 
 
-@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
+@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3", "0.4"])
 def test_they_give_their_losses_scores_and_replies(stored, released, tmp_path, release):
     new = {
         command: released(command, release, **flags | {"out": tmp_path / "new" / command})

@@ -122,6 +122,7 @@ def as_item(question: Question, guesser: BlindGuesser) -> Item:
         media=Media((File(question.clip.folder),), clip=True),
         options=options,
         blind_guess=guesser.guess(question),
+        place=question.clip.place,
     )
 
 
