@@ -25,8 +25,8 @@ LINGER = 0.5  # seconds that a rank waits before Python shuts down
 
 _store: Any = None  # the job's key-value store, while the ranks are joined
 
-# A thread of Gloo's frees a collective's tensors just after the collective returns, and needs the GIL for that. If Python
-# is shutting down by then, a finished job aborts. Those threads cannot be joined while DeepSpeed refers to their group.
+# A thread of Gloo's frees a collective's tensors just after the collective returns, and needs the GIL for that.
+# If Python is shutting down by then, a finished job aborts. The threads cannot be joined while DeepSpeed has the group.
 if UNDER_TORCHRUN:
     atexit.register(time.sleep, LINGER)
 
