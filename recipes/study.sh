@@ -134,6 +134,8 @@ if [ "${1:-}" = causal ]; then
         run probe.py steer "${tested[@]}" --probe "$out/causal/probe" --direction $direction --axis right \
             --layer "$first" --scenes 20 --out "$out/causal/steer-$direction"
     done
+    run probe.py steer "${tested[@]}" --probe "$out/causal/probe" --direction displacement --axis right \
+        --layer "$first" --scenes 20 --alphas -1 1 --out "$out/causal/steer-far"
     run probe.py counterfactual "${tested[@]}" --out "$out/causal/counterfactual"
     exit
 fi

@@ -7,7 +7,7 @@ model.ask("room.mp4", "What is left of the sofa?")
 import os
 from typing import TYPE_CHECKING
 
-__version__ = "0.4.0"
+__version__ = "0.4.1"
 __all__ = ["UserError", "load"]
 
 from topofuse import _moved
