@@ -18,7 +18,7 @@ fastest_dtype() { # A CPU that has instructions for bfloat16 is several times as
 }
 
 import_rooms() { # SCANS in the plain layout, OUT. The two kinds of question that are nearest to the rendered scenes'.
-    unless "$2/val.jsonl" import_scans.py --layout plain --scans "$1" --kinds left_right nearer_to_camera --out "$2"
+    run import_scans.py --layout plain --scans "$1" --kinds left_right nearer_to_camera --out "$2"
 }
 
 has_depth() { # A folder of scenes. A model that is fused with depth cannot answer about one that has none.

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from recipes.held_out_maps import Maps, Tallies
-from recipes.study_results import answer_tallies
+from recipes.study_results import ANSWERS, answer_tallies
 from topofuse import cli
 from topofuse.common import files
 from topofuse.common.devices import pick_device
@@ -23,7 +23,7 @@ from topofuse.data.scenes import Clip, by_clip, read_questions
 from topofuse.model import checkpoint
 from topofuse.model.cache import TensorCache
 from topofuse.model.vlm import Vlm
-from topofuse.reports import pages, plots, probe_plots, stats, tables
+from topofuse.reports import pages, plots, probe_plots, probe_stats, scores, stats, tables
 from topofuse.runs import activations
 from topofuse.runs.checkpoints import RUN_MANIFEST
 from topofuse.topology.basis import remove_basis
@@ -47,19 +47,25 @@ def accuracies(out: Path, arm: str) -> Tallies:
     return {name: answer_tallies(folder)["accuracy"] for name, folder in folders.items() if folder.exists()}
 
 
-def difference(ours: np.ndarray, theirs: np.ndarray) -> Json:
+def level(name: str, tally: np.ndarray) -> Json:
+    result = stats.estimate(tally)
+    return scores.credible(result, 0) if name in ANSWERS else stats.within(result, *probe_stats.range_of(name))
+
+
+def difference(name: str, ours: np.ndarray, theirs: np.ndarray) -> Json:
     draws = stats.resamples(len(ours))
-    return stats.interval(stats.quotients(ours, draws) - stats.quotients(theirs, draws), len(ours))
+    result = stats.interval(stats.quotients(ours, draws) - stats.quotients(theirs, draws), len(ours))
+    return scores.credible(result, -100) if name in ANSWERS else result
 
 
 def summarise(tallies: dict[str, Tallies], layers: list[int]) -> Json:
     summary: Json = {"format": files.FORMAT, "scenes": len(tallies["plain"]["accuracy"]), "layers": layers}
     summary["questions"] = int(tallies["plain"]["accuracy"][:, 1].sum())
     for arm, metrics in tallies.items():
-        summary[arm] = {name: stats.estimate(tally) for name, tally in metrics.items()}
+        summary[arm] = {name: level(name, tally) for name, tally in metrics.items()}
         if arm != "plain":
-            plain = tallies["plain"]
-            summary[f"{arm}_minus_plain"] = {name: difference(tally, plain[name]) for name, tally in metrics.items()}
+            changes = {name: difference(name, tally, tallies["plain"][name]) for name, tally in metrics.items()}
+            summary[f"{arm}_minus_plain"] = changes
     return summary
 
 
@@ -97,7 +103,22 @@ def findings(summary: Json) -> list[str]:
         said.append(
             f"With {method}, the map is {the_map}, and the answers are {change(arm, 'accuracy', 'worse', 'better')}."
         )
+        beyond_flat = change(arm, "partial_rsa", "more blurred", "sharper")
+        said.append(f"Apart from what a flat picture explains, that map is {beyond_flat}.")
     return said
+
+
+def about_rooms(out: Path) -> list[str]:
+    """What the column of real rooms rests on, if there is one."""
+    folder = out / "rooms-plain"
+    if not folder.exists():
+        return []
+    results = files.read_stored(folder / "results.json")
+    scans = len(answer_tallies(folder)["accuracy"])
+    return [
+        f"The real rooms are {results['count']} other questions about {scans} scans. A guesser that sees no image gets "
+        f"{results['blind_floor']:.1f}% of them, and {folder / 'index.html'} has plain LoRA's answers."
+    ]
 
 
 # --- One scene ---
@@ -184,11 +205,12 @@ def main() -> None:
         out / "index.html",
         "topofuse demo",
         {
-            "Results": [table(summary), legend, " ".join(findings(summary))],
+            "Results": [table(summary), legend, " ".join(findings(summary)), *about_rooms(out)],
             "One scene": [picture, caption, answers(out, maps.clips[scene])],
         },
     )
-    print(tables.text_table(table(summary)), "", legend, *findings(summary), "", f"Open {out / 'index.html'}", sep="\n")
+    print(tables.text_table(table(summary)), "", legend, *findings(summary), *about_rooms(out), sep="\n")
+    print(f"\nOpen {out / 'index.html'}")
 
 
 if __name__ == "__main__":

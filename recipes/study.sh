@@ -100,7 +100,7 @@ measure() {
     basis mask
     run evaluate.py run "${asking[@]}" --data "$out/test" --out "$at/eval"
     if [ -n "${ROOMS:-}" ]; then
-        import_rooms "$ROOMS" "$out/rooms"
+        [ -e "$out/rooms/val.jsonl" ] || import_rooms "$ROOMS" "$out/rooms"
         if [[ $arm != *depth* ]] || has_depth "$out/rooms"; then
             run evaluate.py run "${asking[@]}" --data "$out/rooms" --out "$at/rooms"
         fi

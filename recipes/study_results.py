@@ -129,8 +129,8 @@ def record(measured: Path, run: Path, layers: list[int], path: Path) -> None:
 # --- All of them ---
 
 
-def read(folder: Path) -> tuple[Results, int]:
-    """Every arm on the same resamples, and the number of scenes."""
+def read(folder: Path) -> tuple[Results, dict[str, int]]:
+    """Every arm on the same resamples, and each metric's number of scenes."""
     stored = {
         (arm, int(path.stem.removeprefix(f"{arm}-"))): files.read_stored(path)
         for arm in ARMS
@@ -146,11 +146,13 @@ def read(folder: Path) -> tuple[Results, int]:
         raise UserError(f"{folder} must hold results on one set of real rooms")
 
     results: Results = {}
+    scenes: dict[str, int] = {}
     for (arm, seed), result in stored.items():
         tallies = {name: np.array(tally) for name, tally in result["tallies"].items()}
         draws = {name: stats.quotients(tally, stats.resamples(len(tally))) for name, tally in tallies.items()}
         results.setdefault(arm, {})[seed] = draws
-    return results, len(tallies["accuracy"])
+        scenes |= {name: len(tally) for name, tally in tallies.items()}
+    return results, scenes
 
 
 def _by_seed(seeds: dict[int, Draws], name: str) -> dict[int, np.ndarray]:
@@ -185,10 +187,13 @@ def _paired(results: Results, ours: str, theirs: str, name: str) -> tuple[np.nda
 
 def _difference(results: Results, ours: str, theirs: str, name: str, scenes: int) -> str:
     pair = _paired(results, ours, theirs, name)
-    return _cell(stats.paired(*pair, scenes), name, "+") if pair else ""
+    if not pair:
+        return ""
+    change = stats.paired(*pair, scenes)
+    return _cell(stats.within(change, -100, 100) if name in ANSWERS else change, name, "+")
 
 
-def _tables(results: Results, titles: dict[str, str], scenes: int) -> list[str]:
+def _tables(results: Results, titles: dict[str, str], scenes: dict[str, int]) -> list[str]:
     """Each arm's level, and then the planned differences. Empty rows and columns are left out."""
     names = [name for name in titles if any(_by_seed(seeds, name) for seeds in results.values())]
     levels: list[list[object]] = [["arm", "seeds", *(titles[name] for name in names)]]
@@ -200,7 +205,7 @@ def _tables(results: Results, titles: dict[str, str], scenes: int) -> list[str]:
     differences: list[list[object]] = [["difference", *(titles[name] for name in names)]]
     for ours, theirs in [*((arm, "plain") for arm in ARMS if arm != "plain"), *SECOND_COMPARISONS]:
         if ours in results and theirs in results:
-            cells = [_difference(results, ours, theirs, name, scenes) for name in names]
+            cells = [_difference(results, ours, theirs, name, scenes[name]) for name in names]
             if any(cells):
                 differences.append([f"{ARMS[ours]} - {ARMS[theirs]}", *cells])
     return [tables.markdown(table) for table in (levels, differences) if len(table) > 1]
@@ -224,7 +229,7 @@ def figure(folder: Path) -> None:
         for y, arm in enumerate(arms):
             if pair := _paired(results, arm, "plain", name):
                 change = pair[0] - pair[1]  # (seeds, draws)
-                mean = stats.interval(change.mean(0), scenes)
+                mean = stats.interval(change.mean(0), scenes[name])
                 axes.plot([mean["low"], mean["high"]], [y, y], color=f"C{y}")
                 axes.plot(mean["value"], y, "o", color=f"C{y}")
                 axes.plot(change[:, 0], [y] * len(change), "|", color="black")

@@ -3,9 +3,27 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from helpers import ROOT, rows
+from recipes import demo_report
+
+
+def test_with_few_scenes_an_interval_is_possible_or_withheld():
+    plain = {"accuracy": np.array([[400.0, 4], [0, 4], [300, 4]]), "rsa": np.array([[1.0, 1], [-1, 1], [0.5, 1]])}
+    summary = demo_report.summarise({"plain": plain, "fusion": plain}, [1])
+    assert summary["plain"]["accuracy"] == {"value": pytest.approx(700 / 12), "low": 0, "high": 100}
+    assert (summary["plain"]["rsa"]["low"], summary["plain"]["rsa"]["high"]) == (-1, 1)
+    assert summary["fusion_minus_plain"]["accuracy"] == {"value": 0, "low": None, "high": None}
+
+
+def test_the_rooms_are_checked_against_the_scans_on_every_run(tmp_path):
+    (tmp_path / "rooms").mkdir()
+    (tmp_path / "rooms/val.jsonl").touch()
+    variables = os.environ | {"PYTHON": "echo", "ROOMS": "other.jsonl"}
+    called = subprocess.check_output(["bash", ROOT / "recipes/demo.sh", tmp_path], env=variables, text=True)
+    assert "import_scans.py --layout plain --scans other.jsonl" in called
 
 
 @pytest.mark.pretrained
