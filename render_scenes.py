@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 from tqdm import tqdm
 
 from topofuse import cli, media
@@ -39,6 +39,7 @@ from topofuse.data.rooms import Room
 from topofuse.data.scans import Thing
 from topofuse.data.scenes import COLORS, shown_in
 from topofuse.media.images import frame_files, open_images
+from topofuse.reports.top_view import top_view
 from topofuse.runs import outputs
 
 # --- Settings ---
@@ -634,33 +635,6 @@ def write_counterfactuals(args: argparse.Namespace, scenes: list[Path], each: Ca
 # --- A look at the data ---
 
 
-def top_view(solids: list[Solid], cameras: np.ndarray, size: int = 448) -> Image.Image:
-    """The floor from above, x to the right and y up, with the camera's path. The big dot is its first frame."""
-    eyes = np.stack([eye_of(camera)[:2] for camera in cameras])
-    scale = size / 2.1 / max(FLOOR, np.abs(eyes).max())  # pixels for each unit
-    y_down = np.array([1, -1])
-    image = Image.new("RGB", (size, size), "white")
-    draw = ImageDraw.Draw(image)
-
-    def pixel(point: np.ndarray) -> np.ndarray:
-        return size / 2 + point * y_down * scale
-
-    def square(centre: np.ndarray, half: float) -> list[float]:
-        return [*(pixel(centre) - half * scale), *(pixel(centre) + half * scale)]
-
-    draw.rectangle(square(np.zeros(2), FLOOR), "gainsboro")
-    for solid in solids:
-        draw_shape = draw.rectangle if solid.shape == "cube" else draw.ellipse
-        outline = "black" if solid.shape == "cylinder" else None
-        draw_shape(square(np.array(solid.world_position[:2]), solid.size), COLORS[solid.color], outline, 2)
-    for frame, eye in enumerate(eyes):
-        radius = 8 if frame == 0 else 3  # pixels
-        gaze = cameras[frame, 2, :2] * y_down * 20
-        draw.ellipse(square(eye, radius / scale), "black")
-        draw.line([*pixel(eye), *(pixel(eye) + gaze)], "black", 2)
-    return image
-
-
 def contact_sheet(scenes: list[Path], rows: list[Json], path: Path) -> None:
     """The first clip of each scene, under up to five of the `rows` that ask about it."""
     from topofuse.reports import plots  # Matplotlib is too slow to import for --help.
@@ -672,7 +646,7 @@ def contact_sheet(scenes: list[Path], rows: list[Json], path: Path) -> None:
         for row in rows:
             if row["scene_id"] == folder.name and row["trajectory"] == 0 and row["question"]:
                 lines.append(f"{row['question']}  -> {row['answer']}")
-        pictures = [top_view(solids, paths[0]), *media.load_frames(folder / "t0/frames", 5)]
+        pictures = [top_view(solids, paths[0], FLOOR), *media.load_frames(folder / "t0/frames", 5)]
         entries.append(("\n".join(lines[:6]), pictures))
     plots.contact_sheet(entries, 6, path)
 
