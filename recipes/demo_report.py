@@ -108,13 +108,13 @@ def findings(summary: Json) -> list[str]:
     return said
 
 
-def about_rooms(out: Path) -> list[str]:
+def about_rooms(out: Path, plain: Tallies) -> list[str]:
     """What the column of real rooms rests on, if there is one."""
-    folder = out / "rooms-plain"
-    if not folder.exists():
+    if "rooms" not in plain:
         return []
+    folder = out / "rooms-plain"
     results = files.read_stored(folder / "results.json")
-    scans = len(answer_tallies(folder)["accuracy"])
+    scans = len(plain["rooms"])
     return [
         f"The real rooms are {results['count']} other questions about {scans} scans. A guesser that sees no image gets "
         f"{results['blind_floor']:.1f}% of them, and {folder / 'index.html'} has plain LoRA's answers."
@@ -201,15 +201,18 @@ def main() -> None:
         "fit. Grey lines lead to the true places. Of the held-out scenes with the most objects, this is the one whose "
         "ratio changed by the median amount."
     )
+    figures = table(summary)
+    verdicts = findings(summary)
+    rooms = about_rooms(out, tallies["plain"])
     pages.page(
         out / "index.html",
         "topofuse demo",
         {
-            "Results": [table(summary), legend, " ".join(findings(summary)), *about_rooms(out)],
+            "Results": [figures, legend, " ".join(verdicts), *rooms],
             "One scene": [picture, caption, answers(out, maps.clips[scene])],
         },
     )
-    print(tables.text_table(table(summary)), "", legend, *findings(summary), *about_rooms(out), sep="\n")
+    print(tables.text_table(figures), "", legend, *verdicts, *rooms, sep="\n")
     print(f"\nOpen {out / 'index.html'}")
 
 

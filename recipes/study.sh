@@ -130,12 +130,10 @@ if [ "${1:-}" = causal ]; then
     train
     tested=(--model "$trained" "${common[@]}" --data "$out/test")
     run probe.py layers "${tested[@]}" --threshold 0.15 --basis-rank 9 --rank-sweep --show --out "$out/causal/probe"
-    for direction in displacement probe; do
-        run probe.py steer "${tested[@]}" --probe "$out/causal/probe" --direction $direction --axis right \
-            --layer "$first" --scenes 20 --out "$out/causal/steer-$direction"
-    done
-    run probe.py steer "${tested[@]}" --probe "$out/causal/probe" --direction displacement --axis right \
-        --layer "$first" --scenes 20 --alphas -1 1 --out "$out/causal/steer-far"
+    steering=("${tested[@]}" --probe "$out/causal/probe" --axis right --layer "$first" --scenes 20)
+    run probe.py steer "${steering[@]}" --direction displacement --out "$out/causal/steer-displacement"
+    run probe.py steer "${steering[@]}" --direction probe --out "$out/causal/steer-probe"
+    run probe.py steer "${steering[@]}" --direction displacement --alphas -1 1 --out "$out/causal/steer-far"
     run probe.py counterfactual "${tested[@]}" --out "$out/causal/counterfactual"
     exit
 fi

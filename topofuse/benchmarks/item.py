@@ -22,4 +22,4 @@ class Item:
     labels: tuple[str, ...] = ()  # groups besides the task that the benchmark's averages use
     blind_guess: str | None = None  # what a guesser that sees no image would reply
     also_right: tuple[str, ...] = ()  # further answers to a question without options
-    place: str = ""  # shared by the scenes of one place, where the benchmark tells
+    place: str = ""  # the same for all scans of one room; empty where the benchmark does not say
