@@ -8,7 +8,9 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Annotation
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import Bbox
 from PIL.Image import Image
 from torch import Tensor
 
@@ -39,6 +41,13 @@ METRICS = {
 }
 MARKERS = {"cube": "s", "sphere": "o", "cylinder": "^"}
 MAPS_PER_ROW = 10
+# Where a name may stand beside its point, best first: its offset in points, and its two alignments.
+SIDES = [
+    ((0, 7), "center", "bottom"),
+    ((0, -7), "center", "top"),
+    ((8, 0), "left", "center"),
+    ((-8, 0), "right", "center"),
+]
 
 Series = Sequence[Mapping[str, float | None]]  # a value and its interval at each point
 
@@ -113,6 +122,28 @@ def _styles(names: Sequence[str] | None, true: np.ndarray) -> tuple[np.ndarray, 
     return np.array(colors), np.array(markers)
 
 
+def _write_names(axes: Axes, points: np.ndarray, names: Sequence[str]) -> None:
+    """Each name takes the side of its point on which it covers the fewest points, earlier names and edges."""
+    axes.apply_aspect()
+    radius = 5.5 * axes.figure.dpi / 72  # of a large marker, in pixels
+    taken = [Bbox([centre - radius, centre + radius]) for centre in axes.transData.transform(points)]
+
+    def covered(label: Annotation) -> int:
+        box = label.get_window_extent()
+        is_inside = axes.bbox.contains(*box.min) and axes.bbox.contains(*box.max)
+        return box.count_overlaps(taken) + (0 if is_inside else 1)
+
+    for name, point in zip(names, points, strict=False):
+        labels = [
+            axes.annotate(name[:30], point, offset, textcoords="offset points", ha=ha, va=va, size=8, parse_math=False)
+            for offset, ha, va in SIDES
+        ]
+        best, *others = sorted(labels, key=covered)
+        for label in others:
+            label.remove()
+        taken.append(best.get_window_extent())
+
+
 def draw_map(axes: Axes, points: np.ndarray, true: np.ndarray, names: Sequence[str] | None, large: bool) -> None:
     """Points (n, 2) seen from above. A grey line joins each to its true place."""
     centre = true.mean(0)
@@ -125,9 +156,8 @@ def draw_map(axes: Axes, points: np.ndarray, true: np.ndarray, names: Sequence[s
     for marker in np.unique(markers):
         chosen = markers == marker
         axes.scatter(points[chosen, 0], points[chosen, 1], 120 if large else 40, colors[chosen], marker=str(marker))
-    if large:
-        for name, point in zip(names or [], points, strict=False):
-            axes.annotate(name[:30], point, (0, 7), textcoords="offset points", ha="center", size=8, parse_math=False)
+    if large and names:
+        _write_names(axes, points, names)
 
 
 def scene_maps(
