@@ -13,6 +13,18 @@ unless() { # FILE, and the command that makes it
     [ -e "$1" ] || run "${@:2}"
 }
 
+# Runs two commands at once, on half the cores each. A model this small keeps two processes busier than two threads.
+# The second's output waits in the pipe until the first has ended. In a pipeline, Ctrl-C reaches both, and either's
+# failure is the recipe's.
+side_by_side() ( # FIRST SECOND
+    cores=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+    export OMP_NUM_THREADS=$((cores > 1 ? cores / 2 : 1))
+    "$2" 2>&1 | {
+        "$1" </dev/null
+        cat
+    }
+)
+
 fastest_dtype() { # A CPU that has instructions for bfloat16 is several times as fast in it, and any other far slower.
     if grep -qsE 'avx512_bf16|amx_bf16' /proc/cpuinfo; then echo bfloat16; else echo auto; fi
 }

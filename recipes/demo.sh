@@ -23,19 +23,31 @@ run render_scenes.py --out "$out/data" --scenes "${SCENES:-90}" --val-share 0.4 
     --trajectories 1 --objects 4 5 --questions "$questions" --depth --seed 2
 run probe.py layers --model "$model" "${shared[@]}" "${probing[@]}" --out "$out/probe-base"
 
-run train_dirichlet.py "${shaping[@]}" --baseline plain --out "$out/plain"
-run train_dirichlet.py "${shaping[@]}" --lambda-dir 30 --out "$out/dirichlet"
-run train_fusion.py "${training[@]}" --lora --geometry "${GEOMETRY:-depth}" --merger-width 1024 --out "$out/fusion"
-
-arms=(plain dirichlet fusion)
-for arm in "${arms[@]}"; do
-    run evaluate.py run --model "$out/$arm" "${shared[@]}" --benchmark synspat --workers 0 --out "$out/eval-$arm"
-done
-run evaluate.py run --model "$out/plain" --data "$out/data" "${running[@]:2}" --benchmark synspat --blind \
-    --batch-size 64 --workers 0 --out "$out/eval-blind"
+answer() { # ARM
+    run evaluate.py run --model "$out/$1" "${shared[@]}" --benchmark synspat --workers 0 --out "$out/eval-$1"
+}
+train_plain_and_dirichlet() {
+    run train_dirichlet.py "${shaping[@]}" --baseline plain --out "$out/plain"
+    run train_dirichlet.py "${shaping[@]}" --lambda-dir 30 --out "$out/dirichlet"
+}
+train_and_ask_fusion() {
+    run train_fusion.py "${training[@]}" --lora --geometry "${GEOMETRY:-depth}" --merger-width 1024 --out "$out/fusion"
+    answer fusion
+}
+ask_plain_and_blind() {
+    answer plain
+    run evaluate.py run --model "$out/plain" --data "$out/data" "${running[@]:2}" --benchmark synspat --blind \
+        --batch-size 64 --workers 0 --out "$out/eval-blind"
+}
+ask_dirichlet() {
+    answer dirichlet
+}
+side_by_side train_plain_and_dirichlet train_and_ask_fusion
+side_by_side ask_plain_and_blind ask_dirichlet
 
 if [ -n "${ROOMS:-}" ]; then
     import_rooms "$ROOMS" "$out/rooms"
+    arms=(plain dirichlet fusion)
     [ "${GEOMETRY:-depth}" != depth ] || has_depth "$out/rooms" || arms=(plain dirichlet)
     for arm in "${arms[@]}"; do
         run evaluate.py run --model "$out/$arm" --data "$out/rooms" "${running[@]}" --benchmark synspat --split all \

@@ -148,7 +148,8 @@ def draw(maps: Maps, index: int, stages: list[Stage], path: Path) -> Path:
     true = floor_axes(maps.truth.coords[index, valid].numpy(), clip.first_camera()[1])  # the camera looks up the page
     middle = len(maps.layers) // 2
 
-    figure = Figure((12, 3.4), layout="constrained")
+    figure = Figure((12, 3.25))
+    figure.subplots_adjust(0.005, 0.01, 0.99, 0.91, wspace=0.04)  # fixed, since names are placed by the room they have
     photo, layout, *panels = figure.subplots(1, 2 + len(stages))
     photo.imshow(clip.frames(1)[0])
     photo.set(title="What the model sees", xticks=[], yticks=[])

@@ -81,12 +81,13 @@ def test_the_commands_that_are_shown(path):
     "recipe, stage", [(name, stage) for name, stages in STAGES.items() for stage in stages if stage != "download"]
 )
 def test_the_commands_that_a_recipe_runs(recipe, stage, tmp_path):
-    for program in ("python", "torchrun", "tail"):  # each only writes down how it was called
-        (tmp_path / program).write_text(f'#!/bin/sh\n(printf "%s\\t" {program} "$@"; echo) >> {tmp_path}/calls\n')
+    for program in ("python", "torchrun", "tail"):  # each only writes down how it was called, in a file of its own
+        (tmp_path / program).write_text(f'#!/bin/sh\n(printf "%s\\t" {program} "$@"; echo) >> {tmp_path}/calls-$$\n')
         (tmp_path / program).chmod(0o755)
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "LAMBDA": "3", "RESULTS": str(tmp_path)}
     subprocess.run(["bash", ROOT / "recipes" / recipe, *stage.split()], cwd=tmp_path, env=variables, check=True)
-    calls = {line for line in (tmp_path / "calls").read_text().splitlines() if not line.startswith("tail")}
+    lines = [line for path in tmp_path.glob("calls-*") for line in path.read_text().splitlines()]
+    calls = {line for line in lines if not line.startswith("tail")}
     assert calls
     for line in calls:
         check(line.split("\t")[:-1])

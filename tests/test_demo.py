@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -24,6 +25,30 @@ def test_the_rooms_are_checked_against_the_scans_on_every_run(tmp_path):
     variables = os.environ | {"PYTHON": "echo", "ROOMS": "other.jsonl"}
     called = subprocess.check_output(["bash", ROOT / "recipes/demo.sh", tmp_path], env=variables, text=True)
     assert "import_scans.py --layout plain --scans other.jsonl" in called
+
+
+def side_by_side(first, second, folder):
+    functions = f"first() {{ {first}; }}; second() {{ {second}; }}"
+    recipe = f'set -euo pipefail; source "$0"; {functions}; side_by_side first second; echo "after, $OMP_NUM_THREADS"'
+    command = ["bash", "-c", recipe, ROOT / "recipes/common.sh"]
+    variables = os.environ | {"OMP_NUM_THREADS": "6"}
+    return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=60)
+
+
+@pytest.mark.skipif(not shutil.which("nproc"), reason="only nproc takes the number of cores from OMP_NUM_THREADS")
+def test_two_lanes_run_at_once_on_half_the_threads_and_print_in_turn(tmp_path):
+    first = 'until [ -e begun ]; do sleep 0.01; done; echo "first, $OMP_NUM_THREADS"'
+    second = 'echo "second, $OMP_NUM_THREADS"; touch begun'
+    assert side_by_side(first, second, tmp_path).stdout.splitlines() == ["first, 3", "second, 3", "after, 6"]
+
+
+@pytest.mark.parametrize("fails_first", [True, False])
+def test_a_failure_in_either_lane_is_shown_and_ends_the_recipe(fails_first, tmp_path):
+    failing = "echo broken >&2; false; touch went-on"
+    done = side_by_side(*((failing, "true") if fails_first else ("true", failing)), tmp_path)
+    assert done.returncode == 1
+    assert (done.stdout + done.stderr).splitlines() == ["broken"]
+    assert not (tmp_path / "went-on").exists()
 
 
 @pytest.mark.pretrained
