@@ -14,14 +14,14 @@ unless() { # FILE, and the command that makes it
 }
 
 # Runs two commands at once, on half the cores each. A model this small keeps two processes busier than two threads.
-# The second's output waits in the pipe until the first has ended. In a pipeline, Ctrl-C reaches both, and either's
-# failure is the recipe's.
+# All that the second prints waits in the pipe until the first has ended, and then goes to stderr, where its errors
+# belong. In a pipeline, Ctrl-C reaches both, and either's failure is the recipe's.
 side_by_side() ( # FIRST SECOND
-    cores=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
-    export OMP_NUM_THREADS=$((cores > 1 ? cores / 2 : 1))
+    OMP_NUM_THREADS=$("${PYTHON:-python}" -c 'import torch; print(max(torch.get_num_threads() // 2, 1))')
+    export OMP_NUM_THREADS
     "$2" 2>&1 | {
         "$1" </dev/null
-        cat
+        cat >&2
     }
 )
 

@@ -1,5 +1,6 @@
 """Every command that the README, the docs, the scripts' help and the recipes give is one that its script accepts."""
 
+import ast
 import importlib
 import os
 import re
@@ -40,6 +41,8 @@ def check(words):
         importlib.import_module("bench.importing").parse_args(rest[2:])
     elif rest[:1] == ["-m"] and rest[1].startswith("bench."):
         assert not rest[2:] and importlib.import_module(rest[1]).main
+    elif rest[:1] == ["-c"]:
+        ast.parse(rest[1])
     elif rest[:2] == ["-m", "pytest"]:
         assert rest[2] == "-k" and rest[3] in tiny.FAMILIES
     elif program == "python" and rest[0].startswith("my_"):  # test_docs.py writes these, and runs the command

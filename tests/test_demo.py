@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 
@@ -31,15 +30,17 @@ def side_by_side(first, second, folder):
     functions = f"first() {{ {first}; }}; second() {{ {second}; }}"
     recipe = f'set -euo pipefail; source "$0"; {functions}; side_by_side first second; echo "after, $OMP_NUM_THREADS"'
     command = ["bash", "-c", recipe, ROOT / "recipes/common.sh"]
-    variables = os.environ | {"OMP_NUM_THREADS": "6"}
+    (folder / "torch.py").write_text("def get_num_threads(): return 6")  # whatever this machine has
+    variables = os.environ | {"PYTHON": sys.executable, "OMP_NUM_THREADS": "6"}
     return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=60)
 
 
-@pytest.mark.skipif(not shutil.which("nproc"), reason="only nproc takes the number of cores from OMP_NUM_THREADS")
 def test_two_lanes_run_at_once_on_half_the_threads_and_print_in_turn(tmp_path):
-    first = 'until [ -e begun ]; do sleep 0.01; done; echo "first, $OMP_NUM_THREADS"'
+    first = 'until [ -e begun ]; do sleep 0.01; done; echo "first, $OMP_NUM_THREADS" >&2'
     second = 'echo "second, $OMP_NUM_THREADS"; touch begun'
-    assert side_by_side(first, second, tmp_path).stdout.splitlines() == ["first, 3", "second, 3", "after, 6"]
+    done = side_by_side(first, second, tmp_path)
+    assert done.stderr.splitlines() == ["first, 3", "second, 3"]
+    assert done.stdout == "after, 6\n"
 
 
 @pytest.mark.parametrize("fails_first", [True, False])
@@ -47,7 +48,7 @@ def test_a_failure_in_either_lane_is_shown_and_ends_the_recipe(fails_first, tmp_
     failing = "echo broken >&2; false; touch went-on"
     done = side_by_side(*((failing, "true") if fails_first else ("true", failing)), tmp_path)
     assert done.returncode == 1
-    assert (done.stdout + done.stderr).splitlines() == ["broken"]
+    assert (done.stdout, done.stderr) == ("", "broken\n")
     assert not (tmp_path / "went-on").exists()
 
 

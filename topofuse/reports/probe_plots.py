@@ -45,6 +45,8 @@ MAPS_PER_ROW = 10
 SIDES = [
     ((0, 7), "center", "bottom"),
     ((0, -7), "center", "top"),
+    ((-5, 7), "left", "bottom"),
+    ((5, 7), "right", "bottom"),
     ((8, 0), "left", "center"),
     ((-8, 0), "right", "center"),
 ]
@@ -131,7 +133,8 @@ def _write_names(axes: Axes, points: np.ndarray, names: Sequence[str]) -> None:
     def covered(label: Annotation) -> int:
         box = label.get_window_extent()
         is_inside = axes.bbox.contains(*box.min) and axes.bbox.contains(*box.max)
-        return box.count_overlaps(taken) + (0 if is_inside else 1)
+        near = box.padded(radius).count_overlaps(taken)  # a name right beside another point would seem to be its name
+        return box.count_overlaps(taken) + near + (0 if is_inside else 2)
 
     for name, point in zip(names, points, strict=False):
         labels = [
