@@ -13,7 +13,7 @@ unless() { # FILE, and the command that makes it
     [ -e "$1" ] || run "${@:2}"
 }
 
-# Runs two commands at once, on half the cores each. A model this small keeps two processes busier than two threads.
+# Runs two commands at once, on half the cores each. With a model this small, two processes beat two threads.
 # All that the second prints waits in the pipe until the first has ended, and then goes to stderr, where its errors
 # belong. In a pipeline, Ctrl-C reaches both, and either's failure is the recipe's.
 side_by_side() ( # FIRST SECOND

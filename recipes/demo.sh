@@ -10,8 +10,9 @@ source "$root/recipes/common.sh"
 
 # SmolVLM-256M with the study's warm-up adapter, which knows the objects' names and the form of the questions.
 model=$(dirname "$0")/warm-up
+dtype=${DTYPE:-$(fastest_dtype)}
 # One cache for every script: each frame goes through the vision tower once.
-running=(--cache-dir "$out/cache" --dtype "${DTYPE:-$(fastest_dtype)}")
+running=(--cache-dir "$out/cache" --dtype "$dtype")
 shared=(--data "$out/data" "${running[@]}")
 # SmolVLM has only 8 x 8 tokens a frame, hence the low threshold. Colour and shape span nine directions.
 probing=(--threshold 0.15 --basis-rank 9 --rank-sweep)
@@ -36,7 +37,7 @@ train_and_ask_fusion() {
 }
 ask_plain_and_blind() {
     answer plain
-    run evaluate.py run --model "$out/plain" --data "$out/data" "${running[@]:2}" --benchmark synspat --blind \
+    run evaluate.py run --model "$out/plain" --data "$out/data" --dtype "$dtype" --benchmark synspat --blind \
         --batch-size 64 --workers 0 --out "$out/eval-blind"
 }
 ask_dirichlet() {

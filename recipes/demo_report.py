@@ -149,7 +149,8 @@ def draw(maps: Maps, index: int, stages: list[Stage], path: Path) -> Path:
     middle = len(maps.layers) // 2
 
     figure = Figure((12, 3.25))
-    figure.subplots_adjust(0.005, 0.01, 0.99, 0.91, wspace=0.04)  # fixed, since names are placed by the room they have
+    # An automatic layout would resize the panels after the names have been placed in them.
+    figure.subplots_adjust(left=0.005, bottom=0.01, right=0.99, top=0.91, wspace=0.04)
     photo, layout, *panels = figure.subplots(1, 2 + len(stages))
     photo.imshow(clip.frames(1)[0])
     photo.set(title="What the model sees", xticks=[], yticks=[])

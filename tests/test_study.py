@@ -38,7 +38,7 @@ def test_differences_pair_scenes_and_seeds(tmp_path):
 def test_few_rooms_give_a_wide_interval_within_what_is_possible(tmp_path):
     write(tmp_path, "plain-0", [1] * 50, rooms=[[100, 2], [100, 2]])
     write(tmp_path, "read-out-0", [1] * 50, rooms=[[200, 2], [0, 2]])
-    assert "| +0.0 [-100.0, +100.0] |" in table_of(tmp_path)  # that of two rooms, not of the 50 test scenes
+    assert "| +0.0 [-100.0, +100.0] |" in table_of(tmp_path)  # as wide as 2 rooms make it, not 50 scenes
 
 
 def test_arms_that_trained_for_other_lengths_are_not_compared(tmp_path):

@@ -41,6 +41,7 @@ METRICS = {
 }
 MARKERS = {"cube": "s", "sphere": "o", "cylinder": "^"}
 MAPS_PER_ROW = 10
+LARGE_MARKER = 120  # its area, in square points
 # Where a name may stand beside its point, best first: its offset in points, and its two alignments.
 SIDES = [
     ((0, 7), "center", "bottom"),
@@ -127,21 +128,23 @@ def _styles(names: Sequence[str] | None, true: np.ndarray) -> tuple[np.ndarray, 
 def _write_names(axes: Axes, points: np.ndarray, names: Sequence[str]) -> None:
     """Each name takes the side of its point on which it covers the fewest points, earlier names and edges."""
     axes.apply_aspect()
-    radius = 5.5 * axes.figure.dpi / 72  # of a large marker, in pixels
+    radius = math.sqrt(LARGE_MARKER) / 2 * axes.figure.dpi / 72  # in pixels
     taken = [Bbox([centre - radius, centre + radius]) for centre in axes.transData.transform(points)]
 
-    def covered(label: Annotation) -> int:
+    def clutter(label: Annotation) -> int:
+        """Covering something, or crossing an edge, counts twice. Standing close to something counts once."""
         box = label.get_window_extent()
         is_inside = axes.bbox.contains(*box.min) and axes.bbox.contains(*box.max)
-        near = box.padded(radius).count_overlaps(taken)  # a name right beside another point would seem to be its name
-        return box.count_overlaps(taken) + near + (0 if is_inside else 2)
+        covered = box.count_overlaps(taken)
+        covered_or_close = box.padded(radius).count_overlaps(taken)  # beside another point, it would seem to name that
+        return covered + covered_or_close + (0 if is_inside else 2)
 
     for name, point in zip(names, points, strict=False):
         labels = [
             axes.annotate(name[:30], point, offset, textcoords="offset points", ha=ha, va=va, size=8, parse_math=False)
             for offset, ha, va in SIDES
         ]
-        best, *others = sorted(labels, key=covered)
+        best, *others = sorted(labels, key=clutter)
         for label in others:
             label.remove()
         taken.append(best.get_window_extent())
@@ -156,9 +159,10 @@ def draw_map(axes: Axes, points: np.ndarray, true: np.ndarray, names: Sequence[s
     gap = np.full_like(true, np.nan)
     axes.plot(*np.stack([true, points, gap], 1).reshape(-1, 2).T, color="lightgray", lw=0.8, zorder=0)
     colors, markers = _styles(names, true)
+    area = LARGE_MARKER if large else 40
     for marker in np.unique(markers):
         chosen = markers == marker
-        axes.scatter(points[chosen, 0], points[chosen, 1], 120 if large else 40, colors[chosen], marker=str(marker))
+        axes.scatter(points[chosen, 0], points[chosen, 1], area, colors[chosen], marker=str(marker))
     if large and names:
         _write_names(axes, points, names)
 
