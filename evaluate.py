@@ -108,25 +108,23 @@ from topofuse.benchmarks import lmms_logs, synspat
 from topofuse.benchmarks.base import Benchmark
 from topofuse.benchmarks.item import Item
 from topofuse.benchmarks.rows import read_rows
-from topofuse.common import files, json_files, ranks
+from topofuse.cache import feeding
+from topofuse.cache.store import TensorCache
+from topofuse.common import files, json_files, outputs, ranks
 from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
+from topofuse.common.outputs import Ledger, check_skipped
 from topofuse.common.weights import download
 from topofuse.data import answers, points
 from topofuse.media.references import Media, local_path, user_media
 from topofuse.model import checkpoint, decoding
-from topofuse.model.cache import TensorCache
 from topofuse.model.inputs import Sample, about_media, ask_again, differ_in_shape, views_of
-from topofuse.model.preprocessing import Preprocessing
-from topofuse.model.spec import ModelSpec
+from topofuse.model.protocol import find_for
+from topofuse.model.spec import ModelSpec, Preprocessing
 from topofuse.model.vlm import Vlm
-from topofuse.reports import comparable, item_pages, scores, stats, thumbnails
-from topofuse.reports.comparison import comparison
+from topofuse.reports import comparison, item_pages, scores, stats
 from topofuse.reports.item_pages import Answers
-from topofuse.runs import feeding, outputs
-from topofuse.runs.ledger import Ledger, check_skipped
-from topofuse.runs.protocol import find_for
 
 # --- The benchmark and its protocol ---
 
@@ -283,7 +281,7 @@ def prepare(
         if fused and not media.clip and differ_in_shape([image.size for image in images]):
             ready.squashed.add(media)
         if images:
-            thumbnails.write(args.out, identities[media]["media_digest"], images)
+            item_pages.write(args.out, identities[media]["media_digest"], images)
         return sample
 
     shown: dict[Media, Sample] = {}
@@ -409,7 +407,7 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     record = manifest | {"protocol": protocol, "revision": revision, "skipped": skipped}
     scored = [item for item in chosen if item.id not in skipped]
     if not args.blind:
-        thumbnails.fill_in(
+        item_pages.fill_in(
             args.out, {item.media: identities[item.media].get("media_digest") for item in scored}, args.frames
         )
     report(args, record, everything, {item.id: identities[item.media] | rows[item.id] for item in scored})
@@ -485,7 +483,7 @@ def read_results(arms: dict[str, list[Path]]) -> dict[Path, Json]:
             if not (folder / "results.json").is_file():
                 raise UserError(f"{folder} has no results.json; run `evaluate.py run` to the end first")
             results[folder] = files.read_stored(folder / "results.json")
-    comparable.check_results(arms, results)
+    comparison.check_results(arms, results)
     return results
 
 
@@ -497,7 +495,7 @@ def read_answers(results: dict[Path, Json]) -> dict[Path, dict[str, Json]]:
         rows[folder] = {row["id"]: row for _, row in logged if row["id"] not in result["skipped"]}
         if len(rows[folder]) != result["count"]:
             raise UserError(f"the predictions in {folder} are not those of its results.json; run its command again")
-    comparable.check_pictures(results, rows)
+    comparison.check_pictures(results, rows)
     return rows
 
 
@@ -562,7 +560,7 @@ def compare(args: argparse.Namespace) -> None:
     files.write_json(args.out / "comparison.json", manifest | compared)
     name = f"{first['benchmark']} (partial)" if first["partial"] else first["benchmark"]
     title = f"{name}: {first['count']} items in {scenes} scenes"
-    comparison(args.out, title, summary, differing_settings(arms, results))
+    comparison.comparison(args.out, title, summary, differing_settings(arms, results))
     item_pages.changes_page(args.out, title, changed_pairs(arms, rows))
 
 

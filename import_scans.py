@@ -25,20 +25,19 @@ import numpy as np
 from tqdm import tqdm
 
 from topofuse import cli
-from topofuse.common import files, json_files
+from topofuse.common import files, json_files, outputs
 from topofuse.common.errors import warn
 from topofuse.common.json_files import Json
-from topofuse.common.workers import end_with_parent
-from topofuse.data import clips, layouts, masks, questions, scan_checks, scans, shots
-from topofuse.data.balance import Balance
-from topofuse.data.rooms import Room
-from topofuse.data.scans import BadScan, Frame, Scan, Source
+from topofuse.common.outputs import check_skipped
+from topofuse.common.ranks import end_with_parent
 from topofuse.data.scenes import SPLITS
-from topofuse.data.splits import validation_places
 from topofuse.data.vsibench_rooms import room_in
 from topofuse.media.images import spaced
-from topofuse.runs import outputs
-from topofuse.runs.ledger import check_skipped
+from topofuse.scans import checks, layouts, masks, questions, selection, shots
+from topofuse.scans.questions import Balance
+from topofuse.scans.rooms import Room
+from topofuse.scans.scan import BadScan, Frame, Scan, Source, fingerprint, reading, tracked
+from topofuse.scans.selection import validation_places
 
 # --- Settings ---
 
@@ -95,16 +94,16 @@ def folder_of(out: Path, scan_id: str) -> Path:
 
 def write_clip(
     scan: Scan, frames: list[Frame], turns: int, folder: Path
-) -> tuple[Json, questions.Seen, list[scan_checks.Sample]]:
+) -> tuple[Json, questions.Seen, list[checks.Sample]]:
     """Write frames, masks and depth. Returns the clip's cameras, what it shows, and its frames for the checks."""
     has_depth = any(frame.depth is not None for frame in scan.frames)
     seen = questions.Seen()
     samples = []
     intrinsics = []
     for number, frame in enumerate(frames):
-        with scans.reading():
+        with reading():
             shot = shots.load(scan, frame)
-        samples.append(scan_checks.sample_of(shot))
+        samples.append(checks.sample_of(shot))
         if shot.size != samples[0].image_size:
             raise BadScan(f"{frame.image} and {frames[0].image} differ in size, and a clip's frames must not")
 
@@ -132,11 +131,11 @@ def write_scene(args: argparse.Namespace, scan: Scan, cut: list[list[Frame]], fo
     kinds = args.kinds or list(questions.KINDS)
     trajectories: list[Json] = []
     candidates = []
-    samples: list[scan_checks.Sample] = []
+    samples: list[checks.Sample] = []
     for number, frames in enumerate(cut):
         clip_folder = folder / f"t{len(trajectories)}"
         cameras, seen, clip_samples = write_clip(scan, frames, turns, clip_folder)
-        samples = (samples + clip_samples)[: scan_checks.SAMPLES]
+        samples = (samples + clip_samples)[: checks.SAMPLES]
 
         # Walls can hide all that a clip faces. Such a clip goes, unless the scan would be left with none.
         is_last_chance = not trajectories and number == len(cut) - 1
@@ -150,7 +149,7 @@ def write_scene(args: argparse.Namespace, scan: Scan, cut: list[list[Frame]], fo
     objects = [thing.as_json() for thing in scan.objects]
     scene = {"imported": args.layout, "group": scan.group, "objects": objects, "trajectories": trajectories}
     files.write_json(folder / "scene.json", scene)
-    warnings = [*scan_checks.diagnose(scan, samples), *scan.warnings]
+    warnings = [*checks.diagnose(scan, samples), *scan.warnings]
     return {"warnings": warnings, "turned_clockwise": 90 * turns, "candidates": candidates}
 
 
@@ -159,11 +158,11 @@ def import_scan(args: argparse.Namespace, source: Source) -> Outcome:
     folder = folder_of(args.out, source.id)
     record_path = folder / "record.json"
     try:
-        with scans.reading():
+        with reading():
             whole = layouts.read_scan(args.layout, source)
-            scan = masks.with_centres(scans.tracked(whole))
-            cut = clips.cut(scan, args.frames, args.clips)
-            digest = scans.fingerprint(scan, cut)
+            scan = masks.with_centres(tracked(whole))
+            cut = selection.cut(scan, args.frames, args.clips)
+            digest = fingerprint(scan, cut)
 
         # A folder from an earlier run is kept only if it was made from the same content.
         if not record_path.exists() or json_files.read_json(record_path).get("digest") != digest:
@@ -298,19 +297,19 @@ def main(argv: list[str] | None = None) -> None:
     validation = validation_places({outcome.group for outcome in imported}, held_out, args.val_share, args.seed)
 
     # The sheet shows scans with warnings first, then others from all over the input.
-    from topofuse.reports import scan_sheet  # Matplotlib is too slow to import for --help.
+    from topofuse.scans import sheets  # Matplotlib is too slow to import for --help.
 
     suspects = [outcome for outcome in imported if outcome.warnings]
-    spread = [imported[index] for index in spaced(len(imported), scan_sheet.SCANS)]
+    spread = [imported[index] for index in spaced(len(imported), sheets.SCANS)]
     captions: dict[str, list[str]] = {}
-    for outcome in suspects[: scan_sheet.SCANS // 2] + spread:
-        if len(captions) < scan_sheet.SCANS:
+    for outcome in suspects[: sheets.SCANS // 2] + spread:
+        if len(captions) < sheets.SCANS:
             captions[outcome.id] = [outcome.id, *(f"WARNING: {warning}" for warning in outcome.warnings)]
 
     write_split(args, "train", [outcome for outcome in imported if outcome.group not in validation], captions)
     write_split(args, "val", [outcome for outcome in imported if outcome.group in validation], captions)
     entries = [(folder_of(args.out, scan_id), caption) for scan_id, caption in captions.items()]
-    scan_sheet.draw(entries, args.out / "contact_sheet.png")
+    sheets.draw(entries, args.out / "contact_sheet.png")
     print(f"Contact sheet: {args.out / 'contact_sheet.png'}")
 
 

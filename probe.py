@@ -130,32 +130,29 @@ from torch import Tensor
 from tqdm import tqdm
 
 from topofuse.benchmarks import synspat
-from topofuse.common import files, ranks
+from topofuse.cache.store import TensorCache
+from topofuse.common import files, outputs, ranks
 from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
+from topofuse.common.outputs import Ledger, check_skipped
 from topofuse.common.weights import VGGT, Weights
 from topofuse.data import answers, points
 from topofuse.data.scenes import Clip, Question, by_clip, data_digests, is_rendered, read_file, read_questions
 from topofuse.geometry import open_encoder
 from topofuse.kernels.dirichlet import MIN_OBJECTS
 from topofuse.media.images import open_images, to_rgb
-from topofuse.model import checkpoint, decoding, patch_maps
-from topofuse.model.cache import TensorCache
+from topofuse.model import checkpoint, decoding
 from topofuse.model.inputs import about_clip, ask_again, views_of
-from topofuse.model.preprocessing import Preprocessing
-from topofuse.model.spec import ModelSpec
+from topofuse.model.spec import ModelSpec, Preprocessing
 from topofuse.model.vlm import Vlm
 from topofuse.reports import probe_pages, probe_plots, probe_stats, stats
-from topofuse.runs import activations, outputs
-from topofuse.runs.ledger import Ledger, check_skipped
-from topofuse.topology import controls, pooling, steering
+from topofuse.topology import activations, controls, patch_maps, pooling, steering
 from topofuse.topology.basis import fit_basis, remove_basis
 from topofuse.topology.controls import Controls
 from topofuse.topology.maps import MAP_METRICS, map_metrics, recovered_map
 from topofuse.topology.pooling import PooledObjects, Pooling
-from topofuse.topology.probes import probe_metric_names, probe_metrics
-from topofuse.topology.truth import GroundTruth, ground_truth
+from topofuse.topology.probes import GroundTruth, ground_truth, probe_metric_names, probe_metrics
 
 Scores = dict[str, Tensor]  # for each metric, a tally for each clip: (C, 2)
 Bases = dict[str, Tensor | None]  # for each view of the vectors, the basis (D, k) that is removed

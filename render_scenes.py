@@ -24,23 +24,21 @@ from PIL import Image
 from tqdm import tqdm
 
 from topofuse import cli, media
-from topofuse.common import files, json_files, limits
+from topofuse.common import files, json_files, limits, outputs
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
-from topofuse.common.workers import end_with_parent
+from topofuse.common.ranks import end_with_parent
 from topofuse.data import answers
 from topofuse.data.answers import RELATIONS
-from topofuse.data.balance import Balance
-from topofuse.data.boxes import Box
 from topofuse.data.cameras import eye_of, floor_axes, project
-from topofuse.data.questions import KINDS, Seen, candidates
-from topofuse.data.raycast import Solid, intrinsics, render
-from topofuse.data.rooms import Room
-from topofuse.data.scans import Thing
 from topofuse.data.scenes import COLORS, shown_in
 from topofuse.media.images import frame_files, open_images
-from topofuse.reports.top_view import top_view
-from topofuse.runs import outputs
+from topofuse.scans.boxes import Box
+from topofuse.scans.questions import KINDS, Balance, Seen, candidates
+from topofuse.scans.raycast import Solid, intrinsics, render
+from topofuse.scans.rooms import Room
+from topofuse.scans.scan import Thing
+from topofuse.scans.sheets import top_view
 
 # --- Settings ---
 

@@ -72,7 +72,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from topofuse.backbones.base import Backbone
-from topofuse.common import files, ranks
+from topofuse.cache import frozen_layers
+from topofuse.cache.store import TensorCache
+from topofuse.common import files, outputs, ranks
 from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
@@ -80,19 +82,18 @@ from topofuse.data import points
 from topofuse.data.cameras import floor_axes, project
 from topofuse.data.scenes import Clip, Question, by_clip, check_apart, data_digests, read_questions
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.model import checkpoint, frozen_layers
+from topofuse.model import checkpoint
 from topofuse.model.batch import Batch
-from topofuse.model.cache import TensorCache
 from topofuse.model.inputs import Sample
-from topofuse.model.preprocessing import Preprocessing
-from topofuse.model.spec import ModelSpec
+from topofuse.model.spec import ModelSpec, Preprocessing
 from topofuse.model.vlm import Vlm
-from topofuse.runs import activations, dry_run, loader, memory, outputs, trackers
-from topofuse.runs.checkpoints import RUN_MANIFEST, Checkpoints, Saving, check_mergeable, has_finished, merge
-from topofuse.runs.log import TrainingLog
-from topofuse.runs.optimizer import Optimizer, Schedule, check_zero2, learning_rate
+from topofuse.topology import activations
 from topofuse.topology.pooling import PooledObjects, Pooling, check_depth, pooled_objects, ratio_count, scene_sample
-from topofuse.topology.validation import Validation, collapse
+from topofuse.training import dry_run, loader, memory
+from topofuse.training.checkpoints import RUN_MANIFEST, Checkpoints, Saving, check_mergeable, has_finished, merge
+from topofuse.training.log import TrainingLog, connect
+from topofuse.training.optimizer import Optimizer, Schedule, check_zero2, learning_rate
+from topofuse.training.validation import Validation, collapse
 
 # --- The flags that default to the probe's ---
 
@@ -323,7 +324,7 @@ def train(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> No
         return
     warn_of_older_shuffle(args, manifest, rows)
     bases = read_bases(args, device)
-    watching = trackers.connect(args.report_to, args.out, manifest["flags"])
+    watching = connect(args.report_to, args.out, manifest["flags"])
 
     if args.no_frozen_cache:
         cache = TensorCache(memory_bytes=0)

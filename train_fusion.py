@@ -118,7 +118,9 @@ if __name__ == "__main__":
 import torch
 import torch.nn.functional as F
 
-from topofuse.common import ranks
+from topofuse.cache import frozen_layers
+from topofuse.cache.store import TensorCache
+from topofuse.common import outputs, ranks
 from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError, warn
 from topofuse.common.weights import VGGT, Weights
@@ -127,19 +129,17 @@ from topofuse.data.conversations import FrameSampling, OtherScenes, Row
 from topofuse.data.scenes import Question, data_digests
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import Depth, Encoder, find_encoder, open_encoder, three_depths
-from topofuse.model import checkpoint, frozen_layers
+from topofuse.model import checkpoint
 from topofuse.model.batch import Batch
-from topofuse.model.cache import TensorCache
 from topofuse.model.inputs import Sample
-from topofuse.model.preprocessing import TRAINING, Preprocessing
-from topofuse.model.spec import ModelSpec
+from topofuse.model.spec import TRAINING, ModelSpec, Preprocessing
 from topofuse.model.vlm import Vlm
-from topofuse.runs import dry_run, loader, memory, outputs, trackers
-from topofuse.runs.checkpoints import RUN_MANIFEST, Checkpoints, Saving, check_mergeable, has_finished, merge
-from topofuse.runs.held_out import HeldOut, warn_of_overlap
-from topofuse.runs.log import TrainingLog
-from topofuse.runs.optimizer import Optimizer, Schedule, check_zero2, learning_rate
 from topofuse.topology import distillation, read_out
+from topofuse.training import dry_run, loader, memory
+from topofuse.training.checkpoints import RUN_MANIFEST, Checkpoints, Saving, check_mergeable, has_finished, merge
+from topofuse.training.log import TrainingLog, connect
+from topofuse.training.optimizer import Optimizer, Schedule, check_zero2, learning_rate
+from topofuse.training.validation import HeldOut, warn_of_overlap
 
 # --- Which geometry goes where ---
 
@@ -382,7 +382,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     if has_finished(args.out):
         cli.no_effect(args, "--report-to --eval-data", "on a run that has finished")
         return
-    watching = trackers.connect(args.report_to, args.out, manifest["flags"])
+    watching = connect(args.report_to, args.out, manifest["flags"])
 
     if args.no_frozen_cache:
         cache = TensorCache(memory_bytes=0)

@@ -11,14 +11,14 @@ from bench import baselines
 from bench.setting import Setting
 from bench.timing import difference, row, watching
 from topofuse import benchmarks
+from topofuse.cache.feeding import Preparer
+from topofuse.cache.store import TensorCache
 from topofuse.common.json_files import Json
 from topofuse.common.weights import Weights
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import open_encoder, three_depths
 from topofuse.model import checkpoint, decoding
-from topofuse.model.cache import TensorCache
-from topofuse.model.preparing import Preparer
-from topofuse.model.preprocessing import Preprocessing
+from topofuse.model.spec import Preprocessing
 
 QUESTIONS = 18
 TOKENS = 3

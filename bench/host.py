@@ -22,6 +22,7 @@ from bench.setting import Setting, script
 from bench.timing import Watch, difference, row, watching
 from tests import tiny
 from topofuse.backbones.base import Backbone
+from topofuse.cache import feeding
 from topofuse.common import files
 from topofuse.common.json_files import Json
 from topofuse.common.weights import Weights
@@ -31,9 +32,8 @@ from topofuse.geometry import open_encoder, stretched
 from topofuse.media.images import spaced
 from topofuse.model import checkpoint
 from topofuse.model.inputs import Sample, about_clip
-from topofuse.model.preprocessing import Preprocessing
+from topofuse.model.spec import Preprocessing
 from topofuse.model.vlm import Vlm
-from topofuse.runs import feeding
 
 CPU = torch.device("cpu")
 META = torch.device("meta")

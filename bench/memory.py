@@ -21,7 +21,7 @@ from topofuse.backbones import linear_attention
 from topofuse.common import files
 from topofuse.common.json_files import Json
 from topofuse.reports import tables
-from topofuse.runs import loader
+from topofuse.training import loader
 
 ROOT = Path(__file__).parent.parent
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -16,14 +16,14 @@ from bench.setting import Setting
 from bench.timing import difference, row, watching
 from tests import tiny
 from topofuse.backbones import linear_attention as our_attention
+from topofuse.cache.store import TensorCache
 from topofuse.common.json_files import Json
 from topofuse.model import checkpoint, decoding
-from topofuse.model.cache import TensorCache
+from topofuse.model.decoding import Branches, least_padding
 from topofuse.model.inputs import Sample, about_clip
-from topofuse.model.preprocessing import Preprocessing
-from topofuse.model.shared_prefix import Branches, least_padding
+from topofuse.model.spec import Preprocessing
 from topofuse.model.vlm import Vlm
-from topofuse.runs import tracing
+from topofuse.training import tracing
 
 LENGTHS = range(28, 64, 2)  # of 18 questions, in tokens
 SAME_LENGTH = 45  # their mean

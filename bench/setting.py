@@ -13,7 +13,7 @@ from typing import TypeVar
 import torch
 
 from bench import random_models
-from topofuse.runs import outputs
+from topofuse.common import outputs
 
 T = TypeVar("T")
 

@@ -30,8 +30,8 @@ from topofuse.model import checkpoint
 from topofuse.model.inputs import Sample, about_clip
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
-from topofuse.runs.optimizer import Optimizer, Schedule, learning_rate
 from topofuse.topology import pooling
+from topofuse.training.optimizer import Optimizer, Schedule, learning_rate
 
 PACK = 5
 

@@ -15,19 +15,19 @@ from torch import Tensor
 from recipes.held_out_maps import Maps, Tallies
 from recipes.study_results import ANSWERS, answer_tallies
 from topofuse import cli
+from topofuse.cache.store import TensorCache
 from topofuse.common import files
 from topofuse.common.devices import pick_device
 from topofuse.common.json_files import Json
 from topofuse.data.cameras import floor_axes
 from topofuse.data.scenes import Clip, by_clip, read_questions
 from topofuse.model import checkpoint
-from topofuse.model.cache import TensorCache
 from topofuse.model.vlm import Vlm
 from topofuse.reports import pages, plots, probe_plots, probe_stats, scores, stats, tables
-from topofuse.runs import activations
-from topofuse.runs.checkpoints import RUN_MANIFEST
+from topofuse.topology import activations
 from topofuse.topology.basis import remove_basis
 from topofuse.topology.maps import recovered_map
+from topofuse.training.checkpoints import RUN_MANIFEST
 
 ARMS = {"blind": "plain LoRA, no image", "plain": "plain LoRA", "dirichlet": "Dirichlet", "fusion": "fusion"}
 METRICS = {"accuracy": "accuracy, %", "rooms": "real rooms, %", "ratio": "ratio", "rsa": "RSA"}

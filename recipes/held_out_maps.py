@@ -18,12 +18,11 @@ from topofuse.backbones.base import Backbone
 from topofuse.data.scenes import Clip
 from topofuse.model.inputs import views_of
 from topofuse.model.vlm import Vlm, passed_through
-from topofuse.runs import activations
-from topofuse.topology import controls
+from topofuse.topology import activations, controls
 from topofuse.topology.basis import remove_basis
 from topofuse.topology.maps import map_metrics
 from topofuse.topology.pooling import Pooling, object_vectors, pooled_objects, scene_sample
-from topofuse.topology.truth import ground_truth
+from topofuse.topology.probes import ground_truth
 
 CPU = torch.device("cpu")
 

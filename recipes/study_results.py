@@ -14,13 +14,13 @@ from matplotlib.figure import Figure
 
 from recipes.held_out_maps import Maps, Tallies
 from topofuse import cli
+from topofuse.cache.store import TensorCache
 from topofuse.common import files, json_files
 from topofuse.common.devices import pick_device
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.data.scenes import Clip, by_clip, read_questions
 from topofuse.model import checkpoint
-from topofuse.model.cache import TensorCache
 from topofuse.reports import plots, stats, tables
 
 FLOORS = {"untuned": "untuned", "blind": "plain LoRA, blind", "warm-up": "warm-up alone"}

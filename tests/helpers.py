@@ -15,15 +15,15 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from topofuse.cache.store import TensorCache
+from topofuse.common import outputs
 from topofuse.common.weights import Weights
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import open_encoder
 from topofuse.model import checkpoint
-from topofuse.model.cache import TensorCache
 from topofuse.model.decoding import generate
 from topofuse.model.inputs import about_clip
-from topofuse.model.preprocessing import Preprocessing
-from topofuse.runs import outputs
+from topofuse.model.spec import Preprocessing
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")

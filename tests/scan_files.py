@@ -12,8 +12,8 @@ from scipy.spatial.transform import Rotation
 
 import import_scans
 import render_scenes
-from topofuse.data import raycast
-from topofuse.runs import outputs
+from topofuse.common import outputs
+from topofuse.scans import raycast
 
 
 @dataclass

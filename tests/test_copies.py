@@ -1,129 +1,18 @@
-"""Users' copies of the scripts: those of each release go on running, and an edit never gives a wrong result in silence.
-
-Each stored/scripts-*.zip holds the scripts of one release, unchanged. It is never made again.
-"""
+"""Users' copies of the scripts: an edit never gives a wrong result in silence."""
 
 import json
-import re
 import shutil
 import sys
-import zipfile
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from helpers import ROOT, contents, copy_of, example, fuse, load, log, rows, script, tensors, write_rows
-from test_formats import TRAINERS, commands
 from topofuse import cli, fusion, geometry
+from topofuse.cache import frozen_layers
 from topofuse.common.errors import UserError
-from topofuse.model import frozen_layers
 from topofuse.reports import plots
-
-# --- The scripts of earlier releases ---
-
-
-@pytest.fixture
-def stored(tmp_path):
-    """The folders that release 0.1 wrote."""
-    shutil.unpack_archive(ROOT / "tests/stored/format-1.zip", tmp_path / "stored")
-    return tmp_path / "stored"
-
-
-@pytest.fixture
-def released(tmp_path, monkeypatch):
-    """Runs a command with a release's own script."""
-
-    def run(command, release="0.1", **flags):
-        name = command.split()[0]
-        with zipfile.ZipFile(ROOT / f"tests/stored/scripts-{release}.zip") as archive:
-            copy_of(archive.read(f"{name}.py").decode(), tmp_path / f"{name}.py", monkeypatch)
-        return script(command, **flags)
-
-    return run
-
-
-def losses(run):
-    return [value for row in log(run) for value in (row["loss"], row["grad_norm"])]
-
-
-@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3", "0.4"])
-def test_they_give_their_losses_scores_and_replies(stored, released, tmp_path, release):
-    new = {
-        command: released(command, release, **flags | {"out": tmp_path / "new" / command})
-        for command, flags in commands(stored).items()
-    }
-    for split in ("train.jsonl", "val.jsonl"):
-        assert [row["question"] for row in rows(new["render_scenes"] / split)] == [
-            row["question"] for row in rows(stored / "data" / split)
-        ]
-    for name in TRAINERS:
-        assert losses(new[name]) == pytest.approx(losses(stored / name), rel=1e-4)
-    ours, theirs = (load_file(probe / "scores.safetensors") for probe in (new["probe layers"], stored / "probe"))
-    assert ours.keys() == theirs.keys() if release == "0.1" else ours.keys() > theirs.keys()  # later ones measure more
-    for key in ("raw/ratio", "spatial/ratio", "spatial/effective_rank", "raw/color_variance"):
-        torch.testing.assert_close(ours[key], theirs[key], atol=1e-3, rtol=1e-3)
-    ours, theirs = (rows(out / "predictions.jsonl") for out in (new["evaluate run"], stored / "eval"))
-    assert [(row["prediction"], row["score"]) for row in ours] == [(row["prediction"], row["score"]) for row in theirs]
-
-
-@pytest.mark.parametrize("whose", ["released", "today's"])
-def test_folders_that_they_wrote_resume(stored, released, whose):
-    run = released if whose == "released" else script
-    expected = {name: losses(stored / name) for name in TRAINERS}
-    replies = rows(stored / "eval/predictions.jsonl")
-    for name in TRAINERS:
-        shutil.rmtree(stored / name / "final")
-    write_rows(stored / "eval/predictions.jsonl", replies[:3])
-    next((stored / "probe/activations").iterdir()).unlink()
-
-    for command in ("render_scenes", *TRAINERS, "evaluate run", "probe layers"):
-        run(command, **commands(stored)[command])
-    for name in TRAINERS:
-        assert losses(stored / name) == pytest.approx(expected[name], rel=1e-4) and load(stored / name).adapters.loaded
-    assert [row["prediction"] for row in rows(stored / "eval/predictions.jsonl")] == [r["prediction"] for r in replies]
-    assert (stored / "probe/index.html").is_file()
-
-
-@pytest.mark.draws
-@pytest.mark.slow
-def test_their_other_commands_give_what_todays_do(smolvlm, dinov2, released, tmp_path, monkeypatch, capsys):
-    def everything(run, root):
-        small = dict(scenes=8, frames=1, size=112, trajectories=1, questions=2, counterfactuals=2, workers=1)
-        data = run("render_scenes", out=root / "data", **small)
-        frame = next(data.glob("scenes/*/t0/frames/*"))
-        seen = dict(model=smolvlm, data=data)
-        probed = run("probe layers", out=root / "probe", threshold=0.1, basis_rank=2, rank_sweep=[1], **seen)
-        run("probe steer", out=root / "steer", probe=probed, scenes=2, objects=1, layer=2, **seen)
-        run("probe counterfactual", out=root / "swaps", **seen)
-        run("probe roi", out=root / "roi", model=smolvlm, geometry=dinov2, image=frame, box=[9, 9, 50, 50])
-        run(f"probe compare a={probed} b={probed}", out=root / "probes", split="all")
-        run("train_fusion", out=root / "dry", dry_run=True, workers=0, **seen)
-        run("train_dirichlet", out=root / "run", probe=probed, steps=1, workers=0, merge=True, **seen)
-        blind = run("evaluate run", out=root / "eval", benchmark="synspat", split="all", blind=True, workers=0, **seen)
-        given = dict(benchmark="synspat", split="all", data=data, predictions=blind / "predictions.jsonl")
-        run(f"evaluate compare {blind} {run('evaluate score', out=root / 'scored', **given)}", out=root / "evals")
-        capsys.readouterr()
-        run("evaluate ask Where? Why?", model=root / "run/merged", media=frame, max_new_tokens=3)
-        swaps = json.loads((root / "swaps/results.json").read_text())["rates"]
-        return {  # without intervals: release 0.1's could reach past what is possible
-            "data": {path: content for path, content in contents(data).items() if path.name != "dataset.json"},
-            "asked": capsys.readouterr().out,
-            "swaps": {(kind, name): rate["value"] for kind in swaps for name, rate in swaps[kind].items()},
-            "compared": re.sub(r" \[.*?\]", "", (root / "evals/table.md").read_text()),
-            "validation": [row["accuracy"] for row in rows(root / "run/validation.jsonl")],
-        }, {
-            "pushes": torch.tensor([row["readout"] for row in rows(root / "steer/trials.jsonl")]),
-            "maps": load_file(root / "roi/similarity.safetensors"),
-        }
-
-    exact, close = everything(script, tmp_path / "today")
-    old_exact, old_close = everything(released, tmp_path / "old")
-    assert old_exact == exact
-    torch.testing.assert_close(old_close, close, atol=1e-4, rtol=1e-3)
-
-
-# --- Edits to today's ---
 
 ADD_LORA = "    model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)\n"
 LOSS = '            loss = terms["cross_entropy"] + args.lambda_dir * terms["ratio"]\n'

@@ -21,7 +21,7 @@ from topofuse.common import devices, ranks
 from topofuse.common.errors import UserError
 from topofuse.media import load_frames
 from topofuse.model import api, batch, checkpoint
-from topofuse.runs.log import TrainingLog
+from topofuse.training.log import TrainingLog
 
 CUDA = torch.cuda.is_available()
 MOST_WAITS = 12  # in a step of two micro-batches whose features are cached

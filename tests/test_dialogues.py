@@ -2,19 +2,18 @@
 
 import base64
 import json
-import shutil
 from fractions import Fraction
 
 import pytest
 import torch
 import transformers as hf
 
-from helpers import conversation, load, log, noise, script, write_rows, write_video
+from helpers import conversation, noise, script, write_rows, write_video
 from topofuse.common.errors import UserError
 from topofuse.data import conversations
 from topofuse.data.conversations import FrameSampling, Part
 from topofuse.model import checkpoint
-from topofuse.runs.loader import ConversationLoader
+from topofuse.training.loader import ConversationLoader
 
 SAMPLING = FrameSampling(None, 4, 2.0)
 
@@ -188,19 +187,3 @@ def test_the_dry_run_counts_unread_media_and_squashed_images(smolvlm, root, tmp_
     out = script("train_fusion", data=write_rows(root / "dry.jsonl", records), out=tmp_path, **flags)
     report = json.loads(next((out / "dry-run").glob("*.json")).read_text())
     assert report["squashed"] == ["dry.jsonl:2"] and [row["id"] for row in report["problems"]] == ["dry.jsonl:3"]
-
-
-def test_a_run_of_an_earlier_release_resumes_without_its_system_turns(smolvlm, root, tmp_path, capsys):
-    flags = dict(model=smolvlm, geometry="none", lora=True, steps=2, batch_size=1, lr=1e-2, save_every=1, workers=0)
-    with_system = write_rows(root / "system.jsonl", [LAYOUTS["a system speaker"][1]])
-    plain = script("train_fusion", data=write_rows(root / "plain.jsonl", [IMAGES]), out=tmp_path / "plain", **flags)
-    run = script("train_fusion", data=with_system, out=tmp_path / "run", **flags)
-    assert log(run)[0]["tokens"] > log(plain)[0]["tokens"]
-
-    manifest = json.loads((run / "run.json").read_text())
-    manifest["versions"]["topofuse"] = "0.2.0"
-    (run / "run.json").write_text(json.dumps(manifest))
-    shutil.rmtree(run / "final"), shutil.rmtree(run / "checkpoints")
-    script("train_fusion", data=with_system, out=run, **flags)
-    assert [row["loss"] for row in log(run)] == [row["loss"] for row in log(plain)] and load(run).adapters.loaded
-    assert "an earlier release began this run" in capsys.readouterr().err

@@ -14,8 +14,8 @@ import train_dirichlet
 from helpers import load, logits, rows, script
 from topofuse.common.errors import UserError
 from topofuse.data.scenes import by_clip, read_questions
-from topofuse.topology import validation
 from topofuse.topology.maps import map_metrics
+from topofuse.training import validation
 
 
 def sample_for(model, question, *flags):

@@ -13,8 +13,8 @@ import pytest
 import tiny
 from helpers import ROOT, fuse, load, log, noise, rows, write_video
 from topofuse.benchmarks import BENCHMARKS
+from topofuse.common import outputs
 from topofuse.model import checkpoint
-from topofuse.runs import outputs
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -14,9 +14,10 @@ import torch
 import kills
 from helpers import contents, log, rows, script, tensors
 from topofuse import cli
+from topofuse.cache import feeding
 from topofuse.common.errors import UserError
 from topofuse.model import checkpoint
-from topofuse.runs import feeding, optimizer
+from topofuse.training import optimizer
 
 
 @pytest.fixture

@@ -15,13 +15,14 @@ from bench.baselines import stock_inputs
 from helpers import CPU, example, fuse, load, log, logits, noise, rows, script, subset, write_rows
 from topofuse import geometry
 from topofuse.backbones.smolvlm import SmolVlm
+from topofuse.cache import feeding, store
+from topofuse.cache.feeding import Preparer
+from topofuse.cache.store import TensorCache
 from topofuse.common import files, ranks
 from topofuse.common.errors import UserError
 from topofuse.media.pixels import normalised
-from topofuse.model import cache_folder, checkpoint, inputs, preparing
-from topofuse.model.cache import TensorCache
-from topofuse.model.preparing import Preparer
-from topofuse.runs import feeding, loader
+from topofuse.model import checkpoint, inputs
+from topofuse.training import loader
 
 
 def test_a_damaged_entry_that_was_read_ahead_is_a_miss(tmp_path, capsys):
@@ -96,9 +97,9 @@ def test_with_workers_the_loop_neither_touches_pixels_nor_waits_for_the_disk(tra
     flags |= dict(steps=3, batch_size=2)
     expected = log(script(name, out=tmp_path / "plain", **flags))
     on_pixels = [spy(monkeypatch, *at) for at in ((SmolVlm, "pixel_bytes"), (geometry, "stretched"))]
-    on_pixels += [spy(monkeypatch, *at) for at in ((inputs, "pixel_digests"), (preparing, "stretched"))]
-    reads = spy(monkeypatch, cache_folder, "_read_entry")
-    writes = spy(monkeypatch, cache_folder.CacheFolder, "write")
+    on_pixels += [spy(monkeypatch, *at) for at in ((inputs, "pixel_digests"), (feeding, "stretched"))]
+    reads = spy(monkeypatch, store, "_read_entry")
+    writes = spy(monkeypatch, store.CacheFolder, "write")
 
     flags |= dict(workers=1, cache_dir=tmp_path / "cache")
     assert log(script(name, out=tmp_path / "cold", **flags)) == expected
@@ -122,7 +123,7 @@ def test_an_entry_can_be_read_while_it_is_being_written_and_a_failure_is_not_los
         for key in "abcdef":
             cache.put("kind", key, {"x": torch.ones(3) * ord(key)})
             assert cache.get("kind", key, CPU)["x"].tolist() == [ord(key)] * 3
-    monkeypatch.setattr(cache_folder, "_checksum", lambda *_: 1 / 0)
+    monkeypatch.setattr(store, "_checksum", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError), cache.in_background():
         cache.put("kind", "g", {"x": torch.ones(3)})
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from helpers import conversation, noise, script, write_rows, write_video
-from topofuse.runs import outputs
+from topofuse.common import outputs
 
 
 class Reached(Exception):

@@ -33,18 +33,18 @@ from scan_files import (
 )
 from topofuse.common import limits
 from topofuse.common.errors import UserError
-from topofuse.data import boxes, layouts, raycast, shots
-from topofuse.data.layouts import arkitscenes
-from topofuse.data.scans import Frame
+from topofuse.data import layouts
 from topofuse.data.scenes import by_clip, read_questions
-from topofuse.data.splits import validation_places
 from topofuse.data.vsibench_rooms import room_in
-from topofuse.reports import scan_sheet
+from topofuse.scans import boxes, raycast, sheets, shots
+from topofuse.scans.layouts import arkitscenes
+from topofuse.scans.scan import Frame
+from topofuse.scans.selection import validation_places
 
 ROOT = Path(__file__).parent.parent
 REAL = ROOT.parent / "shared/real"
 needs_real = pytest.mark.skipif(not REAL.is_dir(), reason="the real samples are not beside the project")
-DRAW = scan_sheet.draw
+DRAW = sheets.draw
 MANY = ("--questions", "40")
 
 
@@ -52,7 +52,7 @@ MANY = ("--questions", "40")
 def no_sheet():
     """Drawing takes longer than a small import, so only the tests of the sheet turn it on."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scan_sheet, "draw", lambda entries, path: None)
+        patch.setattr(sheets, "draw", lambda entries, path: None)
         yield
 
 
@@ -324,7 +324,7 @@ def test_a_long_scan_is_cut_into_clips_that_show_objects(tmp_path):
 
 
 def test_any_id_gets_a_folder_of_its_own_and_text_stays_text_on_the_sheet(scan, tmp_path, monkeypatch):
-    monkeypatch.setattr(scan_sheet, "draw", DRAW)
+    monkeypatch.setattr(sheets, "draw", DRAW)
     scan["objects"][0]["name"] = r"$\bad{$ sofa"
     scan["frames"] = scan["frames"][:1]
     ids = ["../up", "a/b", r"a$\b$", "x" * 300]

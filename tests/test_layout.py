@@ -11,11 +11,11 @@ LEVELS = [
     ["common", "kernels"],
     ["media"],
     ["backbones", "vggt", "geometry", "fusion", "data"],
-    ["model", "benchmarks"],
+    ["cache", "model", "benchmarks"],
     ["topology"],
     ["reports"],
-    ["runs"],
-    ["cli", "plugins"],
+    ["scans", "cli"],
+    ["training", "plugins"],
 ]
 LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names}
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
@@ -23,7 +23,7 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in [*ROOT.glob("topofuse/**/*.py"), *ROOT.glob("topofuse/kernels/*.py")]
 }
-LIBRARY = sorted(MODULES.keys() - {"topofuse", "topofuse._moved"})
+LIBRARY = sorted(MODULES.keys() - {"topofuse"})
 
 
 def imports(path):

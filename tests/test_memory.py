@@ -10,7 +10,7 @@ from bench import memory as measuring
 from bench import random_models
 from helpers import conversation, example, fuse, load, script, write_rows
 from topofuse.common.errors import UserError
-from topofuse.runs import memory
+from topofuse.training import memory
 
 
 def estimate(out):

@@ -14,8 +14,8 @@ from topofuse.common.errors import UserError
 from topofuse.data import conversations
 from topofuse.media.images import spaced
 from topofuse.model import checkpoint
-from topofuse.model.preprocessing import TRAINING, Preprocessing
-from topofuse.runs import loader
+from topofuse.model.spec import TRAINING, Preprocessing
+from topofuse.training import loader
 
 ARGS = train_fusion.parse_args(["--data", "x", "--out", "y"])
 

@@ -24,13 +24,11 @@ from topofuse.common.errors import UserError
 from topofuse.data.scenes import by_clip, read_questions
 from topofuse.model import checkpoint
 from topofuse.reports import stats
-from topofuse.runs import activations
-from topofuse.topology import pooling, steering
+from topofuse.topology import activations, pooling, steering
 from topofuse.topology.basis import fit_basis, remove_basis
 from topofuse.topology.maps import map_metrics, recovered_map
 from topofuse.topology.pooling import Pooling
-from topofuse.topology.probes import PENALTIES, ridge
-from topofuse.topology.truth import GroundTruth
+from topofuse.topology.probes import PENALTIES, GroundTruth, ridge
 
 
 def test_pooling_averages_over_the_frames_in_which_an_object_passes(smolvlm):

@@ -11,12 +11,11 @@ from scipy.spatial.transform import Rotation
 
 import render_scenes
 from topofuse.common.errors import UserError
-from topofuse.data import boxes, rooms
-from topofuse.data.balance import Balance
-from topofuse.data.boxes import Box
-from topofuse.data.questions import KINDS, Seen, candidates
-from topofuse.data.rooms import Room
-from topofuse.data.scans import Thing
+from topofuse.scans import boxes, rooms
+from topofuse.scans.boxes import Box
+from topofuse.scans.questions import KINDS, Balance, Seen, candidates
+from topofuse.scans.rooms import Room
+from topofuse.scans.scan import Thing
 
 VSIBENCH = Path(__file__).parent.parent.parent / "shared/real/vsibench"
 FACING_Y = np.array([[1.0, 0, 0, 0], [0, 0, -1, 0], [0, 1, 0, 0], [0, 0, 0, 1]])

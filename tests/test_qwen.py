@@ -13,7 +13,7 @@ from helpers import example, load, logits, python, reply, rows, script
 from topofuse.backbones.linear_attention import CHUNK, GPU_CHUNK, gated_delta_rule
 from topofuse.common.errors import UserError
 from topofuse.fusion import FusionConfig, Merger
-from topofuse.runs.checkpoints import Checkpoints
+from topofuse.training.checkpoints import Checkpoints
 
 
 def count(module):

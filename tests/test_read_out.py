@@ -11,10 +11,10 @@ from helpers import conversation, in_new_process, load, log, noise, script, tens
 from topofuse.common.errors import UserError
 from topofuse.data import conversations
 from topofuse.data.conversations import FrameSampling, Part
+from topofuse.model.batch import pack
 from topofuse.model.inputs import about_clip
-from topofuse.model.packing import pack
-from topofuse.runs.loader import ConversationLoader
 from topofuse.topology import read_out
+from topofuse.training.loader import ConversationLoader
 
 SHORT = dict(
     geometry="none", read_out=1, steps=2, batch_size=4, lr=1e-2, warmup=0, lora=True, lora_dropout=0, workers=0

@@ -13,7 +13,7 @@ from PIL import Image
 import render_scenes
 from helpers import contents, rows, script
 from topofuse.common.errors import UserError
-from topofuse.data import raycast
+from topofuse.scans import raycast
 
 SMALL = dict(scenes=20, frames=3, size=64, trajectories=2, questions=5, depth=True, counterfactuals=4)
 

@@ -21,7 +21,7 @@ from topofuse.reports import probe_pages, probe_plots, stats
 from topofuse.topology import controls, pooling
 from topofuse.topology.basis import fit_basis, remove_basis
 from topofuse.topology.pooling import Pooling
-from topofuse.topology.truth import GroundTruth
+from topofuse.topology.probes import GroundTruth
 
 NAMES = ["office chair", "office chair", "dining table", "floor lamp", "sofa"]
 QUICK = dict(threshold=0.1, show=[], rank_sweep=[])

@@ -29,18 +29,19 @@ from helpers import (
     write_rows,
 )
 from topofuse.backbones.smolvlm import SmolVlm
+from topofuse.cache import frozen_layers
+from topofuse.cache.feeding import Preparer
+from topofuse.cache.store import GIB, TensorCache
 from topofuse.common.errors import UserError
 from topofuse.data.scenes import read_questions
 from topofuse.geometry import Encoder
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.model import checkpoint, decoding, frozen_layers
-from topofuse.model.cache import GIB, TensorCache
+from topofuse.model import checkpoint, decoding
+from topofuse.model.batch import pack
 from topofuse.model.inputs import ask_again
-from topofuse.model.packing import pack
-from topofuse.model.preparing import Preparer
-from topofuse.runs import loader
 from topofuse.topology import pooling
 from topofuse.topology.pooling import Pooling
+from topofuse.training import loader
 
 
 def with_lora(model, first=2, checkpointing=False):

@@ -33,8 +33,8 @@ from helpers import (
     write_rows,
 )
 from topofuse.common.errors import UserError
-from topofuse.runs import optimizer
-from topofuse.runs.checkpoints import Checkpoints
+from topofuse.training import optimizer
+from topofuse.training.checkpoints import Checkpoints
 
 
 def needs_deepspeed(test):

@@ -20,9 +20,9 @@ from topofuse.geometry import Depth, find_encoder
 from topofuse.media.images import POINTS
 from topofuse.model import checkpoint
 from topofuse.model.inputs import about_clip, views_of
-from topofuse.model.preprocessing import Preprocessing
-from topofuse.runs.loader import ConversationLoader
+from topofuse.model.spec import Preprocessing
 from topofuse.topology import distillation
+from topofuse.training.loader import ConversationLoader
 
 SHORT = dict(steps=2, batch_size=4, lr=1e-2, warmup=0, lora=True, lora_dropout=0, workers=0)
 SAMPLING = FrameSampling(None, 1, 1.0)

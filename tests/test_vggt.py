@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 import tiny
 from helpers import ROOT
 from topofuse.common.errors import UserError
-from topofuse.common.tensors import read_indexed
+from topofuse.common.weights import read_indexed
 from topofuse.vggt import Sizes, Vggt, load_vggt
 
 FULL = dict(width=1024, head=64, mlp=4096, stem=24, depth=24, side=37)

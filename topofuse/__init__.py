@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 __version__ = "0.4.1"
 __all__ = ["UserError", "load"]
 
-from topofuse import _moved
 from topofuse.common.errors import UserError
 
 if TYPE_CHECKING:
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
 
     from topofuse.model.api import Model
 
-_moved.install()
 
 # A wheel has the scripts inside the package. A checkout has them beside it, where `python -m topofuse.probe` must find
 # them too. So must `kernels`, where a clone has turned its symlink into a text file.
@@ -44,6 +42,6 @@ def load(
     the encoders' features from one program to the next. Mistakes raise `topofuse.UserError`.
     """
     from topofuse.model import api  # this imports PyTorch, which takes seconds
-    from topofuse.model.preprocessing import Preprocessing
+    from topofuse.model.spec import Preprocessing
 
     return api.load(model, device, dtype, Preprocessing(resize, clips_as), cache_dir, cache_size)

@@ -11,16 +11,15 @@ import math
 import re
 import sys
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from topofuse.common import json_files, limits, ranks
+from topofuse.common import limits, ranks
 from topofuse.common.errors import UserError, explain, warn
-from topofuse.data import conversations, first_reading
+from topofuse.common.outputs import Flags
+from topofuse.data import conversations
 from topofuse.media.resize import check_rule
-from topofuse.runs.outputs import Flags
 
 Record = TypeVar("Record")
 AddFlag = Callable[..., object]  # the `add_argument` of a parser or of a group
@@ -79,19 +78,6 @@ def _changed_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) ->
     return changed
 
 
-def _keep_first_reading(args: argparse.Namespace) -> None:
-    """A run goes on reading its conversations as the release that began it did. Here that holds for copies too."""
-    parts = getattr(args, "data", None)
-    out = getattr(args, "out", None)
-    if not (
-        isinstance(out, Path) and isinstance(parts, list) and all(isinstance(p, conversations.Part) for p in parts)
-    ):
-        return
-    with suppress(UserError, OSError, KeyError):  # it is a new run, or else `outputs.claim` says what is wrong
-        if json_files.read_json(out / "run.json")["versions"]["topofuse"].startswith(first_reading.RELEASES):
-            args.data = [dataclasses.replace(part, first_reading=True) for part in parts]
-
-
 class Parser(argparse.ArgumentParser):
     def __init__(self, description: str | None = None, **options: Any) -> None:
         # No abbreviations: one that is unique today would stop working when a flag is added.
@@ -101,7 +87,6 @@ class Parser(argparse.ArgumentParser):
         parsed = _Parsed(**vars(super().parse_args(args, namespace)))
         parsed._changed = _changed_flags(self, parsed)
         parsed._typed = {word.partition("=")[0] for word in (sys.argv[1:] if args is None else args)}
-        _keep_first_reading(parsed)
         return parsed
 
     def error(self, message: str) -> NoReturn:

@@ -18,8 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from topofuse.common.errors import UserError
-from topofuse.common.tensors import StoredTensor, check_keys, check_tensors, index_tensors, read_indexed
-from topofuse.common.weights import VGGT, Weights
+from topofuse.common.weights import VGGT, StoredTensor, Weights, check_keys, check_tensors, index_tensors, read_indexed
 
 PATCH = 14
 SPECIAL = 5  # one camera token and four registers in front of each frame's patches

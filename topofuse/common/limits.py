@@ -9,7 +9,6 @@ TOKENS = 131_072  # per sample
 ROW_CHARACTERS = 1_000_000  # of a row of a JSON or JSON Lines file
 NESTING = 32  # of lists and objects in a row
 FILE_BYTES = 2 * 2**30  # of what is read whole: a .json file, or a member of a zip archive
-OBJECTS = 64  # per scene, as the Dirichlet kernel holds their graph in registers
 SCENES = 1_000_000
 SEED = 2**63 - 1
 SCAN_OBJECTS = 1024  # of an imported scan

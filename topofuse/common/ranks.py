@@ -4,7 +4,9 @@ PyTorch is imported only where it is used, so that the scripts that need no mode
 """
 
 import atexit
+import multiprocessing
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -109,3 +111,18 @@ def say(message: str) -> None:
     """Print once, however many ranks there are."""
     if RANK == 0:
         print(message, flush=True)
+
+
+# --- Worker processes ---
+
+
+def end_with_parent() -> None:
+    """Call this in a worker process, which would otherwise wait for ever once its script has been killed."""
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        if parent:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

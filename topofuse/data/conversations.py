@@ -24,7 +24,7 @@ from PIL.Image import Image
 from topofuse.common import files, json_files, ranks
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
-from topofuse.data import dialogues, first_reading, spar_marks
+from topofuse.data import dialogues, spar_marks
 from topofuse.data.dialogues import IMAGE, VIDEO, Dialogue, Turn
 from topofuse.data.scenes import Question, fingerprint_questions, read_questions
 from topofuse.media import open_frames
@@ -52,7 +52,6 @@ class Part:
     path: Path
     root: Path  # media paths in its rows start here
     share: Fraction  # of its rows, to be drawn
-    first_reading: bool = False  # see first_reading.py
 
 
 @dataclass(frozen=True)
@@ -73,12 +72,10 @@ class Row:
     clip: Hashable  # equal for rows that show the same pixels
     images: int = 0  # how many it lists
     has_video: bool = False
-    first_reading: bool = False
 
     def dialogue(self) -> Dialogue:
         assert isinstance(self.content, str)
-        parse = first_reading.parse if self.first_reading else dialogues.parse
-        return parse(json.loads(self.content))
+        return dialogues.parse(json.loads(self.content))
 
     @property
     def length(self) -> int:
@@ -86,11 +83,8 @@ class Row:
         if isinstance(self.content, Question):
             return self.content.length
         text: object = ""
-        if self.first_reading:
-            text = json.loads(self.content).get("conversations")
-        else:
-            with suppress(UserError):  # the loop skips the row, and says why
-                text = self.dialogue().turns
+        with suppress(UserError):  # the loop skips the row, and says why
+            text = self.dialogue().turns
         frames = VIDEO_FRAMES if self.has_video else self.images
         return frames * USUAL_FRAME_TOKENS + len(str(text)) // 4
 
@@ -111,14 +105,7 @@ def _is_plain(record: Json) -> bool:
     return False
 
 
-def make_row(
-    source: str,
-    number: int,
-    root: Path,
-    record: Json,
-    as_first_read: bool = False,
-    unread: dict[str, str] | None = None,
-) -> Row:
+def make_row(source: str, number: int, root: Path, record: Json, unread: dict[str, str] | None = None) -> Row:
     """It runs for each of some hundred thousand rows before the first step, so it does the least that it can.
 
     What the row holds and training will leave out is noted in `unread`, with the first row that holds it.
@@ -127,7 +114,7 @@ def make_row(
     images = record.get("images") or record.get("image")
     video = record.get("video")
     marks = record.get("spar_info")
-    if not as_first_read and not _is_plain(record):
+    if not _is_plain(record):
         try:
             dialogue = dialogues.parse(record)
         except UserError:  # the loop skips the row, and says why
@@ -146,7 +133,7 @@ def make_row(
     if images or video:
         shown = repr((source, images, video, marks))
         clip = hashlib.blake2b(shown.encode(), digest_size=16).digest()
-    return Row(name, source, root, _as_json(record), clip, len(images), bool(video), as_first_read)
+    return Row(name, source, root, _as_json(record), clip, len(images), bool(video))
 
 
 def _read_scenes(folder: Path, source: str, prefix: str, split: str) -> list[Row]:
@@ -162,15 +149,10 @@ def _read_file(part: Part, source: str, flag: str) -> list[Row]:
     if not part.root.is_dir():
         raise UserError(f"{flag} {part.path}: the media root {part.root} is not a folder")
     unread: dict[str, str] = {}
-    rows = [
-        make_row(source, number, part.root, record, part.first_reading, unread)
-        for number, record in json_files.table_rows(part.path)
-    ]
+    rows = [make_row(source, number, part.root, record, unread) for number, record in json_files.table_rows(part.path)]
     if ranks.RANK == 0:
         for what, name in unread.items():
             warn(f"{what} is not read, in {name} and any later rows that have it")
-        if part.first_reading:
-            warn(f"an earlier release began this run, so {source} is read as it was then, without any system turns")
     return rows
 
 
@@ -218,9 +200,6 @@ def _source(row: Row, name: str) -> Path | Blob:
 def _media_names(row: Row) -> list[str]:
     if isinstance(row.content, Question):
         return []
-    if row.first_reading:  # even those of a bad row, since they are part of a stored run's fingerprint
-        record = json.loads(row.content)
-        return [name for key in ("images", "image", "video") for name in first_reading.names(record.get(key))]
     dialogue = row.dialogue()
     return dialogue.images + dialogue.video
 

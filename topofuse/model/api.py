@@ -13,15 +13,15 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from topofuse.cache.store import TensorCache
 from topofuse.common import limits
 from topofuse.common.devices import pick_device, pick_dtype
 from topofuse.common.errors import UserError
 from topofuse.media.images import as_shown
 from topofuse.media.references import File, Media, local_path, user_media
 from topofuse.model import checkpoint, decoding
-from topofuse.model.cache import TensorCache
 from topofuse.model.inputs import Sample, about_media, ask_again
-from topofuse.model.preprocessing import Preprocessing
+from topofuse.model.spec import Preprocessing
 from topofuse.model.vlm import Vlm
 
 MediaItem = str | os.PathLike | Image

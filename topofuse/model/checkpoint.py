@@ -21,20 +21,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from topofuse.backbones import linear_attention, open_backbone, window_attention
+from topofuse.cache.store import TensorCache
 from topofuse.common import files, json_files, ranks
 from topofuse.common.devices import describe
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
-from topofuse.common.tensors import check_tensors, read_tensors
-from topofuse.common.weights import Weights
+from topofuse.common.weights import Weights, check_tensors, read_tensors
 from topofuse.fusion import FusionConfig
 from topofuse.geometry import BUILT_IN, Depth, Encoder, open_encoder, own_encoders
-from topofuse.model import heads, preprocessing, released, stock
-from topofuse.model.adapter_files import ADAPTER_CONFIG, ADAPTER_FILE
-from topofuse.model.cache import TensorCache
+from topofuse.model import heads, released, stock
 from topofuse.model.heads import HEADS_FILE
-from topofuse.model.preprocessing import EVALUATION, NO_CHOICE, Preprocessing
-from topofuse.model.spec import ModelSpec
+from topofuse.model.lora import ADAPTER_CONFIG, ADAPTER_FILE
+from topofuse.model.spec import EVALUATION, NO_CHOICE, ModelSpec, Preprocessing, decide
 from topofuse.model.vlm import Vlm
 
 MANIFEST = "topofuse.json"
@@ -72,7 +70,7 @@ def _find_pretrained(weights: Weights, asked: Preprocessing, default: Preprocess
         training = files.read_stored(weights.folder / TRAINING_FILE)
         saved = Preprocessing(training.get("resize"), training.get("clips_as"))
         spec.flags = training.get("flags", {})
-    preprocessing.decide(spec.backbone, asked, saved, default, bool(fused))
+    decide(spec.backbone, asked, saved, default, bool(fused))
     if fused and backbone_only and not weights.is_fetched:
         spec.geometry, spec.fusion = released.usual_fusion(fused)
     elif fused:
@@ -122,7 +120,7 @@ def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing) -> M
         )
         fusion = stored["fusion"]
         saved = Preprocessing(stored["resize"], stored["clips_as"])
-        preprocessing.decide(spec.backbone, asked, saved, default, bool(fusion))
+        decide(spec.backbone, asked, saved, default, bool(fusion))
         if fusion:
             spec.geometry = _find_encoder(fusion, folder)
             spec.backbone.needs_depth = isinstance(spec.geometry, Depth)

@@ -102,16 +102,6 @@ def _check_plain(backbone: Backbone, text: str) -> None:
             raise UserError(f"the text {text[:60]!r} contains the special token {token}")
 
 
-def refuse_think_tokens(backbone: Backbone, turns: Sequence[Turn]) -> None:
-    """For a run that skipped such rows from its start: see data/first_reading.py."""
-    for tag in THINK_TAGS:
-        if (
-            any(tag in f"{question}{answer}" for question, answer in turns)
-            and tag in backbone.tokenizer.added_tokens_encoder
-        ):
-            raise UserError(f"the text contains the special token {tag}")
-
-
 def _message(role: str, text: str, video: bool) -> Json:
     """One turn as chat templates take it: a list of parts, with a part of its own for each IMAGE."""
     content = []

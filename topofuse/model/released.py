@@ -15,8 +15,7 @@ from torch import Tensor
 from topofuse import vggt
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
-from topofuse.common.tensors import StoredTensor, check_tensors, index_tensors, read_indexed
-from topofuse.common.weights import VGGT, Weights
+from topofuse.common.weights import VGGT, StoredTensor, Weights, check_tensors, index_tensors, read_indexed
 from topofuse.fusion import Fusion, FusionConfig
 from topofuse.geometry import Encoder, open_encoder
 from topofuse.model import stock

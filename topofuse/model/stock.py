@@ -9,8 +9,7 @@ import torch
 import transformers
 
 from topofuse.backbones.base import Backbone
-from topofuse.common.tensors import index_tensors, read_indexed
-from topofuse.common.weights import Weights
+from topofuse.common.weights import Weights, index_tensors, read_indexed
 from topofuse.model.inputs import answer_frame
 
 # How transformers 5.4 and 5.5 saved Qwen3.5: with a prefix repeated, or with the tower inside the decoder.

@@ -18,14 +18,14 @@ import torch.utils.checkpoint
 import transformers
 from torch import Tensor, nn
 
+from topofuse.cache.features import Features
+from topofuse.cache.store import TensorCache
 from topofuse.common.errors import UserError
 from topofuse.fusion import Fusion, FusionConfig, Patches
 from topofuse.geometry import Depth, Encoder
 from topofuse.kernels.scatter_add import masked_scatter_add
 from topofuse.model import heads
 from topofuse.model.batch import Batch, pad
-from topofuse.model.cache import TensorCache
-from topofuse.model.features import Features
 from topofuse.model.inputs import Sample
 from topofuse.model.lora import Adapters
 from topofuse.model.spec import ModelSpec

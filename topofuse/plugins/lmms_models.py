@@ -12,16 +12,16 @@ from lmms_eval.api.instance import GenerationResult
 from lmms_eval.api.model import lmms
 
 from topofuse.benchmarks import BENCHMARKS
+from topofuse.cache.store import TensorCache
 from topofuse.common.devices import pick_device, pick_dtype
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
 from topofuse.media.images import is_still
 from topofuse.model import checkpoint
 from topofuse.model.api import DEFAULT_FRAMES
-from topofuse.model.cache import TensorCache
-from topofuse.model.preprocessing import Preprocessing
+from topofuse.model.protocol import find_for
+from topofuse.model.spec import Preprocessing
 from topofuse.plugins.chats import Answerer, Request
-from topofuse.runs.protocol import find_for
 
 BLANK_LINE = "\n\n"  # the `until` of a task that sets none, which lmms-eval's own models do not stop at either
 warn_once = cache(warn)

@@ -1,8 +1,4 @@
-"""Offline pages of a benchmark's items with their frames: one run's answers, and the answers that differ between runs.
-
-A page is plain HTML with one card for each item. The browser lays out only the cards in view, and fetches only their
-pictures, so thousands of items stay quick.
-"""
+"""Offline pages of a benchmark's items with their frames: one run's answers, and those that differ between runs."""
 
 import shutil
 from collections import Counter
@@ -11,9 +7,58 @@ from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
+from PIL import Image, ImageOps
+from tqdm import tqdm
+
 from topofuse.common import files
+from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
-from topofuse.reports import thumbnails
+from topofuse.media.images import spaced
+from topofuse.media.references import Media
+
+# --- What an item shows, as one small picture ---
+
+
+FRAMES = 8
+HEIGHT = 128
+GAP = 4
+
+
+def thumbnail_name(media_digest: str) -> str:
+    """Its path within a run's folder."""
+    return f"frames/{media_digest.replace('/', '-')}.jpg"
+
+
+def write(run: Path, media_digest: str, images: Sequence[Image.Image]) -> None:
+    """Some of the images side by side, each in its own shape."""
+    small = [ImageOps.contain(images[index], (16 * HEIGHT, HEIGHT)) for index in spaced(len(images), FRAMES)]
+    strip = Image.new("RGB", (sum(image.width + GAP for image in small) - GAP, HEIGHT), "white")
+    left = 0
+    for image in small:
+        strip.paste(image, (left, 0))
+        left += image.width + GAP
+    with files.atomic(run / thumbnail_name(media_digest)) as scratch:
+        strip.save(scratch, "JPEG", quality=80)
+
+
+def fill_in(run: Path, digests: Mapping[Media, str | None], frames: int | None) -> None:
+    """Write those that are missing, as they are for the replies that an earlier release stored."""
+    missing = {
+        media: digest for media, digest in digests.items() if digest and not (run / thumbnail_name(digest)).exists()
+    }
+    for media, digest in tqdm(missing.items(), "drawing thumbnails", delay=5, leave=False):
+        try:
+            if images := media.load(frames):
+                write(run, digest, images)
+        except (UserError, OSError) as error:
+            warn(f"the page lacks a picture: {explain(error)}")
+
+
+# --- The pages ---
+#
+# A page is plain HTML with one card for each item. The browser lays out only the cards in view, and fetches only their
+# pictures, so thousands of items stay quick.
+
 
 STYLE = """
 body { font: 15px/1.4 system-ui, sans-serif; max-width: 72em; margin: 0 auto; padding: 0 1em }
@@ -92,7 +137,7 @@ def _asked(row: Json) -> list[tuple[str, str]]:
 
 
 def _picture(run: Path, row: Json) -> str | None:
-    name = thumbnails.name(row["media_digest"]) if "media_digest" in row else None
+    name = thumbnail_name(row["media_digest"]) if "media_digest" in row else None
     return name if name and (run / name).is_file() else None
 
 
@@ -118,7 +163,7 @@ def items_page(out: Path, title: str, rows: Sequence[Json]) -> Path:
             lines.append(("note", "the model saw these images squashed to the first one's shape"))
         facets = {"task": row["task"], "result": _result(row["score"])}
         cards.append(Card(row["id"], facets, lines, _picture(out, row)))
-    note = f"A picture shows up to {thumbnails.FRAMES} of the frames that the model was given, if it was given any."
+    note = f"A picture shows up to {FRAMES} of the frames that the model was given, if it was given any."
     _write(out / "index.html", title, note, cards)
     return out / "index.html"
 

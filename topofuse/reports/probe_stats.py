@@ -15,7 +15,7 @@ from topofuse.reports import stats
 from topofuse.topology import token_points
 from topofuse.topology.controls import Controls
 from topofuse.topology.pooling import NO_OBJECT, PooledObjects
-from topofuse.topology.truth import GroundTruth
+from topofuse.topology.probes import GroundTruth
 
 POOLING_SETTINGS = ("pool", "threshold", "frames", "resize", "clips_as")
 

@@ -27,8 +27,7 @@ from topofuse.topology import token_points
 from topofuse.topology.basis import remove_basis
 from topofuse.topology.maps import centred_ranks, cosines, map_metrics, per_clip_tally, valid_pairs
 from topofuse.topology.pooling import NO_OBJECT, PooledObjects
-from topofuse.topology.probes import r_squared, ridge
-from topofuse.topology.truth import GroundTruth, padded
+from topofuse.topology.probes import GroundTruth, padded, r_squared, ridge
 
 FLAT_METRICS = ("image_ratio", "image_rsa", "image_eigenmap", "partial_rsa", "flat_depth_r2", "depth_gain_r2")
 ROOM_METRICS = ("other_room_ratio", "other_room_rsa", "own_room_rsa")

@@ -18,8 +18,7 @@ from topofuse.kernels.dirichlet import MIN_OBJECTS
 from topofuse.model.inputs import Sample, answer_frame
 from topofuse.model.vlm import Vlm
 from topofuse.topology.pooling import PooledObjects
-from topofuse.topology.probes import ridge
-from topofuse.topology.truth import ground_truth
+from topofuse.topology.probes import ground_truth, ridge
 
 WORLD_AXES = ("x", "y")
 CAMERA_AXES = ("right", "ahead")

@@ -1,0 +1,343 @@
+"""Questions whose answers follow from geometry, by VSI-Bench's definitions, and two kinds for single views.
+
+Each kind is a function that yields the fair questions about one clip, in a random order. A fair question names only
+objects that are unambiguous and shown, and is no near-tie. `balance.py` then picks among them.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+from numpy.random import Generator
+
+from topofuse.common.json_files import Json
+from topofuse.data.cameras import eye_of, to_camera
+from topofuse.data.scenes import shown_in
+from topofuse.scans import boxes, rooms
+from topofuse.scans.boxes import Box
+from topofuse.scans.rooms import Room
+
+Item = TypeVar("Item")
+
+LEAST_DISTANCE = 0.2  # metres, for a distance to be asked
+GAP_MARGIN = 0.15  # metres between any two of the gaps that a relative distance compares
+DIRECTION_GAPS = (0.3, 5.0)  # metres between any two objects of a direction question
+DIRECTION_MARGIN = 10  # degrees between a bearing and the edge of its sector
+VIEW_MARGIN = 0.3  # metres sideways, or in distance from the camera
+VIEW_ANGLE = 5  # degrees between two objects in the image
+ANSWER_CHARACTERS = 100  # so that a short reply can hold the answer
+DRAWS = 240  # most combinations of objects that are tried for one kind in one clip
+
+DIRECTION_CHOICES = {
+    "easy": "to my left or to my right?",
+    "medium": "to my left, right, or back? It is to my back if I would have to turn at least 135 degrees to face it.",
+    "hard": "to my front-left, front-right, back-left, or back-right?",
+}
+
+
+@dataclass
+class Seen:
+    """What the frames of one clip show. Objects are known by their index."""
+
+    cameras: list[np.ndarray] = field(default_factory=list)  # a 4x4 world-to-camera matrix for each frame
+    first_shown: dict[int, int] = field(default_factory=dict)  # the first frame in which an object counts as shown
+    first_glimpse: dict[int, int] = field(default_factory=dict)  # the first frame in which it has any pixel
+
+    def add(self, mask: np.ndarray, world_to_camera: np.ndarray) -> None:
+        frame = len(self.cameras)
+        self.cameras.append(world_to_camera)
+        pixels = np.bincount(mask[mask > 0])[1:]
+        for index in np.flatnonzero(pixels).tolist():
+            self.first_glimpse.setdefault(index, frame)
+        for index in np.flatnonzero(shown_in(mask, len(pixels))).tolist():
+            self.first_shown.setdefault(index, frame)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    text: str
+    answer: str
+    about: Collection[str]  # Two questions of one kind that are about the same names ask the same thing.
+    options: Sequence[str] = ()
+
+
+def _draws(rng: Generator, items: Sequence[Item], count: int) -> Iterator[list[Item]]:
+    """Ordered choices of `count` items, in a random order. They are all there are, if that is at most DRAWS."""
+    if math.perm(len(items), count) <= DRAWS:
+        choices = list(itertools.permutations(items, count))
+        for number in rng.permutation(len(choices)):
+            yield list(choices[number])
+    else:
+        for _ in range(DRAWS):
+            yield [items[number] for number in rng.choice(len(items), count, replace=False)]
+
+
+def _nameable(room: Room, seen: Seen) -> list[int]:
+    """The shown objects that "the <name>" can only mean."""
+    return [index for index in room.unique if index in seen.first_shown]
+
+
+def _comparable(room: Room, seen: Seen) -> list[str]:
+    """The shown names that may stand for all their instances. In an incomplete list, only unique names may."""
+    names = []
+    for name, indices in room.instances.items():
+        is_shown = any(index in seen.first_shown for index in indices)
+        if is_shown and (room.complete or len(indices) == 1):
+            names.append(name)
+    return names
+
+
+# --- Numbers ---
+
+
+def count(room: Room, seen: Seen, rng: Generator) -> Iterator[Candidate]:
+    if not room.complete:
+        return
+    for (name,) in _draws(rng, list(room.categories), 1):
+        indices = room.categories[name]
+        if len(indices) >= 2 and all(index in seen.first_shown for index in indices):
+            yield Candidate(f"How many {name}(s) are in this scene? Answer with a number.", str(len(indices)), [name])
+
+
+def size(room: Room, seen: Seen, rng: Generator) -> Iterator[Candidate]:
+    for (index,) in _draws(rng, _nameable(room, seen), 1):
+        if room.centimetres(index) >= 1:
+            name = room.name(index)
+            text = (
+                f"What is the length of the longest dimension (length, width, or height) of the {name}, "
+                "measured in centimeters? Answer with a number."
+            )
+            yield Candidate(text, str(room.centimetres(index)), [name])
+
+
+def distance(room: Room, seen: Seen, rng: Generator) -> Iterator[Candidate]:
+    boxed = list(filter(room.has_box, _nameable(room, seen)))
+    for first, second in _draws(rng, boxed, 2):
+        gap = room.gap(first, second)
+        if gap >= LEAST_DISTANCE:
+            names = [room.name(first), room.name(second)]
+            text = (
+                f"Measuring from the closest point of each object, what is the distance between the {names[0]} "
+                f"and the {names[1]} (in meters)? Answer with a number."
+            )
+            yield Candidate(text, f"{gap:.1f}", names)
+
+
+# --- Choices ---
+
+
+def relative_distance(room: Room, seen: Seen, rng: Generator) -> Iterator[Candidate]:
+    boxed = [name for name in _comparable(room, seen) if all(map(room.has_box, room.instances[name]))]
+    for anchor_name, *names in _draws(rng, boxed, 5):
+        anchor = room.instances[anchor_name][0]
+        if anchor not in room.unique:
+            continue
+        nearest = [room.nearest(anchor, room.instances[name]) for name in names]
+        if not all(index in seen.first_shown for index in nearest):
+            continue
+        gaps = [room.gap(anchor, index) for index in nearest]
+        if min(gaps) < GAP_MARGIN or np.diff(sorted(gaps)).min() <= GAP_MARGIN:
+            continue
+        text = (
+            f"Measuring from the closest point of each object, which of these objects ({', '.join(names)}) "
+            f"is the closest to the {anchor_name}?"
+        )
+        answer = names[int(np.argmin(gaps))]
+        yield Candidate(text, answer, [f"near {anchor_name}", answer], names)
+
+
+def relative_direction(level: str, room: Room, seen: Seen, rng: Generator) -> Iterator[Candidate]:
+    options = [answer for answer, _, _ in rooms.SECTORS[level]]
+    for trio in _draws(rng, _nameable(room, seen), 3):
+        standing, facing, target = trio
+        bearing = room.bearing(standing, facing, room.centre(target))
+        answer, margin = rooms.direction(bearing, level)
+        if margin < DIRECTION_MARGIN:
+            continue
+        if level == "easy" and rooms.direction(bearing, "medium")[0] == "back":
+            continue
+
+        # A long object can have its centre in one sector and much of itself in another.
+        astray = 0
+        for corner in room.box(target).corners():
+            if rooms.direction(room.bearing(standing, facing, corner), level)[0] != answer:
+                astray += 1
+        if astray > 2 or not _well_spaced(room, trio):
+            continue
+
+        names = [room.name(index) for index in trio]
+        text = f"If I am standing by the {names[0]} and facing the {names[1]}, is the {names[2]} "
+        yield Candidate(text + DIRECTION_CHOICES[level], answer, [f"by {names[0]}", *names[1:]], options)
+
+
+def _well_spaced(room: Room, indices: Sequence[int]) -> bool:
+    least, most = DIRECTION_GAPS
+    for first, second in itertools.combinations(indices, 2):
+        on_floor = math.dist(room.centre(first)[:2], room.centre(second)[:2])  # A lamp above a table has no bearing.
+        if on_floor < least or not least <= room.gap(first, second) <= most:
+            return False
+    return True
+
+
+def appearance_order(room: Room, seen: Seen, rng: Generator) -> Iterator[Candidate]:
+    shown = {}
+    glimpsed = {}
+    for name in _comparable(room, seen):
+        shown[name] = min(seen.first_shown.get(index, math.inf) for index in room.instances[name])
+        glimpsed[name] = min(seen.first_glimpse.get(index, math.inf) for index in room.instances[name])
+
+    for names in _draws(rng, list(shown), 4):
+        # The order must not depend on how many pixels make an appearance.
+        order = sorted(names, key=shown.__getitem__)
+        if any(glimpsed[later] <= shown[earlier] for earlier, later in itertools.pairwise(order)):
+            continue
+        answer, *wrong = map(", ".join, itertools.permutations(order))
+        options = [wrong[number] for number in rng.choice(len(wrong), 3, replace=False)]
+        options.insert(rng.integers(4), answer)
+        text = f"In which order do these objects first appear in the video: {'; or '.join(options)}?"
+        yield Candidate(text, answer, names, options)
+
+
+# --- Single views ---
+
+
+def left_right(room: Room, seen: Seen, rng: Generator) -> Iterator[Candidate]:
+    if len(seen.cameras) != 1:
+        return
+    for pair in _draws(rng, _nameable(room, seen), 2):
+        centres = np.stack([room.centre(index) for index in pair])
+        x, _, depth = to_camera(centres, seen.cameras[0]).T
+        angles = np.degrees(np.arctan2(x, depth))
+
+        # Perspective can swap two objects' sides, so the image and the room have to agree.
+        side = np.sign(x[0] - x[1])
+        if depth.min() <= 0 or abs(x[0] - x[1]) < VIEW_MARGIN or side * (angles[0] - angles[1]) < VIEW_ANGLE:
+            continue
+        names = [room.name(index) for index in pair]
+        text = f"Seen from the camera, is the {names[0]} to the left or to the right of the {names[1]}?"
+        yield Candidate(text, "right" if side > 0 else "left", names, ["left", "right"])
+
+
+def nearer_to_camera(room: Room, seen: Seen, rng: Generator) -> Iterator[Candidate]:
+    if len(seen.cameras) != 1:
+        return
+    camera = seen.cameras[0]
+    eye = Box(eye_of(camera), np.zeros(3), np.eye(3))
+    for pair in _draws(rng, _nameable(room, seen), 2):
+        near, far = sorted(pair, key=lambda index: math.dist(room.centre(index), eye.centre))
+        margin = math.dist(room.centre(far), eye.centre) - math.dist(room.centre(near), eye.centre)
+
+        # "Nearer" may be read by centres, by depth or by closest points, so all three have to agree.
+        if margin < VIEW_MARGIN or (room.centre(far) - room.centre(near)) @ camera[2, :3] <= 0:
+            continue
+        if boxes.gap(eye, room.box(near)) >= boxes.gap(eye, room.box(far)):
+            continue
+        names = [room.name(index) for index in pair]
+        text = f"Which is nearer to the camera, the {names[0]} or the {names[1]}?"
+        yield Candidate(text, room.name(near), names, names)
+
+
+KINDS: dict[str, Callable[[Room, Seen, Generator], Iterator[Candidate]]] = {
+    "count": count,
+    "size": size,
+    "distance": distance,
+    "relative_distance": relative_distance,
+    "direction_easy": partial(relative_direction, "easy"),
+    "direction_medium": partial(relative_direction, "medium"),
+    "direction_hard": partial(relative_direction, "hard"),
+    "appearance_order": appearance_order,
+    "left_right": left_right,
+    "nearer_to_camera": nearer_to_camera,
+}
+
+
+def candidates(room: Room, seen: Seen, kinds: Collection[str], most: int, seed: Sequence[int]) -> list[Json]:
+    """Fair questions about one clip: of each kind, up to `most` for each option that can be the right one."""
+    rows = []
+    for number, (kind, ask) in enumerate(KINDS.items()):
+        if kind not in kinds:
+            continue
+        kept: Counter[int | None] = Counter()
+        known = set()
+        for candidate in ask(room, seen, np.random.default_rng([*seed, number])):
+            right = candidate.options.index(candidate.answer) if candidate.options else None
+            about = "; ".join(sorted(candidate.about))
+            if kept[right] == most or (about, right) in known or len(candidate.answer) > ANSWER_CHARACTERS:
+                continue
+            kept[right] += 1
+            known.add((about, right))
+            row: Json = {"question": candidate.text, "answer": candidate.answer, "kind": kind, "about": about}
+            if candidate.options:
+                row["options"] = list(candidate.options)
+            rows.append(row)
+            if kept.total() == most * max(len(candidate.options), 1):
+                break
+    return rows
+
+
+# --- Picking the questions of a split, so that no kind and no answer takes over ---
+#
+# A clip often cannot offer every answer: few rooms have something behind each object. So the clips are taken in turn,
+# and each makes up for what the earlier ones lacked.
+
+
+LEAD = 2  # Within a kind, no option is the right one more than this many times more often than another.
+NO_QUESTION = {"question": None, "answer": None, "kind": None}
+
+
+class Balance:
+    """The tallies of one split."""
+
+    def __init__(self) -> None:
+        self.kinds: Counter[str] = Counter()
+        self.places: Counter[tuple[str, int]] = Counter()  # by kind, and by the right option's place in the list
+        self.answers: Counter[tuple[str, str]] = Counter()  # by kind, and by the answer's text
+
+    def rows(self, clip: Json, candidates: list[Json], most: int) -> list[Json]:
+        """The rows of one clip, each with the fields of `clip`. A clip with no question still gets one."""
+        rows = []
+        for number, question in enumerate(self._pick(candidates, most) or [NO_QUESTION]):
+            fields = {key: value for key, value in question.items() if key != "about"}
+            rows.append({"id": f"{clip['scene_id']}_t{clip['trajectory']}_q{number}"} | fields | clip)
+        return rows
+
+    def _pick(self, candidates: list[Json], most: int) -> list[Json]:
+        picked: list[Json] = []
+        while len(picked) < most:
+            allowed = [question for question in candidates if self._lead(question) < LEAD]
+            if not allowed:
+                break
+            kinds_here = Counter(question["kind"] for question in picked)
+            best = min(allowed, key=partial(self._commonness, kinds_here))
+            picked.append(best)
+            self._count(best)
+            candidates = [question for question in candidates if _topic(question) != _topic(best)]
+        return picked
+
+    def _lead(self, question: Json) -> int:
+        """How much more often its right option has been right than the rarest one. A number has no options."""
+        if "options" not in question:
+            return 0
+        tallies = [self.places[question["kind"], place] for place in range(len(question["options"]))]
+        return tallies[question["options"].index(question["answer"])] - min(tallies)
+
+    def _commonness(self, kinds_here: Counter[str], question: Json) -> tuple[int, int, int, int]:
+        """Kinds that this clip lacks come first, then those that the split lacks, then the rarest answers."""
+        kind = question["kind"]
+        return kinds_here[kind], self.kinds[kind], self._lead(question), self.answers[kind, question["answer"]]
+
+    def _count(self, question: Json) -> None:
+        kind = question["kind"]
+        self.kinds[kind] += 1
+        self.answers[kind, question["answer"]] += 1
+        if "options" in question:
+            self.places[kind, question["options"].index(question["answer"])] += 1
+
+
+def _topic(question: Json) -> tuple[str, str]:
+    return question["kind"], question["about"]

@@ -1,0 +1,68 @@
+"""What an import keeps of its scans: which frames become clips, and which places are held out."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from topofuse.common import files
+from topofuse.data.cameras import to_camera
+from topofuse.media.images import spaced
+from topofuse.scans.scan import Frame, Scan
+
+# --- Clips ---
+
+
+def cut(scan: Scan, frames: int, clips: int) -> list[list[Frame]]:
+    """Up to `clips` clips that share no frame. Each is spread evenly over one stretch of the scan."""
+    if len(scan.frames) <= frames:
+        return [scan.frames]
+    usable = _facing_objects(scan, at_least=frames)
+    chosen = []
+    for stretch in np.array_split(usable, min(clips, len(usable) // frames)):
+        numbers = stretch[spaced(len(stretch), frames)]
+        chosen.append([scan.frames[number] for number in numbers])
+    return chosen
+
+
+def _facing_objects(scan: Scan, at_least: int) -> np.ndarray:
+    """The numbers of the frames that have some object's centre in view. Poses tell that, so no pixels are read."""
+    everything = np.arange(len(scan.frames))
+    if not scan.objects:
+        return everything
+    centres = np.stack([thing.position for thing in scan.objects])  # (n, 3)
+    facing = np.flatnonzero([_has_in_view(frame, centres) for frame in scan.frames])
+    if len(facing) >= at_least:
+        return facing
+    if not len(facing):
+        return everything
+
+    # They are too few for a clip, so the frames nearest to them in time fill it up.
+    away = np.full(len(everything), len(everything))
+    for number in facing:
+        away = np.minimum(away, np.abs(everything - number))
+    return np.sort(np.argsort(away, kind="stable")[:at_least])
+
+
+def _has_in_view(frame: Frame, points: np.ndarray) -> bool:
+    """The principal point stands in for half the image's size, which only the image file knows."""
+    in_camera = to_camera(points, frame.world_to_camera)  # (n, 3)
+    half_view = frame.intrinsics[:2, 2] / np.diag(frame.intrinsics)[:2]  # the tangents of the two half-angles
+    inside = np.abs(in_camera[:, :2]) < in_camera[:, 2:] * half_view
+    return bool(inside.all(1).any())
+
+
+# --- Splits ---
+
+
+def validation_places(places: Collection[str], held_out: Collection[str], share: float, seed: int) -> set[str]:
+    """The `held_out` places, and as many others, drawn by the seed, as bring them up to `share` of all places.
+
+    With a share above 0, two or more places leave neither split empty, unless all of them are held out.
+    """
+    wanted = 0
+    if share > 0:
+        wanted = max(round(share * len(places)), 1)
+        wanted = min(wanted, len(places) - 1)
+    others = sorted(set(places) - set(held_out), key=lambda place: files.digest(seed, place))
+    missing = max(wanted - len(held_out), 0)
+    return {*held_out, *others[:missing]}

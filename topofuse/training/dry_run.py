@@ -1,0 +1,273 @@
+"""Check a run without weights: its rows and tokens, what would be skipped, some samples, and the memory it needs."""
+
+import textwrap
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from PIL.Image import Image
+from tqdm import tqdm
+
+from topofuse.backbones.base import Backbone
+from topofuse.cache import feeding
+from topofuse.common import files, outputs
+from topofuse.common.errors import UserError, explain, warn
+from topofuse.common.json_files import Json
+from topofuse.data import conversations, points, vsibench_rooms
+from topofuse.data.conversations import IMAGE, Example, FrameSampling, MissingMedia, Row
+from topofuse.data.scenes import Question, by_clip
+from topofuse.media import open_frames
+from topofuse.media.images import Stills, spaced
+from topofuse.model.inputs import NO_FRAMES, about_views, differ_in_shape, tokenize
+from topofuse.reports import plots, tables
+from topofuse.training import memory
+from topofuse.training.loader import Batching
+from topofuse.training.memory import Length
+
+MISSING_MEDIA = "missing media"
+BAD_ROW = "bad row"
+TOO_LONG = "too long"
+SHEET_ROWS = 12
+SHEET_FRAMES = 6
+
+
+@dataclass
+class Finding:
+    """About one row."""
+
+    task: str = "unknown"
+    tokens: int = 0
+    answer_tokens: int = 0
+    problem: str | None = None
+    reason: str = ""
+    squashed: bool = False  # its images differ in shape, and are all brought to the first one's
+
+
+Checked = list[tuple[Row, Finding]]
+
+
+def inspect(
+    backbone: Backbone, sampling: FrameSampling, max_tokens: int, row: Row, needs_depth: bool = False
+) -> Finding:
+    """The length that training will see. Of the images, only their headers are read."""
+    try:
+        example = Example(row, sampling)
+        sizes = [example.frames.size(index) for index in example.indices]
+        if needs_depth:
+            stills = example.frames.files if isinstance(example.frames, Stills) else None
+            points.locate([stills[index] if stills else None for index in example.indices])
+        layout = backbone.layout(backbone.resize.size(sizes[0]), len(sizes), video=False) if sizes else NO_FRAMES
+        # One token stands for each frame, which spares the tokenizer thousands of placeholders.
+        sample = tokenize(backbone, example.turns, replace(layout, grid=(1, 1)), example.system)
+    except MissingMedia as error:
+        return Finding(problem=MISSING_MEDIA, reason=explain(error))
+    except (UserError, OSError) as error:
+        return Finding(problem=BAD_ROW, reason=explain(error))
+    tokens = len(sample.ids) + len(sizes) * (layout.cells - 1)
+    if tokens > max_tokens:
+        return Finding(example.task, problem=TOO_LONG, reason=f"{tokens} tokens, over --max-tokens {max_tokens}")
+    return Finding(example.task, tokens, int(sample.answer.sum()), squashed=differ_in_shape(sizes))
+
+
+def vsibench_room(row: Row) -> str | None:
+    """The room of VSI-Bench that a row shows, if it shows one."""
+    for name in conversations.scene_names(row):
+        if room := vsibench_rooms.room_in(name):
+            return room
+    return None
+
+
+def count(checked: Checked) -> dict[str, int]:
+    """Tokens are those of the rows that would train."""
+    findings = [finding for _, finding in checked]
+    counts = {
+        "rows": len(findings),
+        "tokens": sum(finding.tokens for finding in findings),
+        "answer tokens": sum(finding.answer_tokens for finding in findings),
+        "longest": max(finding.tokens for finding in findings),
+    }
+    for problem in (MISSING_MEDIA, BAD_ROW, TOO_LONG):
+        counts[problem] = sum(finding.problem == problem for finding in findings)
+    counts["squashed"] = sum(finding.squashed for finding in findings)
+    return counts
+
+
+# --- Pictures ---
+
+
+def chart(groups: list[Json], path: Path) -> None:
+    """Rows and tokens of each task, in a colour for each source."""
+    sources = list(dict.fromkeys(group["source"] for group in groups))
+    colors = [f"C{sources.index(group['source'])}" for group in groups]
+    figure = Figure((11, 1.2 + 0.25 * len(groups)), layout="constrained")
+    for axes, name in zip(figure.subplots(1, 2, sharey=True), ("rows", "tokens"), strict=True):
+        bars = axes.barh(range(len(groups)), [group[name] for group in groups], color=colors)
+        axes.bar_label(bars, fmt="{:,.0f}")
+        axes.set(title=name, xmargin=0.15, ylim=(len(groups) - 0.4, -0.6))
+    labels = [f"{group['source']}: {group['task']}"[:70] for group in groups]
+    figure.axes[0].set_yticks(range(len(groups)), labels, parse_math=False)
+    plots.save(figure, path)
+
+
+def _sheet_entry(backbone: Backbone, sampling: FrameSampling, row: Row) -> tuple[str, list[Image]]:
+    """A row's text, and its frames with their marks, after the resize and in the token grid's shape."""
+    example = Example(row, sampling)
+    sample = about_views(backbone, example.turns, backbone.view(example.images(), False), system=example.system)
+    rows, columns = sample.layout.grid
+    heading = f"{row.id} ({example.task}): {len(sample.ids)} tokens"
+    if sample.frames:
+        heading += f", {len(sample.frames)} x {rows} x {columns} visual"
+    text = " ".join(f"Q: {question} A: {answer}" for question, answer in example.turns)
+    if example.system:
+        text = f"System: {example.system} {text}"
+
+    wanted = [mark.image for mark in example.marks] + spaced(len(sample.frames), SHEET_FRAMES)  # marked ones first
+    shown = sorted(list(dict.fromkeys(wanted))[:SHEET_FRAMES])
+    frames = [sample.frames[index].resize((200 * columns // rows, 200)) for index in shown]
+    return f"{heading}\n{textwrap.fill(text, 170, max_lines=3)}", frames
+
+
+def contact_sheet(backbone: Backbone, sampling: FrameSampling, rows: list[Row], path: Path) -> None:
+    entries = []
+    for row in rows:
+        try:
+            entries.append(_sheet_entry(backbone, sampling, row))
+        except UserError as error:
+            warn(f"{row.id} is left off the contact sheet, and training would skip it: {error}")
+    if entries:
+        plots.contact_sheet(entries, SHEET_FRAMES, path)
+
+
+def _rows_to_show(by_task: dict[tuple[str, str], Checked]) -> list[Row]:
+    """The first usable row of each task, taking the sources in turn so that none crowds out the others."""
+    turns: Counter[str] = Counter()
+    candidates = []
+    for key in sorted(by_task):
+        usable = [row for row, finding in by_task[key] if not finding.problem]
+        if usable:
+            turns[usable[0].source] += 1
+            candidates.append((turns[usable[0].source], key, usable[0]))
+    chosen = sorted(candidates, key=lambda candidate: candidate[0])[:SHEET_ROWS]
+    return [row for _, _, row in sorted(chosen, key=lambda candidate: candidate[1])]
+
+
+# --- The report ---
+
+
+def _print_table(summary: Json) -> None:
+    columns = list(summary["total"])
+    table: list[list[object]] = [["source and task", *columns]]
+    for source, counts in summary["sources"].items():
+        table.append([source, *counts.values()])
+        for group in summary["tasks"]:
+            if group["source"] == source:
+                table.append([f"  {group['task']}", *(group[column] for column in columns)])
+    table.append(["total", *summary["total"].values()])
+    print(tables.text_table(table))
+
+
+def check(
+    backbone: Backbone,
+    rows: list[Row],
+    sampling: FrameSampling,
+    batching: Batching,
+    out: Path,
+    flags: outputs.Flags,
+    needs_depth: bool = False,
+) -> list[Length]:
+    """Writes OUT/dry-run/, which does not stand in the way of the real run. Returns the rows that would train."""
+    look_at = partial(inspect, backbone, sampling, batching.max_tokens, needs_depth=needs_depth)
+    findings = feeding.ahead(look_at, rows, batching.workers)
+    checked = list(zip(rows, tqdm(findings, "checking", len(rows), unit="row"), strict=True))
+    by_source = defaultdict(list)
+    by_task = defaultdict(list)
+    problems = []
+    leaks = {}
+    for row, finding in checked:
+        by_source[row.source].append((row, finding))
+        by_task[row.source, finding.task].append((row, finding))
+        if finding.problem:
+            problems.append({"id": row.id, "problem": finding.problem, "reason": finding.reason})
+        if room := vsibench_room(row):
+            leaks[row.id] = room
+
+    summary: Json = {
+        "steps": batching.steps,
+        "total": count(checked),
+        "sources": {source: count(members) for source, members in by_source.items()},
+        "tasks": [{"source": source, "task": task} | count(by_task[source, task]) for source, task in sorted(by_task)],
+        "problems": problems,
+        "squashed": [row.id for row, finding in checked if finding.squashed],
+        "vsibench": {"rows": len(leaks), "rooms": len(set(leaks.values())), "ids": leaks},
+    }
+    folder = out / outputs.DRY_RUN
+    report = folder / "report.json"
+    files.write_json(report, outputs.describe(flags, folder) | summary)
+    chart(summary["tasks"], folder / "mix.png")
+    contact_sheet(backbone, sampling, _rows_to_show(by_task), folder / "samples.png")
+
+    _print_table(summary)
+    print(f"\n{len(leaks)} of {len(rows)} rows show a room of VSI-Bench, or another scan of one.")
+    print(f"{batching.steps} steps of {batching.batch_size} samples. Report, chart and contact sheet: {folder}")
+    for problem in problems[:20]:
+        warn(f"{problem['id']}: {problem['reason']}")
+    if problems:
+        warn(f"training would skip {len(problems)} of {len(rows)} rows; {report} lists them all")
+    if summary["squashed"]:
+        warn(
+            f"{len(summary['squashed'])} of {len(rows)} rows have images of different shapes, "
+            f"which are squashed to the first one's; {report} lists them"
+        )
+    if leaks:
+        warn(f"training on those {len(leaks)} rows would inflate the model's score on VSI-Bench; {report} lists them")
+    return [Length(row, finding.tokens, finding.answer_tokens) for row, finding in checked if not finding.problem]
+
+
+def check_scenes(
+    backbone: Backbone, rows: list[Question], frames: int | None, batching: Batching, out: Path, flags: outputs.Flags
+) -> list[Length]:
+    """The same for a folder of scenes. Of each clip, only one frame's header is read."""
+    lengths = []
+    problems: dict[str, str] = {}
+    for clip, questions in tqdm(by_clip(rows).items(), "checking", unit="clip"):
+        try:
+            stills = open_frames(clip.folder)
+            count = len(spaced(len(stills), frames))
+            layout = backbone.layout(backbone.resize.size(stills.size(0)), count, backbone.clips_as == "video")
+            placeholders = IMAGE * (1 if layout.video else count)
+            # As in `inspect`, one token stands for each slot.
+            samples = [
+                tokenize(
+                    backbone, [(placeholders + question.text, question.answer or None)], replace(layout, grid=(1, 1))
+                )
+                for question in questions
+            ]
+        except (UserError, OSError) as error:
+            problems |= dict.fromkeys((question.id for question in questions), explain(error))
+            continue
+        for question, sample in zip(questions, samples, strict=True):
+            tokens = len(sample.ids) + layout.slots * (layout.cells - 1)
+            if tokens > batching.max_tokens:
+                problems[question.id] = f"{tokens} tokens, over --max-tokens {batching.max_tokens}"
+            else:
+                lengths.append(Length(question, tokens, int(sample.answer.sum())))
+
+    report = out / outputs.DRY_RUN / "report.json"
+    summary = {"steps": batching.steps, "rows": len(rows), "skipped": problems}
+    files.write_json(report, outputs.describe(flags, report.parent) | summary)
+    print(
+        f"{len(rows)} rows about {len(by_clip(rows))} clips; {batching.steps} steps of {batching.batch_size} samples."
+    )
+    if problems:
+        name, reason = next(iter(problems.items()))
+        warn(f"training would skip {len(problems)} rows, such as {name}: {reason}; {report} lists them all")
+    return lengths
+
+
+def add_memory(out: Path, estimator: memory.Estimator, setup: memory.Setup) -> None:
+    """Print the estimate, and add it to the report."""
+    if estimator.lengths:
+        path = out / outputs.DRY_RUN / "report.json"
+        files.write_json(path, files.read_stored(path) | {"memory": memory.report(estimator, setup)})

@@ -1,0 +1,290 @@
+"""Which samples each step and rank gets, loaded ahead of time. The order follows from the seed and the step alone."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+from PIL.Image import Image
+
+from topofuse.backbones.base import Backbone
+from topofuse.cache.feeding import ahead, feed
+from topofuse.cache.frozen_layers import Collator
+from topofuse.common import ranks
+from topofuse.common.errors import UserError, explain, warn
+from topofuse.data.conversations import Example, FrameSampling, OtherScenes, Row
+from topofuse.model.batch import pack
+from topofuse.model.inputs import Sample, about_views, blank, views_of
+
+
+class Loadable(Protocol):
+    """A row of training data, before its media is opened."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def clip(self) -> Hashable:
+        """Equal for rows that show the same pixels."""
+
+    @property
+    def length(self) -> int:
+        """A guess at its tokens."""
+
+
+AnyRow = TypeVar("AnyRow", bound=Loadable)
+
+
+@dataclass(frozen=True)
+class Batching:
+    steps: int
+    batch_size: int  # rows per step, over all ranks
+    micro_batch: int  # sequences per forward pass, on each rank
+    pack: bool
+    max_tokens: int
+    seed: int
+    workers: int
+
+
+@dataclass
+class MicroBatch:
+    samples: list[Sample]
+    seed: int  # for its dropout
+    last: bool  # whether the optimiser steps after it
+
+
+@dataclass
+class Share:
+    """One rank's part of a step."""
+
+    micro_batches: list[MicroBatch]
+    skipped: dict[str, str]  # id -> why
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for micro in self.micro_batches for sample in micro.samples]
+
+
+@dataclass
+class Step:
+    number: int  # from 1
+    micro_batches: list[MicroBatch]  # this rank's
+    clip_fraction: float  # of all the clips that the run meets, the fraction in these micro-batches
+    # The rest describes the global batch, and is the same on every rank.
+    ids: list[str]
+    skipped: dict[str, str]  # id -> why
+    tokens: int
+    answer_tokens: int
+
+    def total(self, count: Callable[[Sample], int]) -> int:
+        """The sum of `count` over the samples of the global batch. Every rank must call it."""
+        mine = sum(count(sample) for micro in self.micro_batches for sample in micro.samples)
+        return sum(ranks.gather(mine))
+
+
+class ConversationLoader:
+    """A row of a training mix as a sample. A pack's rows come one after another, so the last frames are kept.
+
+    With `others`, the geometry encoder sees another scene. `with_depth` is for a teacher that needs it.
+    """
+
+    def __init__(
+        self, backbone: Backbone, sampling: FrameSampling, others: OtherScenes | None = None, with_depth: bool = False
+    ) -> None:
+        self.backbone = backbone
+        self.sampling = sampling
+        self.others = others
+        self.view = partial(views_of, backbone, with_depth=with_depth)
+        self.clip: Hashable = None
+        self.views: list[Image] = []
+        self.other_views: list[Image] | None = None
+
+    def __call__(self, row: Row) -> Sample:
+        example = Example(row, self.sampling)
+        if row.clip != self.clip:
+            self.clip = None  # until all its frames are here
+            self.views = self.view(example.images())
+            self.other_views = self.others.views(row, self.view) if self.others and self.views else None
+            self.clip = row.clip
+        sample = about_views(self.backbone, example.turns, self.views, system=example.system)
+        sample.geometry_frames = self.other_views
+        return sample
+
+
+def check_batching(batching: Batching, backbone: Backbone) -> None:
+    if batching.batch_size % ranks.WORLD:
+        below = batching.batch_size // ranks.WORLD * ranks.WORLD
+        nearest = " or ".join(str(size) for size in (below, below + ranks.WORLD) if size)
+        raise UserError(
+            f"--batch-size {batching.batch_size} is global, and {ranks.WORLD} ranks do not divide it; use {nearest}"
+        )
+    if batching.pack and backbone.recurrent:
+        problem = f"no mask keeps questions apart in the linear attention of {backbone.name}"
+        raise UserError(f"--pack: {problem}; leave it out")
+
+
+def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
+    """The positions of equal keys, in order of first appearance."""
+    groups = defaultdict(list)
+    for position, key in enumerate(keys):
+        groups[key].append(position)
+    return list(groups.values())
+
+
+class Plan(Generic[AnyRow]):
+    """Steps take their rows from an endless stream of shuffled epochs. With packing, a clip's rows stay together."""
+
+    def __init__(self, rows: Sequence[AnyRow], load: Callable[[AnyRow], Sample], batching: Batching) -> None:
+        self.rows = rows
+        self.load = load
+        self.batching = batching
+        self.packs = _grouped(row.clip for row in rows) if batching.pack else None
+        self.epoch = -1
+        self.order = np.empty(0, int)  # of the rows in that epoch
+
+        numbers: dict[Hashable, int] = {}
+        self.clip_of = np.array([numbers.setdefault(row.clip, len(numbers)) for row in rows])
+        self.last_step = self._last_steps(len(numbers))
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        rng = np.random.default_rng([self.batching.seed, epoch])
+        if self.packs:
+            return np.concatenate([self.packs[index] for index in rng.permutation(len(self.packs))])
+        return rng.permutation(len(self.rows))
+
+    def _last_steps(self, clips: int) -> np.ndarray:
+        """For each clip, the last step that draws it, or 0. Only the last two epochs can hold that step."""
+        draws = self.batching.steps * self.batching.batch_size
+        epochs = math.ceil(draws / len(self.rows))
+        last = np.zeros(clips, int)
+        for epoch in range(max(epochs - 2, 0), epochs):
+            first_draw = epoch * len(self.rows)
+            order = self._shuffled(epoch)[: draws - first_draw]
+            steps = (first_draw + np.arange(len(order))) // self.batching.batch_size + 1
+            np.maximum.at(last, self.clip_of[order], steps)
+        return last
+
+    def _index(self, draw: int) -> int:
+        """Which row is at this position of the stream."""
+        epoch, offset = divmod(draw, len(self.rows))
+        if epoch != self.epoch:
+            self.order = self._shuffled(epoch)
+            self.epoch = epoch
+        return self.order[offset]
+
+    def _indices(self, step: int) -> list[int]:
+        size = self.batching.batch_size
+        return [self._index(draw) for draw in range((step - 1) * size, step * size)]
+
+    def drawn(self, step: int) -> list[AnyRow]:
+        """The global batch of a step."""
+        return [self.rows[index] for index in self._indices(step)]
+
+    def deal(self, rows: Sequence[AnyRow], rank: int, world: int) -> list[list[list[int]]]:
+        """A rank's micro-batches, each a list of sequences, each a list of positions in `rows`.
+
+        Longest first. So a micro-batch needs little padding, and ranks, which wait for each other after every backward
+        pass, have about as much to do in each.
+        """
+        if self.batching.pack:
+            sequences = _grouped(row.clip for row in rows)
+        else:
+            sequences = [[position] for position in range(len(rows))]
+        sequences.sort(key=lambda positions: (-rows[positions[0]].length, -len(positions)))
+        passes = math.ceil(len(sequences) / (world * self.batching.micro_batch))
+        chunks = np.array_split(np.arange(len(sequences)), passes * world)
+
+        mine = []
+        for number in range(passes):
+            seat = world - 1 - rank if number % 2 else rank  # back and forth, so that no rank always gets the longest
+            mine.append([sequences[index] for index in chunks[number * world + seat]])
+        return mine
+
+    def _load_sequence(self, rows: Sequence[AnyRow], skipped: dict[str, str]) -> list[Sample]:
+        """One row's sample, or the rows of one clip as packs. Adds what cannot be loaded to `skipped`."""
+        most = self.batching.max_tokens
+        loaded = []
+        for row in rows:
+            try:
+                sample = self.load(row)
+            except (UserError, OSError) as error:
+                skipped[row.id] = explain(error)
+                continue
+            if len(sample.ids) > most:  # cutting would lose the answer, or break the images
+                skipped[row.id] = f"{len(sample.ids)} tokens, over --max-tokens {most}"
+            else:
+                loaded.append(sample)
+        return pack(loaded, most)
+
+    def __call__(self, step: int) -> Share:
+        """Runs in a loader worker."""
+        rows = self.drawn(step)
+        clips = self.clip_of[self._indices(step)]
+        uses = Counter(clips)
+        dealt = self.deal(rows, ranks.RANK, ranks.WORLD)
+        micro_batches = []
+        skipped: dict[str, str] = {}
+        for number, sequences in enumerate(dealt, 1):
+            samples = []
+            for positions in sequences:
+                loaded = self._load_sequence([rows[position] for position in positions], skipped)
+                clip = clips[positions[0]]
+                twice_in_step = uses[clip] > len(positions) or len(loaded) > 1
+                for sample in loaded:
+                    sample.recurs = bool(twice_in_step or self.last_step[clip] > step)
+                    _ = sample.pixels  # hashed here, off the training loop
+                samples += loaded
+
+            # Dropout follows from a micro-batch's first row, whichever rank gets it.
+            first_draw = (step - 1) * len(rows) + (sequences[0][0] if sequences else 0)
+            seed = int(np.random.SeedSequence([self.batching.seed, first_draw]).generate_state(1)[0])
+            micro_batches.append(MicroBatch(samples or [blank()], seed, last=number == len(dealt)))
+        return Share(micro_batches, skipped)
+
+
+def _warn_of_split_packs(plan: Plan) -> None:
+    sizes = {len(members) for members in plan.packs or []}
+    if len(sizes) != 1 or ranks.RANK > 0:
+        return
+    if sizes == {1}:
+        warn("--pack has no effect, since no two rows show the same media")
+        return
+    whole = sizes.pop() * ranks.WORLD
+    if plan.batching.batch_size % whole:
+        warn(f"--pack saves most with a --batch-size that is a multiple of {whole}: whole clips on every rank")
+
+
+def steps(
+    rows: Sequence[AnyRow],
+    load: Callable[[AnyRow], Sample],
+    batching: Batching,
+    done: int,
+    collate: Collator | None = None,
+) -> Iterator[Step]:
+    """The steps after the first `done`. A row that `load` refuses with a UserError is skipped and reported.
+
+    Given the loop's `collate`, the workers also do its work on pixels, and its reads and writes leave the loop.
+    """
+    plan = Plan(rows, load, batching)
+    _warn_of_split_packs(plan)
+    all_clips = int(np.count_nonzero(plan.last_step))
+
+    numbers = range(done + 1, batching.steps + 1)
+    if collate:
+        layers_key = collate.frozen.model_key if collate.frozen else None
+        shares = feed(collate.model, plan, numbers, batching.workers, layers_key)
+    else:
+        shares = ahead(plan, numbers, batching.workers)
+    for number, share in zip(numbers, shares, strict=True):
+        mine = [sample for sample in share.samples if sample.frames or sample.answer.any()]
+        my_tokens = sum(len(sample.ids) for sample in mine)
+        my_answer_tokens = sum(int(sample.answer.sum()) for sample in mine)
+        reasons, tokens, answer_tokens = zip(*ranks.gather((share.skipped, my_tokens, my_answer_tokens)), strict=True)
+
+        ids = [row.id for row in plan.drawn(number)]
+        skipped = {name: part[name] for name in ids for part in reasons if name in part}
+        my_clips = len({tuple(sample.pixels) for sample in mine})
+        yield Step(number, share.micro_batches, my_clips / all_clips, ids, skipped, sum(tokens), sum(answer_tokens))
