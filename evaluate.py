@@ -14,21 +14,27 @@ ask      put your own questions about a clip or some images
 """
 
 import argparse
+import os
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from topofuse import benchmarks, cli
 from topofuse.benchmarks import BENCHMARKS
+from topofuse.common.code import run_file
 
 # --- Settings ---
 
 
 def add_benchmark_flags(add: cli.AddFlag) -> None:
-    add("--benchmark", choices=BENCHMARKS, required=True, help="synspat is a folder of scenes; custom is your own file")
+    known = ", ".join(BENCHMARKS)
+    add(
+        "--benchmark",
+        required=True,
+        help=f"{known}, or one from --code. synspat is a folder of scenes; custom is a file",
+    )
     add("--data", type=Path, help="the folder as the hub publishes it, or your own (default: download it)")
     choices = [f"{name}: {'|'.join(entry.splits)}" for name, entry in BENCHMARKS.items() if len(entry.splits) > 1]
     add("--split", help="; ".join(choices))
@@ -40,59 +46,61 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, purpose: str, model: bool) -> cli.AddFlag:
-        sub = commands.add_parser(name, description=purpose, help=purpose)
+    def command(name: str, purpose: str, manifest: str | None, model: bool = False) -> cli.Parser:
+        sub = commands.add_parser(name, description=purpose, help=purpose, manifest=manifest)
         if model:
-            cli.add_model_flags(sub, default_resize="the protocol's", default_frames="32; for synspat, all")
+            cli.add_model_flags(sub, "the protocol's", "32; for synspat, all", controls=["none", "other", "zero"])
             sub.add_argument("--seed", type=cli.COUNT, default=0, help="recorded only; decoding is greedy")
-        return sub.add_argument
+            sub.no_effect("--seed", "on greedy decoding", lambda args: True)
+        else:
+            cli.add_code_flag(sub.add_argument)
+        return sub
 
-    add = command("run", "answer a benchmark's questions and score them", model=True)
+    run = command("run", "answer a benchmark's questions and score them", "eval.json", model=True)
+    add = run.add_argument
     add_benchmark_flags(add)
     add("--max-new-tokens", type=cli.POSITIVE, help="longest reply (default: the benchmark's)")
     add("--batch-size", type=cli.POSITIVE, default=8, help="questions per forward pass, on each rank")
     add("--no-prefix-reuse", action="store_true", help="the plain path: every question alone, from the pixels")
     add("--blind", action="store_true", help="control: send no images")
-    add("--geometry-control", choices=["zero", "other"], help="control: zero features, or another scene's")
     add("--workers", type=cli.COUNT, default=2, help="processes per rank that decode media ahead of the model")
     cli.add_max_skipped(add)
+    run.no_effect("--frames --resize --clips-as --cache-dir --cache-size", "with --blind", lambda args: args.blind)
+    run.no_effect("--cache-dir --cache-size --batch-size", "with --no-prefix-reuse", lambda args: args.no_prefix_reuse)
 
-    add = command("score", "score a file of predictions", model=False)
+    add = command("score", "score a file of predictions", "eval.json").add_argument
     add_benchmark_flags(add)
     add("--predictions", type=Path, required=True, help="rows with id and prediction, or a sample log of lmms-eval")
 
-    add = command("compare", "paired differences from the first run", model=False)
+    add = command("compare", "paired differences from the first run", "compare.json").add_argument
     add("arms", nargs="+", metavar="EVAL", help="a folder, or NAME=FOLDER,FOLDER,... for the seeds of one arm")
     add("--out", type=Path, help="folder to write (default: a new one beside the first run)")
 
-    add = command("ask", "answer questions about your own media", model=True)
+    add = command("ask", "answer questions about your own media", None, model=True).add_argument
     add("questions", nargs="+", metavar="QUESTION")
     add("--media", type=Path, action="append", required=True, help="a video, frame folder or image; repeat for images")
     add("--max-new-tokens", type=cli.POSITIVE, default=128, help="longest reply")
 
     args = parser.parse_args(argv)
+    for path in args.code:
+        run_file(path)
     if args.command in ("run", "score"):
+        if args.benchmark not in BENCHMARKS:
+            parser.error(f"--benchmark must be one of {', '.join(BENCHMARKS)} or from --code, not {args.benchmark!r}")
         benchmark = BENCHMARKS[args.benchmark]
         args.split = args.split or benchmark.splits[0]
         if args.split not in benchmark.splits:
             parser.error(f"--split: {args.benchmark} has {', '.join(benchmark.splits)}")
         if not args.data and not benchmark.hub_id:
             parser.error(f"--benchmark {args.benchmark} needs --data")
-    if args.command == "run" and args.blind and args.geometry_control:
+    if (
+        args.command == "run"
+        and args.blind
+        and args.geometry_control not in (None, "none")
+        and cli.typed(args, "--geometry-control")
+    ):
         parser.error("--blind leaves no geometry for --geometry-control")
     return args
-
-
-def check_model_flags(args: argparse.Namespace) -> None:
-    cli.no_effect(args, "--seed", "on greedy decoding")
-    if args.command == "run" and args.blind:
-        cli.no_effect(args, "--frames --resize --clips-as --cache-dir --cache-size", "with --blind")
-    elif args.command == "run" and args.no_prefix_reuse:
-        cli.no_effect(args, "--cache-dir --cache-size", "with --no-prefix-reuse")
-    else:
-        cli.check_cache_flags(args)
-    if args.command == "run" and args.no_prefix_reuse:
-        cli.no_effect(args, "--batch-size", "with --no-prefix-reuse")
 
 
 if __name__ == "__main__":
@@ -110,18 +118,18 @@ from topofuse.benchmarks.item import Item
 from topofuse.benchmarks.rows import read_rows
 from topofuse.cache import feeding
 from topofuse.cache.store import TensorCache
-from topofuse.common import files, json_files, outputs, ranks
+from topofuse.common import files, migrations, outputs, ranks
 from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
 from topofuse.common.outputs import Ledger, check_skipped
 from topofuse.common.weights import download
 from topofuse.data import answers, points
+from topofuse.data.other_scenes import OtherScenes
 from topofuse.media.references import Media, local_path, user_media
 from topofuse.model import checkpoint, decoding
 from topofuse.model.inputs import Sample, about_media, ask_again, differ_in_shape, views_of
-from topofuse.model.protocol import find_for
-from topofuse.model.spec import ModelSpec, Preprocessing
+from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
 from topofuse.reports import comparison, item_pages, scores, stats
 from topofuse.reports.item_pages import Answers
@@ -149,13 +157,7 @@ def fingerprint(items: Sequence[Item]) -> str:
 
 def apply_protocol(args: argparse.Namespace, benchmark: Benchmark, items: Sequence[Item]) -> ModelSpec:
     """Find the model, and fill in from the benchmark whatever the flags leave open."""
-    spec = find_for(benchmark, args.model, Preprocessing(args.resize, args.clips_as))
-    if args.geometry_control and not spec.fusion:
-        raise UserError(f"--geometry-control needs a fused model, and {args.model} is not one")
-    if spec.is_control and not (args.geometry_control or args.blind):
-        warn(
-            f"{args.model} was trained with --geometry-control other; give that flag here too, to score it as a control"
-        )
+    spec = checkpoint.find_for(benchmark, args)
     if spec.backbone.needs_depth and not args.blind:
         points.check_any((file.path for item in items for file in item.media.files), f"the benchmark {args.benchmark}")
 
@@ -176,7 +178,7 @@ def describe_protocol(args: argparse.Namespace, benchmark: Benchmark, backbone: 
     control = None
     if args.blind:
         control = "blind"
-    elif args.geometry_control:
+    elif args.geometry_control != "none":
         control = f"geometry {args.geometry_control}"
     return {
         "prompt": benchmark.prompt,
@@ -191,8 +193,6 @@ def describe_protocol(args: argparse.Namespace, benchmark: Benchmark, backbone: 
 
 
 # --- run ---
-
-IDENTITY_KEYS = ("media", "media_digest", "depth_digest")
 
 
 def plan(items: Sequence[Item], args: argparse.Namespace) -> list[list[Item]]:
@@ -219,37 +219,27 @@ def plan(items: Sequence[Item], args: argparse.Namespace) -> list[list[Item]]:
     return units
 
 
-def other_scenes(items: Sequence[Item]) -> dict[Media, Media]:
-    """For --geometry-control other: the media of the next scene with which it shares no label, file or place."""
-    several_places = len({item.place for item in items}) > 1
-    ties: dict[Media, set[object]] = defaultdict(set)
+def other_scenes(items: Sequence[Item]) -> OtherScenes[Item]:
+    """For --geometry-control other. Media is tied to other media by a place, a scene or a file that they share."""
+    root = os.path.commonpath([file.path.absolute() for item in items for file in item.media.files] or ["."])
+    names: dict[Media, set[str]] = defaultdict(set)
     for item in items:
-        ties[item.media] |= {item.scene, *((file, item.media.cell) for file in item.media.files)}
-        if several_places:
-            ties[item.media].add(("place", item.place))
-    media_of = {item.scene: item.media for item in items}
-    if len(media_of) < 2 or len(ties) < 2:
-        raise UserError("--geometry-control other needs two scenes or more, with different media")
-
-    order = list(media_of.values())
-    position = {scene: number for number, scene in enumerate(media_of)}
-    others = {}
-    for media, scene in {item.media: item.scene for item in items}.items():
-        following = (order[(position[scene] + step) % len(order)] for step in range(1, len(order)))
-        unrelated = (other for other in following if ties[other].isdisjoint(ties[media]))
-        others[media] = next(unrelated, None) or next(other for other in ties if other != media)
-    return others
+        names[item.media] |= {item.scene, item.place or item.scene}
+        names[item.media] |= {f"{os.path.relpath(str(file), root)} {item.media.cell}" for file in item.media.files}
+    distinct = {item.media: item for item in items}
+    return OtherScenes(list(distinct.values()), partial(names_of, names), seed=0).checked()
 
 
-def identify(media: Media, args: argparse.Namespace, with_depth: bool) -> Json:
-    """What a prediction records of its media: `media` follows the names and sizes, and `media_digest` the content."""
-    identity = {"media": media.stamp()}
-    if not args.blind:
-        with suppress(UserError, OSError):  # it cannot be loaded either, and is then skipped with the reason
-            identity["media_digest"] = media.digest(args.frames)
-            if with_depth:
-                identity["depth_digest"] = points.digest(file.path for file in media.files)
-    return identity
+def names_of(names: dict[Media, set[str]], item: Item) -> list[str]:
+    return sorted(names[item.media])
+
+
+def digest_of(media: Media, with_depth: bool) -> str:
+    """What a prediction records of its media's content, and of the depth beside it if the model reads that."""
+    try:
+        return media.digest() + (points.digest(file.path for file in media.files) if with_depth else "")
+    except (UserError, OSError):  # it cannot be loaded either, and is then skipped with the reason
+        return "unreadable"
 
 
 @dataclass
@@ -266,29 +256,30 @@ def prepare(
     backbone: Backbone,
     fused: bool,
     args: argparse.Namespace,
-    others: dict[Media, Media],
-    identities: dict[Media, Json],
+    others: OtherScenes[Item] | None,
+    digests: dict[Media, str | None],
     unit: list[Item],
 ) -> Prepared:
-    """Runs in a loader worker. `others` has, for each piece of media, that whose geometry the control gives it."""
+    """Runs in a loader worker. `others` is for the control that gives the encoder another scene."""
     ready = Prepared([], [], {}, set())
 
-    def show(media: Media) -> Sample:
+    def show(item: Item) -> Sample:
+        media = Media() if args.blind else item.media
         images = media.load(args.frames)
         sample = about_media(backbone, images, media.clip, fused)
         if others:
-            sample.geometry_frames = views_of(backbone, others[media].load(args.frames))
+            sample.geometry_frames = others.load(item, lambda other: views_of(backbone, other.media.load(args.frames)))
         if fused and not media.clip and differ_in_shape([image.size for image in images]):
             ready.squashed.add(media)
-        if images:
-            item_pages.write(args.out, identities[media]["media_digest"], images)
+        if digest := digests[item.media]:
+            item_pages.write(args.out, digest, images)
         return sample
 
     shown: dict[Media, Sample] = {}
     for item in unit:
         try:
             if item.media not in shown:
-                shown[item.media] = show(Media() if args.blind else item.media)
+                shown[item.media] = show(item)
             prompt = ask_again(backbone, shown[item.media], item.prompt)
             prompt.recurs = False  # a unit has all the questions about its media
             ready.samples.append(prompt)
@@ -320,20 +311,22 @@ def scored_row(benchmark: Benchmark, item: Item, text: str, writes_map: bool) ->
 def answer(
     model: Vlm,
     units: list[list[Item]],
-    others: dict[Media, Media],
-    identities: dict[Media, Json],
+    others: OtherScenes[Item] | None,
+    digests: dict[Media, str | None],
     ledger: Ledger,
     args: argparse.Namespace,
 ) -> dict[str, str]:
     """Answer and log these units. Returns the items that could not be read, which are never scored."""
     benchmark = BENCHMARKS[args.benchmark]
-    load_unit = partial(prepare, model.backbone, model.fusion is not None, args, others, identities)
+    load_unit = partial(prepare, model.backbone, model.fusion is not None, args, others, digests)
     skipped: dict[str, str] = {}
     with tqdm(desc="answering", total=sum(map(len, units)), unit="question", disable=ranks.RANK > 0) as progress:
         for ready in feeding.feed(model, load_unit, units, args.workers):
             skipped |= ready.skipped
             for item, text in zip(ready.items, generate(model, ready, args), strict=True):
-                row = scored_row(benchmark, item, text, model.spec.writes_map) | identities[item.media]
+                row = scored_row(benchmark, item, text, model.spec.writes_map)
+                digest = digests[item.media]
+                row |= {"media_digest": digest, "picture": digest and item_pages.thumbnail_name(digest)}
                 if item.media in ready.squashed:
                     row["squashed"] = True
                 ledger.append(row)
@@ -341,19 +334,10 @@ def answer(
     return skipped
 
 
-def is_answered(item: Item, identity: Json, ledger: Ledger) -> bool:
-    """Whether it has a prediction, and as far as its row tells, from the same media as is there now."""
+def is_answered(item: Item, digest: str | None, ledger: Ledger) -> bool:
+    """Whether it has a prediction, from the same media as is there now. A blind run has no digest."""
     row = ledger.done.get(item.id)
-    return row is not None and all(row[key] == identity.get(key) for key in IDENTITY_KEYS if key in row)
-
-
-def check_same_reading(args: argparse.Namespace, inputs: dict[str, str]) -> None:
-    """Version 1 of `custom` left some options out of the prompt. Replies to those prompts cannot be scored anew."""
-    if args.benchmark == "custom" and (args.out / "results.json").is_file():
-        stored = files.read_stored(args.out / "results.json")
-        if stored.get("scorer") == "custom/1" and stored["inputs"]["data"] != inputs["data"]:
-            cause = f"{args.data} has changed, or version 1 of the benchmark read its options or answers otherwise"
-            raise UserError(f"--out {args.out} holds replies to other questions: {cause}; choose another folder")
+    return row is not None and digest in (None, row["media_digest"])
 
 
 def run(args: argparse.Namespace, device: torch.device) -> None:
@@ -365,30 +349,29 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
         absent = {media: media.missing() for media in dict.fromkeys(item.media for item in everything)}
     skipped = {item.id: f"{absent[item.media][0]} is missing" for item in chosen if absent.get(item.media)}
     check_skipped(skipped, len(chosen), "questions", args.max_skipped)
-    others = {}
-    if args.geometry_control == "other":
-        others = other_scenes([item for item in everything if not absent[item.media]])
-
     spec = apply_protocol(args, benchmark, everything)
+    others = None
+    if spec.geometry_control == "other" and not args.blind:
+        others = other_scenes([item for item in everything if not absent[item.media]])
     inputs = {"model": spec.digest(), "data": fingerprint(chosen)}
-    check_same_reading(args, inputs)
     manifest = outputs.claim_together(args.out, "eval.json", cli.record(args, unrecorded=["batch_size"]), inputs)
 
     # Answer what has no prediction yet.
     ledger = Ledger(args.out / "predictions.jsonl", [item.id for item in chosen])
+    is_half_done = ledger.done and any(item.id not in ledger.done and item.id not in skipped for item in chosen)
+    if others and is_half_done and migrations.began_before("0.5", manifest):
+        raise migrations.read_otherwise(args.out, manifest, "the control now chooses other scenes")
     units = ranks.my_share(plan([item for item in chosen if item.id not in skipped], args))
     my_media = {item.media for unit in units for item in unit}
     checking = tqdm(my_media, "checking media", delay=5, leave=False)
-    identities = {media: identify(media, args, spec.backbone.needs_depth) for media in checking}
-    todo = [unit for unit in units if not all(is_answered(item, identities[item.media], ledger) for item in unit)]
+    digests = {media: None if args.blind else digest_of(media, spec.backbone.needs_depth) for media in checking}
+    todo = [unit for unit in units if not all(is_answered(item, digests[item.media], ledger) for item in unit)]
     unreadable = {}
     if todo:
         cache = TensorCache(memory_bytes=0) if args.no_prefix_reuse else TensorCache(args.cache_dir, args.cache_size)
         model = checkpoint.load(spec, device, args.dtype, cache)
-        model.zero_geometry = args.geometry_control == "zero"
-        unreadable = answer(model, todo, others, identities, ledger, args)
+        unreadable = answer(model, todo, others, digests, ledger, args)
     unreadable = ranks.merged(unreadable)
-    identities = ranks.merged(identities)
     rows = ledger.collect()
     if unreadable:
         skipped |= unreadable
@@ -396,21 +379,15 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     if ranks.RANK > 0:
         return
 
-    # Score them all. A row that an earlier release stored gets today's score and fields.
+    # Score them all anew, since the scorer may have been corrected while the run lay unfinished.
     for item in chosen:
-        if "score" in rows.get(item.id, {}):
+        if item.id in rows:
             rows[item.id] |= scored_row(benchmark, item, rows[item.id]["prediction"], spec.writes_map)
-            if item.id not in skipped:
-                rows[item.id] |= identities[item.media]
     files.write_rows(ledger.path, rows.values())
     protocol = describe_protocol(args, benchmark, spec.backbone)
     record = manifest | {"protocol": protocol, "revision": revision, "skipped": skipped}
     scored = [item for item in chosen if item.id not in skipped]
-    if not args.blind:
-        item_pages.fill_in(
-            args.out, {item.media: identities[item.media].get("media_digest") for item in scored}, args.frames
-        )
-    report(args, record, everything, {item.id: identities[item.media] | rows[item.id] for item in scored})
+    report(args, record, everything, {item.id: rows[item.id] for item in scored})
 
 
 def report(args: argparse.Namespace, record: Json, everything: list[Item], rows: dict[str, Json]) -> None:
@@ -467,7 +444,8 @@ def score(args: argparse.Namespace) -> None:
     inputs = {"data": fingerprint(chosen), "predictions": files.digest(predictions)}
     manifest = outputs.claim(args.out, "eval.json", cli.record(args), inputs)
 
-    rows = {item.id: scores.prediction_row(benchmark, item, predictions[item.id]) for item in chosen}
+    unseen = {"media_digest": None, "picture": None}
+    rows = {item.id: scores.prediction_row(benchmark, item, predictions[item.id]) | unseen for item in chosen}
     files.write_rows(args.out / "predictions.jsonl", rows.values())
     protocol = dict.fromkeys(("prompt", "frames", "resize"), "unknown")
     report(args, manifest | {"protocol": protocol, "revision": revision, "skipped": {}}, everything, rows)
@@ -491,8 +469,8 @@ def read_answers(results: dict[Path, Json]) -> dict[Path, dict[str, Json]]:
     """The rows of each run that were scored, by id."""
     rows = {}
     for folder, result in results.items():
-        logged = json_files.read_rows(folder / "predictions.jsonl")
-        rows[folder] = {row["id"]: row for _, row in logged if row["id"] not in result["skipped"]}
+        logged = files.read_log(folder / "predictions.jsonl")
+        rows[folder] = {row["id"]: row for row in logged if row["id"] not in result["skipped"]}
         if len(rows[folder]) != result["count"]:
             raise UserError(f"the predictions in {folder} are not those of its results.json; run its command again")
     comparison.check_pictures(results, rows)
@@ -525,7 +503,9 @@ def compare(args: argparse.Namespace) -> None:
     results = read_results(arms)
     first_folder, first = next(iter(results.items()))
     if first["benchmark"] not in BENCHMARKS:
-        raise UserError(f"{first_folder} is a run of the benchmark {first['benchmark']}, which this program lacks")
+        raise UserError(
+            f"{first_folder} is a run of the benchmark {first['benchmark']}, which this program lacks; give --code"
+        )
 
     # Each run's figures, on the same resamples of the scenes.
     rows = read_answers(results)
@@ -573,9 +553,9 @@ def ask(args: argparse.Namespace, device: torch.device) -> None:
             raise UserError(f"{path} does not exist")
     if not user_media(args.media).clip:
         cli.no_effect(args, "--frames --clips-as", "on images, which are all shown")
-    model = topofuse.load(
-        args.model, device, args.dtype, args.resize, args.cache_dir, clips_as=args.clips_as, cache_size=args.cache_size
-    )
+    cli.warn_of_idle_flags(args)
+    options = {name: getattr(args, name) for name in ("clips_as", "cache_size", "geometry_control", "code")}
+    model = topofuse.load(args.model, device, args.dtype, args.resize, args.cache_dir, **options)
     replies = model.ask(args.media, args.questions, args.frames, args.max_new_tokens)
     exchanges = [f"Q: {question}\nA: {reply}" for question, reply in zip(args.questions, replies, strict=True)]
     ranks.say("\n\n".join(exchanges))
@@ -588,7 +568,6 @@ def main(argv: list[str] | None = None) -> None:
     elif args.command == "compare":
         compare(args)
     else:
-        check_model_flags(args)
         with ranks.joined(args.device) as device:
             args.dtype = pick_dtype(args.dtype, device)
             if args.command == "run":

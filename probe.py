@@ -35,17 +35,19 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, purpose: str, model: bool = True, scenes: bool = True) -> cli.AddFlag:
-        sub = commands.add_parser(name, description=purpose, help=purpose)
+    def command(name: str, purpose: str, model: bool = True, scenes: bool = True) -> cli.Parser:
+        manifest = "probe.json" if name == "layers" else f"{name}.json"
+        sub = commands.add_parser(name, description=purpose, help=purpose, manifest=manifest)
         sub.add_argument("--out", type=Path, required=name != "compare", help="folder to write")
         if model:
             cli.add_model_flags(sub, clips=scenes)
         if scenes:
             sub.add_argument("--data", type=Path, required=True, help="folder from import_scans.py or render_scenes.py")
             sub.add_argument("--seed", type=cli.COUNT, default=0, help="sets the folds and whatever is drawn at random")
-        return sub.add_argument
+        return sub
 
-    add = command("layers", "metrics and the identity basis at every layer")
+    sub = command("layers", "metrics and the identity basis at every layer")
+    add = sub.add_argument
     add("--split", choices=["train", "val", "all"], default="all", help="scenes to show; report.json has all three")
     cli.add_pooling_flags(add)
     add(
@@ -58,11 +60,19 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--rank-sweep", type=cli.POSITIVE, nargs="*", default=[2, 4, 8, 9, 11, 16, 23], help="ranks to try too")
     add("--probe", type=Path, help="also score with this probe's basis, such as the base model's")
     add("--activations", type=Path, metavar="PROBE", help="analyse that folder's vectors again; needs no model")
-    add("--geometry-control", choices=["other"], help="control: a fused model's encoder sees the next place")
     add("--show", nargs="*", metavar="SCENE", help="ids of scenes to draw (default: two validation scenes)")
     cli.add_max_skipped(add)
+    sub.no_effect(
+        "--model --code --dtype --cache-dir --cache-size --geometry-control",
+        "with --activations, which needs no model",
+        lambda args: args.activations,
+    )
+    sub.no_effect(
+        "--basis --basis-rank --rank-sweep", "on tokens, which have no identity", lambda args: args.pool == "tokens"
+    )
+    sub.no_effect("--threshold", "without --pool mask", lambda args: args.pool != "mask")
 
-    add = command("steer", "does the answer follow a push to an object's vector?")
+    add = command("steer", "does the answer follow a push to an object's vector?").add_argument
     add("--probe", type=Path, required=True, help="folder from `layers` on this model and data")
     add(
         "--direction",
@@ -87,10 +97,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--objects", type=cli.POSITIVE, default=3, help="per scene")
     add("--trajectory", type=cli.COUNT, default=0, help="world axes hold within one trajectory index")
 
-    add = command("counterfactual", "do answers follow colours or places? Needs render_scenes.py --counterfactuals")
-    cli.add_max_skipped(add)
+    sub = command("counterfactual", "do answers follow colours or places? Needs render_scenes.py --counterfactuals")
+    cli.add_max_skipped(sub.add_argument)
+    sub.no_effect("--seed", "on counterfactuals, where nothing is drawn", lambda args: args.geometry_control == "none")
 
-    add = command("compare", "paired differences from the first probe", model=False, scenes=False)
+    add = command("compare", "paired differences from the first probe", model=False, scenes=False).add_argument
     add("arms", nargs="+", metavar="PROBE", help="a folder, or NAME=FOLDER,FOLDER,... for the seeds of one arm")
     add("--split", choices=["train", "val", "all"], default="val", help="tuned models have seen the training scenes")
     add(
@@ -98,24 +109,15 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     )
     add("--layers", type=cli.layers, help="to average in the table (default: the first probe's loss layers)")
 
-    add = command("roi", "Figure C of SpatialStack's supplement", scenes=False)
-    add("--geometry", help="a geometry encoder by hub id or folder (default: a fused model's own, else VGGT-1B)")
+    add = command("roi", "Figure C of SpatialStack's supplement", scenes=False).add_argument
+    add(
+        "--geometry",
+        type=cli.folder_or_id,
+        help="a geometry encoder by hub id or folder (default: a fused model's own, else VGGT-1B)",
+    )
     add("--image", type=Path, required=True, help="an image file")
     add("--box", type=cli.COUNT, nargs=4, required=True, metavar=("X1", "Y1", "X2", "Y2"), help="in its pixels")
     return parser.parse_args(argv)
-
-
-def check_flags(args: argparse.Namespace) -> None:
-    if args.command == "layers" and args.activations:
-        cli.no_effect(
-            args,
-            "--model --dtype --cache-dir --cache-size --geometry-control",
-            "with --activations, which needs no model",
-        )
-    elif args.command != "roi":
-        cli.check_cache_flags(args)
-    if args.command == "counterfactual":
-        cli.no_effect(args, "--seed", "on counterfactuals, where nothing is drawn")
 
 
 if __name__ == "__main__":
@@ -135,15 +137,17 @@ from topofuse.common import files, outputs, ranks
 from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
+from topofuse.common.migrations import began_before, read_otherwise
 from topofuse.common.outputs import Ledger, check_skipped
 from topofuse.common.weights import VGGT, Weights
 from topofuse.data import answers, points
+from topofuse.data.other_scenes import OtherScenes, clip_names
 from topofuse.data.scenes import Clip, Question, by_clip, data_digests, is_rendered, read_file, read_questions
 from topofuse.geometry import open_encoder
 from topofuse.kernels.dirichlet import MIN_OBJECTS
 from topofuse.media.images import open_images, to_rgb
-from topofuse.model import checkpoint, decoding
-from topofuse.model.inputs import about_clip, ask_again, views_of
+from topofuse.model import checkpoint, decoding, find_model
+from topofuse.model.inputs import about_clip, ask_again, other_views
 from topofuse.model.spec import ModelSpec, Preprocessing
 from topofuse.model.vlm import Vlm
 from topofuse.reports import probe_pages, probe_plots, probe_stats, stats
@@ -156,6 +160,13 @@ from topofuse.topology.probes import GroundTruth, ground_truth, probe_metric_nam
 
 Scores = dict[str, Tensor]  # for each metric, a tally for each clip: (C, 2)
 Bases = dict[str, Tensor | None]  # for each view of the vectors, the basis (D, k) that is removed
+Control = Callable[[Clip], list[Image.Image] | None]  # for a clip, what the geometry encoder sees in its place
+
+
+def control_of(spec: ModelSpec, clips: list[Clip], frames: int | None, seed: int) -> Control:
+    if spec.geometry_control != "other":
+        return lambda clip: None
+    return partial(other_views, OtherScenes(clips, clip_names, seed).checked(), spec.backbone, frames=frames)
 
 
 def load_model(args: argparse.Namespace, spec: ModelSpec, device: torch.device) -> Vlm:
@@ -167,9 +178,7 @@ def load_model(args: argparse.Namespace, spec: ModelSpec, device: torch.device) 
 
 def plan_extraction(args: argparse.Namespace) -> tuple[ModelSpec, Json]:
     """The model, and the record of how its vectors are made."""
-    spec = checkpoint.find(args.model, Preprocessing(args.resize, args.clips_as))
-    if args.geometry_control and not spec.fusion:
-        raise UserError(f"--geometry-control needs a fused model, and {args.model} is not one")
+    spec = find_model(args)
     args.pool = args.pool or "mask"
     if args.threshold is None:
         args.threshold = 0.3
@@ -198,17 +207,9 @@ def check_reusable(args: argparse.Namespace, older: Json, data: dict[str, str]) 
             raise UserError(f"--activations holds vectors made with {name} {stored}, not {asked}")
 
 
-def next_places(clips: list[Clip]) -> dict[Clip, Clip]:
-    """For --geometry-control other: for each clip, one of the next place."""
-    by_place = {clip.place: clip for clip in clips}
-    if len(by_place) < 2:
-        raise UserError("--geometry-control other needs two places or more")
-    places = list(by_place)
-    following = dict(zip(places, places[1:] + places[:1], strict=True))
-    return {clip: by_place[following[clip.place]] for clip in clips}
-
-
-def extract(args: argparse.Namespace, spec: ModelSpec, clips: list[Clip], device: torch.device) -> None:
+def extract(
+    args: argparse.Namespace, spec: ModelSpec, clips: list[Clip], control: Control, device: torch.device
+) -> None:
     """Store every clip's object vectors, in one forward pass each."""
     todo = [clip for clip in ranks.my_share(clips) if activations.lacking(args.out, clip)]
     if not todo:
@@ -216,13 +217,11 @@ def extract(args: argparse.Namespace, spec: ModelSpec, clips: list[Clip], device
     model = load_model(args, spec, device)
     backbone = spec.backbone
     settings = cli.fill(Pooling, args)
-    others = next_places(clips) if args.geometry_control else {}
     for clip in tqdm(todo, "pooling", unit="clip", disable=ranks.RANK > 0):
         try:
             # It has no question: that would come after the tokens that are pooled, and attention is causal.
             sample = pooling.scene_sample(backbone, clip, settings)
-            if others:
-                sample.geometry_frames = views_of(backbone, others[clip].frames(args.frames))
+            sample.geometry_frames = control(clip)
         except UserError as error:
             activations.skip(args.out, clip, backbone.depth, backbone.width, explain(error))
             continue
@@ -433,14 +432,16 @@ def sweep_ranks(args: argparse.Namespace, probed: Probed, layer: int, chosen: np
 # --- layers, step 3: the report ---
 
 
-def build_report(args: argparse.Namespace, probed: Probed, tallies: Json, bases: list[Tensor]) -> Json:
+def build_report(
+    args: argparse.Namespace, probed: Probed, tallies: Json, bases: list[Tensor], band: tuple | None
+) -> Json:
     is_val = np.array([split == "val" for split in probed.scene_splits.values()])
     splits = {"train": ~is_val, "val": is_val, "all": np.ones_like(is_val)}
 
     # The band is chosen on training scenes, unless only the validation scenes have a ratio.
     ratio = tallies["spatial"]["ratio"]  # (L, scenes, 2)
     deciding = splits["train"] if ratio[:, splits["train"], 1].any() else splits["all"]
-    lora_layers, loss_layers = propose_band(stats.quotients(ratio, deciding.astype(float)))
+    lora_layers, loss_layers = band or propose_band(stats.quotients(ratio, deciding.astype(float)))
     summarised = loss_layers or list(range(len(bases)))
     centre = summarised[len(summarised) // 2]
 
@@ -513,6 +514,8 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
         check_reusable(args, older, data)
         args.activations = activations.stored_in(args.activations, older)
         extraction = older["extraction"]
+        args.pool = extraction["pool"]
+        args.geometry_control = older["flags"]["geometry_control"]
         inputs |= {"model": older["inputs"]["model"], "activations": files.digest(extraction)}
     else:
         spec, extraction = plan_extraction(args)
@@ -520,15 +523,16 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
         if spec.backbone.needs_depth:
             points.check_any((clip.folder for clip in clips), f"--data {args.data}")
         inputs["model"] = spec.digest()
-    if extraction["pool"] == "tokens":
-        cli.no_effect(args, "--basis --basis-rank --rank-sweep", "with --pool tokens, since tokens have no identity")
-    if extraction["pool"] != "mask":
-        cli.no_effect(args, "--threshold", f"with --pool {extraction['pool']}")
+        control = control_of(spec, clips, args.frames, args.seed)
     if other and any(other["extraction"][key] != extraction[key] for key in ("origin", "pool")):
         raise UserError(f"--probe {args.probe} was made for another model or pooling")
     manifest = outputs.claim_together(args.out, "probe.json", cli.record(args, free=["show"]), inputs)
     if spec:
-        extract(args, spec, clips, device)
+        stored = [activations.path(args.out, clip).exists() for clip in clips]
+        if args.geometry_control == "other" and any(stored) and not all(stored) and began_before("0.5", manifest):
+            raise read_otherwise(args.out, manifest, "the control now chooses other scenes")
+        ranks.barrier()
+        extract(args, spec, clips, control, device)
     ranks.barrier()
     if ranks.RANK > 0:
         return
@@ -540,8 +544,16 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
     same_data = bool(other) and other["inputs"]["data"] == data["data"]
     tallies, bases = score_all_layers(args, probed, extraction["depth"], other, same_data)
 
+    # Runs have trained on the basis and the layers of a finished probe, so its command given again keeps them.
+    earlier = activations.read_report(args.out) if (args.out / "report.json").exists() else None
+    band = None
+    if earlier and earlier["skipped"].keys() == skipped.keys() and (args.out / "basis.safetensors").exists():
+        bases = [basis.clone() for basis in activations.read_bases(args.out)]
+        band = earlier["lora_layers"], earlier["loss_layers"]
+
     # Write down what was found.
-    report = manifest | {"extraction": extraction} | build_report(args, probed, tallies, bases) | {"skipped": skipped}
+    report = manifest | {"extraction": extraction} | build_report(args, probed, tallies, bases, band)
+    report["skipped"] = skipped
     report["warnings"] = probe_pages.layers_warnings(report)
     save_tensors(args.out, tallies, bases)
     files.write_json(args.out / "report.json", report)
@@ -574,11 +586,14 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
     questions = read_questions(args.data, "all")
     report = activations.read_report(args.probe)
     extraction = report["extraction"]
-    probed_with = Preprocessing(extraction["resize"], extraction["clips_as"])
-    spec = checkpoint.find(args.model, Preprocessing(args.resize, args.clips_as), default=probed_with)
+    args.geometry_control = args.geometry_control or report["flags"]["geometry_control"]
+    spec = find_model(args, default=Preprocessing(extraction["resize"], extraction["clips_as"]))
     inputs = {"model": spec.digest(), **data_digests(questions)}
-    if outputs.changed_inputs(report["inputs"], inputs) or args.frames not in (None, extraction["frames"]):
-        raise UserError(f"--probe {args.probe} was made for another model, preprocessing or --data")
+    same_view = (
+        args.frames in (None, extraction["frames"]) and args.geometry_control == report["flags"]["geometry_control"]
+    )
+    if outputs.changed_inputs(report["inputs"], inputs) or not same_view:
+        raise UserError(f"--probe {args.probe} was made for another model, preprocessing, control or --data")
     clips = [clip for clip in by_clip(questions) if clip.trajectory == args.trajectory]
     settle_steering(args, report, clips)
     spec.backbone.check_layers("--layer", [args.layer])
@@ -605,11 +620,13 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
     todo = [trial for trial in ranks.my_share(trials) if trial.id not in ledger.done]
     model = load_model(args, spec, device)
     settings = Pooling(extraction["pool"], extraction["threshold"], extraction["frames"])
+    control = control_of(spec, list(by_clip(questions)), extraction["frames"], report["flags"]["seed"])
     for trial in tqdm(todo, "steering", unit="object", disable=ranks.RANK > 0):
         rng = np.random.default_rng([args.seed, trial.clip_number, trial.row])
         pushes = readout.pushes(args.alphas, rng, along)  # (1 + 2A, D): none, each alpha, and each for the control
         question = steering.steering_question(trial.clip, args.axis, trial.pushed, trial.other)
         sample = pooling.scene_sample(model.backbone, trial.clip, settings, question)
+        sample.geometry_frames = control(trial.clip)
         moved, margin = steering.pushed_pass(model, sample, trial.row, pushes.float(), watched)
 
         shift = (moved[:, 1:] - moved[:, :1]).double() @ readout.weights  # (layers, 2A, 3)
@@ -672,12 +689,14 @@ def read_counterfactuals(data: Path) -> list[tuple[Question, Json]]:
 def answer_variants(args: argparse.Namespace, model: Vlm, questions: list[Question], ledger: Ledger) -> dict[str, str]:
     """Returns the scenes that could not be read. Each goes with all its variants, since a flip needs them all."""
     room = synspat.reply_tokens([], model.backbone.tokenizer, writes_map=model.spec.writes_map)
+    control = control_of(model.spec, list(by_clip(questions)), args.frames, args.seed)
     skipped = {}
     for clip, asked in tqdm(ranks.my_share(list(by_clip(questions).items())), "answering", disable=ranks.RANK > 0):
         if all(question.id in ledger.done for question in asked):
             continue
         try:
             shown = about_clip(model.backbone, clip.frames(args.frames), "")
+            shown.geometry_frames = control(clip)
             prompts = [ask_again(model.backbone, shown, question.text) for question in asked]
         except UserError as error:
             skipped[clip.scene_id] = explain(error)
@@ -690,7 +709,7 @@ def answer_variants(args: argparse.Namespace, model: Vlm, questions: list[Questi
 def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
     variants = read_counterfactuals(args.data)
     questions = [question for question, _ in variants]
-    spec = checkpoint.find(args.model, Preprocessing(args.resize, args.clips_as))
+    spec = find_model(args)
     inputs = {"model": spec.digest(), **data_digests(questions)}
     manifest = outputs.claim_together(args.out, "counterfactual.json", cli.record(args), inputs)
 
@@ -780,7 +799,7 @@ def roi(args: argparse.Namespace, device: torch.device) -> None:
         raise UserError(f"--box needs X1 < X2 <= {image.width} and Y1 < Y2 <= {image.height}, the size of {args.image}")
     mask = Image.new("L", image.size)
     mask.paste(1, (x1, y1, x2, y2))
-    spec = checkpoint.find(args.model, Preprocessing(args.resize))
+    spec = checkpoint.find(args.model, Preprocessing(args.resize), code=args.code)
     backbone = spec.backbone
     (view,) = backbone.view([image], video=False)
     (region,) = backbone.view([mask], video=False, masks=True)
@@ -789,12 +808,12 @@ def roi(args: argparse.Namespace, device: torch.device) -> None:
 
     encoder = spec.geometry
     if args.geometry or not encoder:
-        encoder = open_encoder(Weights.find(args.geometry or VGGT))
+        encoder = open_encoder(Weights.find(args.geometry or VGGT), args.code)
     inputs = {"model": spec.digest(), "geometry": encoder.weights.digest, "image": files.digest(args.image)}
     outputs.claim(args.out, "roi.json", cli.record(args), inputs)
 
     # Each encoder's patches at three depths, and their cosines with the mean patch in the box.
-    model = checkpoint.load(replace(spec, geometry=None), device, args.dtype)
+    model = checkpoint.load(replace(spec, fusion=None), device, args.dtype)
     patches = {"geometry": patch_maps.of_encoder(model, encoder, view), "vision": patch_maps.of_tower(model, view)}
     maps: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for name, by_layer in patches.items():
@@ -812,7 +831,6 @@ def main(argv: list[str] | None = None) -> None:
     if args.command == "compare":
         compare(args)
         return
-    check_flags(args)
     with ranks.joined(args.device) as device:
         args.dtype = pick_dtype(args.dtype, device)
         if args.command == "layers":

@@ -1,85 +1,50 @@
 """Give a VLM a geometry encoder's view of the scene, layer by layer: SpatialStack.
 
 A frozen geometry encoder, VGGT, sees the same pixels as the vision tower. Its features from three depths each go
-through a merger (topofuse/fusion.py) and are added to the visual tokens after decoder layers 0, 1 and 2. The mergers
-and the decoder train on answer cross-entropy. The mergers start at zero, so step 0 is the base model.
+through a merger, and are added to the visual tokens after decoder layers 0, 1 and 2. The mergers and the decoder train
+on answer cross-entropy. The mergers start at zero, so step 0 is the base model.
 
-With --distill W the encoder only teaches, and the result is a stock model. No mergers are added, and
+To try another operator, copy this file and change `LayeredFusion`. Every script opens the result with --code YOUR_FILE.
 
-    loss = answer cross-entropy + W * (1 - the correlation of the visual tokens' cosines with the encoder's)
+Two further terms teach geometry in training alone, so that they can leave a stock model:
 
-With --read-out W, wherever a question about a scene names an object, a linear head has to read that object's place
-from the decoder (topofuse/topology/read_out.py). It works with any --geometry, and with `none` it leaves a stock model:
+    --distill W    W * (1 - the correlation of the visual tokens' cosines with the encoder's); no mergers are added
+    --read-out W   W * the squared error of a linear head that reads an object's place where a question names it
 
-    loss = answer cross-entropy + W * the mean squared error of the places, offsets and distances
-
-Reads annotation files in the conversation format, and folders of scenes. Writes metrics.jsonl, curves.png,
-checkpoints/ and final/, which every script here opens; with --eval-data also validation.jsonl. The same command again
-resumes.
+Reads conversation files and folders of scenes. Writes metrics.jsonl, curves.png, checkpoints/ and final/. The same
+command again resumes.
 
     torchrun --nproc-per-node 8 train_fusion.py --data spar_234k.json,root=data/media,share=0.6 --out out/run
     python train_fusion.py --model HuggingFaceTB/SmolVLM-256M-Instruct --geometry facebook/dinov2-small \\
         --data data/small --out out/run --lora --lr 2e-4 --batch-size 4 --steps 20
 
-Axes: B samples, T tokens, D the decoder's width, M answer tokens, V the vocabulary.
+Axes: B samples, T tokens, N visual tokens, M answer tokens, D the decoder's width, C the encoder's, V the vocabulary.
 """
 
 import argparse
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 from topofuse import cli
 
 # --- Settings: the defaults are Table B's ---
 
-FREE_FLAGS = ["merge", "report_to", "eval_data", "eval_every", "eval_rows"]  # a run may resume with other values
-
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = cli.Parser(__doc__)
+    parser = cli.Parser(__doc__, manifest="run.json")
     cli.add_model_flags(
-        parser,
-        default_resize="crop:518 for Qwen and native for the others",
-        default_frames="8 of a video, all of a scene",
+        parser, default_resize="crop:518 for Qwen, else native", default_frames="8 of a video, all of a scene"
     )
-    add = parser.add_argument_group("data").add_argument
-    add(
-        "--data",
-        type=cli.data_source,
-        nargs="+",
-        required=True,
-        metavar="SOURCE",
-        help="PATH[,root=FOLDER][,share=0.6]: a .json or .jsonl file of conversations, or a folder of scenes",
-    )
-    add("--out", type=Path, required=True, help="folder to write")
-    add("--frame-interval", type=cli.number(float, 1e-3), default=2.0, help="seconds of video for each frame")
-    add("--min-frames", type=cli.number(int, 1, 1024), default=4, help="per video; the most is --frames, by default 8")
-    add(
-        "--eval-data",
-        type=cli.data_source,
-        nargs="+",
-        metavar="SOURCE",
-        help="held-out conversations to measure the loss and accuracy on; of a folder of scenes, its val.jsonl",
-    )
-    add("--eval-every", type=cli.COUNT, default=100, help="steps between measurements on --eval-data; 0 for none")
-    add("--eval-rows", type=cli.POSITIVE, default=500, help="most rows to measure on, evenly spaced")
-    cli.add_output_flags(add)
-    cli.add_dry_run_flags(add)
+    cli.add_conversation_flags(parser)
 
     add = parser.add_argument_group("method").add_argument
     add(
         "--geometry",
+        type=cli.folder_or_id,
         help="VGGT, DINOv2 or Depth Anything by hub id or folder; `depth`, a scene folder's own; or `none` (default: a "
         "fused model's, else VGGT)",
     )
-    add("--geometry-control", choices=["other"], help="control: the encoder sees another scene")
-    add("--distill", type=cli.number(float, 0), metavar="W", help="let the encoder teach, with this weight; try 0.5")
-    add("--distill-layer", type=cli.COUNT, help="the decoder layer that learns from it (default: at 70%% of the depth)")
-    add("--read-out", type=cli.number(float, 0), metavar="W", help="weight of reading places at objects' names; try 1")
-    add("--read-out-layers", type=cli.layers, help="e.g. 17,19,21 (default: three, at about two thirds of the depth)")
     add(
         "--pairs",
         type=cli.layer_pair,
@@ -87,12 +52,12 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         metavar="G:D",
         help="add geometry layer G after decoder layer D, or with -1 before layer 0 (default for VGGT: 11:0 17:1 23:2)",
     )
-    add("--merger-width", type=cli.number(int, 1, 65536), help="of each merger's hidden layer (default: 4096)")
-    add(
-        "--merger-norm",
-        choices=["rms", "layer"],
-        help="the paper's RMSNorm, or the released code's LayerNorm (default: a fused model's, else rms)",
-    )
+    add("--merger-width", type=cli.number(int, 1, 65536), default=4096, help="of each merger's hidden layer")
+    add("--merger-norm", choices=["rms", "layer"], default="rms", help="the paper's norm, or the released code's")
+    add("--distill", type=cli.number(float, 0), metavar="W", help="let the encoder teach, with this weight; try 0.5")
+    add("--distill-layer", type=cli.COUNT, help="the decoder layer that learns from it (default: at 70%% of the depth)")
+    add("--read-out", type=cli.number(float, 0), metavar="W", help="weight of reading places at objects' names; try 1")
+    add("--read-out-layers", type=cli.layers, help="e.g. 17,19,21 (default: three, at about two thirds of the depth)")
     add("--lora", action="store_true", help="train adapters instead of the whole decoder")
     add("--lora-layers", type=cli.layers, help="with --lora, e.g. 13-21 (default: all)")
     cli.add_lora_flags(add)
@@ -100,353 +65,321 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     cli.add_training_flags(
         parser, steps=None, batch_size=64, lr=1e-5, schedule="cosine", warmup=0.03, weight_decay=0.01, save_every=1000
     )
+    parser.no_effect("--lora-rank --lora-alpha --lora-dropout", "without --lora", lambda args: not args.lora)
+    parser.no_effect("--merger-width --merger-norm", "with --geometry none", lambda args: args.geometry == "none")
+    parser.no_effect("--pairs --merger-width --merger-norm", "with --distill", lambda args: args.distill is not None)
+    parser.no_effect("--distill-layer", "without --distill", lambda args: args.distill is None)
+    parser.no_effect("--geometry-control --distill-layer", "with --distill 0", lambda args: args.distill == 0)
+    parser.no_effect("--read-out-layers", "without --read-out", lambda args: args.read_out is None)
+
     args = parser.parse_args(argv)
-    if args.lora_layers and not args.lora:
+    if cli.typed(args, "--lora-layers") and not args.lora:
         parser.error("--lora-layers needs --lora")
     if args.clips_as == "video":
         parser.error("--clips-as video: fusion, and the baseline that matches it, take frames as a list of images")
-    if args.geometry == "none" and args.pairs:
-        parser.error("--pairs has no meaning with --geometry none")
-    if args.geometry == "none" and (args.distill is not None or args.geometry_control):
-        parser.error("--distill and --geometry-control need an encoder, and --geometry is none")
+    if args.geometry == "none" and (args.pairs or args.distill is not None or args.geometry_control == "other"):
+        parser.error("--pairs, --distill and --geometry-control need an encoder, and --geometry is none")
+    if args.merge and args.geometry != "none" and args.distill is None:
+        parser.error("--merge: a stock checkpoint has no place for the mergers of a fused model")
     return args
 
 
 if __name__ == "__main__":
-    cli.before_imports(parse_args)  # answers --help, or a wrong flag, ahead of the slow ones
+    cli.before_imports(parse_args)  # answers --help, or a wrong flag, ahead of the slow imports
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 
-from topofuse.cache import frozen_layers
-from topofuse.cache.store import TensorCache
-from topofuse.common import outputs, ranks
-from topofuse.common.devices import pick_dtype
-from topofuse.common.errors import UserError, warn
-from topofuse.common.weights import VGGT, Weights
-from topofuse.data import conversations, points
-from topofuse.data.conversations import FrameSampling, OtherScenes, Row
-from topofuse.data.scenes import Question, data_digests
-from topofuse.fusion import FusionConfig
-from topofuse.geometry import Depth, Encoder, find_encoder, open_encoder, three_depths
-from topofuse.model import checkpoint
-from topofuse.model.batch import Batch
-from topofuse.model.inputs import Sample
-from topofuse.model.spec import TRAINING, ModelSpec, Preprocessing
-from topofuse.model.vlm import Vlm
-from topofuse.topology import distillation, read_out
-from topofuse.training import dry_run, loader, memory
-from topofuse.training.checkpoints import RUN_MANIFEST, Checkpoints, Saving, check_mergeable, has_finished, merge
-from topofuse.training.log import TrainingLog, connect
-from topofuse.training.optimizer import Optimizer, Schedule, check_zero2, learning_rate
-from topofuse.training.validation import HeldOut, warn_of_overlap
+from topofuse import UserError
+from topofuse.data.cameras import floor_axes
+from topofuse.data.conversations import TrainingRow, mentions
+from topofuse.data.scenes import Question
+from topofuse.fusion import Fusion, Patches
+from topofuse.geometry import VGGT, Encoder, find_encoder, three_depths
+from topofuse.kernels.scatter_add import masked_scatter_add
+from topofuse.kernels.window_merge import window_merge
+from topofuse.model import TRAINING, Batch, ModelSpec, Preprocessing, Sample, Vlm, find_model, tokens_at
+from topofuse.training import Conversations, LossTerms, Run, Step
 
-# --- Which geometry goes where ---
+# --- The method ---
 
 
-@dataclass(frozen=True)
-class Plan:
-    """How this run uses geometry. The baseline has no encoder, and distillation has no mergers."""
+class Merger(nn.Module):
+    """Turns the 2 x 2 window of geometry patches under each visual token into one vector for the decoder."""
 
-    encoder: Encoder | None = None
-    fusion: FusionConfig | None = None
+    def __init__(self, geometry_width: int, decoder_width: int, width: int, norm: str) -> None:
+        super().__init__()
+        self.norm = nn.Parameter(torch.ones(geometry_width))
+        self.norm_bias = nn.Parameter(torch.zeros(geometry_width)) if norm == "layer" else None
+        self.up = nn.Linear(4 * geometry_width, width)
+        self.down = nn.Linear(width, decoder_width)
 
-    @property
-    def teacher(self) -> Encoder | None:
-        return None if self.fusion else self.encoder
+        # With a zero output, step 0 is exactly the base model.
+        nn.init.zeros_(self.down.weight)
+        nn.init.zeros_(self.down.bias)
 
-    @property
-    def needs_depth(self) -> bool:
-        return isinstance(self.encoder, Depth)
+    def forward(self, batch: list[Patches]) -> Tensor:
+        # Eq. 1-6: drop the special tokens, normalise each patch, and put a window's four patches side by side.
+        norm = "rms" if self.norm_bias is None else "layer"
+        merge = partial(window_merge, weight=self.norm, bias=self.norm_bias, norm=norm)
+        windows = torch.cat([merge(sample.tokens, grid=sample.grid, skip=sample.skip) for sample in batch])  # (N, 4C)
 
-
-def chosen_encoder(args: argparse.Namespace) -> Encoder:
-    name = args.geometry or VGGT
-    is_known = args.dry_run and name == VGGT and not Path(name).is_dir()
-    return open_encoder(Weights.unfetched(name)) if is_known else find_encoder(name)
-
-
-def check_same_fusion(args: argparse.Namespace, encoder: Encoder, config: FusionConfig) -> None:
-    """A model that is fused already goes on training its own mergers, so the flags must not ask for others."""
-    same = (
-        args.pairs in (None, config.pairs)
-        and args.merger_width in (None, config.width)
-        and args.merger_norm in (None, config.norm)
-    )
-    if same and args.geometry and not args.dry_run:  # comparing the weights may need their download
-        same = args.geometry != "none" and find_encoder(args.geometry).weights.digest == encoder.weights.digest
-    if not same:
-        flags = "--geometry, --pairs, --merger-width and --merger-norm"
-        raise UserError(f"--model {args.model} is fused already; leave out {flags}")
+        # Eq. 7-8.
+        return self.down(F.gelu(self.up(windows)))  # (N, D)
 
 
-def plan_fusion(args: argparse.Namespace, spec: ModelSpec) -> Plan:
-    if spec.geometry and spec.fusion:
-        check_same_fusion(args, spec.geometry, spec.fusion)
-        return Plan(spec.geometry, spec.fusion)
-    if args.geometry == "none":
-        return Plan()
+class LayeredFusion(Fusion):
+    """One merger for each pair (geometry layer, decoder layer). A checkpoint stores `settings` to build it again."""
 
-    decoder_layers = [layer for _, layer in args.pairs] if args.pairs else [0, 1, 2]
-    spec.backbone.check_layers("--pairs", decoder_layers)  # ahead of the encoder's download
-    encoder = chosen_encoder(args)
-    pairs = args.pairs or list(zip(three_depths(encoder.depth), decoder_layers, strict=True))
-    deepest = max(layer for layer, _ in pairs)
-    if deepest >= encoder.depth:
-        raise UserError(f"--pairs names layer {deepest} of {encoder.weights}, which has 0-{encoder.depth - 1}")
-    return Plan(
-        encoder, FusionConfig(pairs, width=args.merger_width or FusionConfig.width, norm=args.merger_norm or "rms")
-    )
+    def __init__(self, geometry_width: int, decoder_width: int, pairs: list[tuple[int, int]], **settings: Any) -> None:
+        super().__init__(pairs, settings)
+        self.mergers = nn.ModuleList(Merger(geometry_width, decoder_width, **settings) for _ in pairs)
 
+    def forward(self, layer: int, hidden: Tensor, visual: Tensor, geometry: dict[int, list[Patches]]) -> Tensor:
+        """Gets the output (B, T, D) of each decoder layer in `pairs`, and returns what the next layer is to see.
 
-def plan_distillation(args: argparse.Namespace, spec: ModelSpec) -> Plan:
-    if spec.fusion:
-        raise UserError(f"--distill makes a model that needs no encoder, and --model {args.model} is fused")
-    if args.distill_layer is None:
-        args.distill_layer = distillation.default_layer(spec.backbone.depth)
-    spec.backbone.check_layers("--distill-layer", [args.distill_layer])
-    if args.distill_layer < min(args.lora_layers):
-        raise UserError(f"--distill-layer {args.distill_layer} is below the first LoRA layer, where nothing trains")
-    return Plan(chosen_encoder(args))
+        `visual` (B, T) marks the visual tokens. Change no others, and do not read the question: the frames run once
+        for all their questions. `geometry` has each sample's patches, by geometry layer.
+        """
+        for index, (geometry_layer, decoder_layer) in enumerate(self.pairs):
+            if decoder_layer == layer:
+                features = self.mergers[index](geometry[geometry_layer])  # (N, D)
+                hidden = masked_scatter_add(hidden, features, visual)  # Eq. 9-10
+        return hidden
 
 
-def settle_read_out(args: argparse.Namespace, spec: ModelSpec) -> None:
-    if args.read_out_layers is None:
-        args.read_out_layers = read_out.default_layers(spec.backbone.depth, args.lora_layers)
-    spec.backbone.check_layers("--read-out-layers", args.read_out_layers)
-    if min(args.read_out_layers) < min(args.lora_layers):
-        raise UserError(f"--read-out-layers start at {min(args.read_out_layers)}, below the first LoRA layer")
+def make_trainable(args: argparse.Namespace, encoder: Encoder | None, model: Vlm) -> None:
+    """The decoder, or its adapters, and the mergers train. The vision tower and the geometry encoder do not."""
+    if args.lora:
+        model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
+    else:
+        model.unfreeze_decoder()
+
+    if encoder and args.distill is None:
+        settings = {"width": args.merger_width, "norm": args.merger_norm}
+        model.add_fusion(encoder, LayeredFusion(encoder.width, model.backbone.width, args.pairs, **settings))
+    elif encoder:
+        model.add_encoder(encoder, layers=[encoder.depth - 1])
+    if args.read_out is not None:
+        model.read_out = ReadOut(args.read_out_layers, model.backbone.width).to(model.device, model.dtype)
 
 
-def input_digests(spec: ModelSpec, rows: list[Row], encoder: Encoder | None) -> dict[str, str]:
-    """What tells this run from another that is given the same --out."""
-    digests = {"model": spec.digest(), "data": conversations.fingerprint(rows), "geometry": "none"}
-    if encoder:
-        digests["geometry"] = encoder.weights.digest
-        digests["geometry.class"] = type(encoder).__name__
+def load_sample(data: Conversations, scale: np.ndarray | None, row: TrainingRow) -> Sample:
+    """Runs in a loader worker. Set `sample.per_token[name]` here, (T, k) with NaN where a token has no target."""
+    sample = data.load(row)
+    if scale is not None and isinstance(row.content, Question):
+        ends, metres = named_places(row.content)
+        mean, spread = scale
+        targets = torch.full((len(sample.ids), len(READ_OUT_WEIGHTS)), torch.nan)
+        tokens = tokens_at(data.backbone, sample.layout, row.content.text, ends)
+        targets[tokens] = torch.tensor((metres - mean) / spread).float()
+        sample.per_token["places"] = targets
+    return sample
+
+
+def loss_terms(args: argparse.Namespace, model: Vlm, batch: Batch, step: Step) -> dict[str, Tensor]:
+    """Training descends "loss", and logs every entry. --dry-run traces this same function.
+
+    A term is a sum over the micro-batch divided by a count for the global batch, so that the gradient does not depend
+    on how that batch is split.
+    """
+    layers = []
+    if args.distill is not None:
+        layers.append(args.distill_layer)
+    if args.read_out is not None:
+        layers += args.read_out_layers
+    logits, states = model(batch, layers)  # (M, V), and (B, T, D) of each layer; `LayeredFusion` runs on the way
+    loss = F.cross_entropy(logits, batch.targets, reduction="sum") / step.answer_tokens
+    terms = {"cross_entropy": loss} if layers else {}
+
+    if args.distill is not None:
+        unlike = distillation_sum(model, batch, states[args.distill_layer], seed=step.number)
+        terms["distill"] = unlike / max(step.total(taught_count), 1)
+        loss = loss + args.distill * terms["distill"]
+    if args.read_out is not None:
+        error = model.get_submodule("read_out")(states, batch.per_token["places"])
+        terms["read_out"] = error / step.count("places")
+        loss = loss + args.read_out * terms["read_out"]
+    return terms | {"loss": loss}
+
+
+# --- --distill: the decoder's visual tokens are to be as alike to each other as the encoder's features are ---
+
+DISTILLED_ROWS = 512  # of a sample's matrix of cosines; where it has more, they are drawn
+
+
+def taught_count(sample: Sample) -> int:
+    """A pack stands for several questions, so its term counts once for each. A correlation needs three tokens."""
+    return sample.questions if sample.visual.sum() >= 3 else 0
+
+
+def disagreement(student: Tensor, teacher: Tensor, seed: int) -> Tensor:
+    """1 less the mean over rows of Pearson's correlation between the cosines of (N, D) and those of (N, C)."""
+    drawn = torch.randperm(len(student), generator=torch.Generator().manual_seed(seed))[:DISTILLED_ROWS]
+    rows = drawn.to(student.device, non_blocking=True)
+    others = rows[:, None] != torch.arange(len(student), device=rows.device)  # (rows, N)
+
+    def standardised_cosines(tokens: Tensor) -> Tensor:
+        unit = F.normalize(tokens.float(), dim=1)
+        cosines = unit[rows] @ unit.T
+        mean = (cosines * others).sum(1, keepdim=True) / (len(tokens) - 1)
+        # A row whose cosines differ only by rounding, as where all depth is missing, stays near 0.
+        return F.normalize((cosines - mean) * others, dim=1, eps=1e-3)
+
+    return 1 - (standardised_cosines(student) * standardised_cosines(teacher)).sum(1).mean()
+
+
+def distillation_sum(model: Vlm, batch: Batch, state: Tensor, seed: int) -> Tensor:
+    """Over a batch's questions, from the output (B, T, D) of one decoder layer."""
+    (last_layer,) = model.geometry_of(batch.samples).values()
+    total = state.new_zeros((), dtype=torch.float32)
+    for row, (sample, patches) in enumerate(zip(batch.samples, last_layer, strict=True)):
+        if taught_count(sample):
+            visual = sample.visual.nonzero()[:, 0].to(state.device, non_blocking=True)
+            grids = patches.tokens[:, patches.skip :].unflatten(1, patches.grid).permute(0, 3, 1, 2)  # (S, C, h, w)
+            teacher = F.avg_pool2d(grids.float(), 2).permute(0, 2, 3, 1).flatten(0, 2)  # (N, C), each window's mean
+            total = total + sample.questions * disagreement(state[row, visual], teacher, seed)
+    return total
+
+
+# --- --read-out: where a question names an object, the decoder's state has to say where that object is ---
+
+# The targets are in the floor axes of the first camera: the place (right, ahead), the offset from the object that the
+# question names first (right, ahead), and the length of that offset.
+READ_OUT_WEIGHTS = (0.5, 0.5, 1.0, 1.0, 1.0)
+
+
+def named_places(question: Question) -> tuple[list[int], np.ndarray]:
+    """The last character of each name in a question, and its targets (names, 5) in metres. NaN stands for none."""
+    named = mentions(question.text, question.clip.names)
+    if not named:
+        return [], np.empty((0, len(READ_OUT_WEIGHTS)))
+    objects = [index for _, index in named]
+    _, pose = question.clip.first_camera()
+    places = floor_axes(np.array(question.clip.coords)[objects], pose)
+    offsets = places - places[0]
+    offsets[np.equal(objects, objects[0])] = np.nan
+    return [end for end, _ in named], np.column_stack([places, offsets, np.linalg.norm(offsets, axis=1)])
+
+
+def read_out_scale(rows: list[TrainingRow]) -> np.ndarray:
+    """The targets' means and spreads (2, 5). They are standardised, so that one weight serves a desk and a street."""
     questions = [row.content for row in rows if isinstance(row.content, Question)]
-    if questions:
-        digests["data.scenes"] = data_digests(questions)["data.scenes"]
-    return digests
+    some = [named_places(question)[1] for question in questions[:: len(questions) // 2000 + 1]]
+    if not any(len(metres) for metres in some):
+        raise UserError("--read-out needs a folder of scenes whose questions name their objects; --data has none")
+    values = np.ma.masked_invalid(np.concatenate(some))
+    return np.stack([values.mean(0).filled(0), values.std(0).filled(1).clip(min=0.01)])
+
+
+class ReadOut(nn.Module):
+    """A linear head on each of a few layers. They start at zero, so that the decoder is not pulled to a random map."""
+
+    def __init__(self, layers: list[int], width: int) -> None:
+        super().__init__()
+        self.heads = nn.ModuleDict({str(layer): nn.Linear(width, len(READ_OUT_WEIGHTS)) for layer in layers})
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, states: dict[int, Tensor], targets: Tensor) -> Tensor:
+        """The weighted sum of squared errors against the targets (B, T, 5), as a mean over the layers."""
+        weights = torch.tensor(READ_OUT_WEIGHTS).to(targets.device, non_blocking=True) * targets.isfinite()
+        errors = []
+        for layer, head in self.heads.items():
+            state = states[int(layer)]
+            predicted = head(F.layer_norm(state, state.shape[2:])).float()
+            errors.append((weights * (predicted - targets.nan_to_num()).square()).sum())
+        return torch.stack(errors).mean()
 
 
 # --- Training ---
 
 
-def warn_of_idle_flags(args: argparse.Namespace, rows: list[Row]) -> None:
-    cli.check_training_flags(args)
-    if not args.lora:
-        cli.no_effect(args, "--lora-rank --lora-alpha --lora-dropout", "without --lora: the whole decoder trains")
+def choose_layers(args: argparse.Namespace, spec: ModelSpec) -> None:
+    """Fill in the layers that train, and those that the further terms read."""
+    depth = spec.backbone.depth
+    trained = args.lora_layers = args.lora_layers or list(range(depth))
+    spec.backbone.check_layers("--lora-layers", trained)
+
+    if args.distill is not None:
+        if args.distill_layer is None:
+            args.distill_layer = max(round(0.7 * depth) - 1, 0)
+        spec.backbone.check_layers("--distill-layer", [args.distill_layer], lowest_trained=min(trained))
+    if args.read_out is not None:
+        if args.read_out_layers is None:
+            usual = [round(fraction * depth) - 1 for fraction in (0.6, 0.67, 0.73)]
+            args.read_out_layers = np.unique(np.clip(usual, min(trained), max(trained))).tolist()
+        spec.backbone.check_layers("--read-out-layers", args.read_out_layers, lowest_trained=min(trained))
+
+
+def choose_encoder(args: argparse.Namespace, spec: ModelSpec) -> Encoder | None:
+    """Also fills in --pairs: the encoder at 50, 75 and 100% of its depth, into the first three decoder layers."""
+    if spec.fusion:
+        if args.distill is not None:
+            raise UserError(f"--distill makes a model that needs no encoder, and --model {args.model} is fused")
+        keep_fusion(args, spec)
+        return spec.geometry
     if args.geometry == "none":
-        cli.no_effect(args, "--merger-width --merger-norm", "with --geometry none")
-    if args.distill is None:
-        cli.no_effect(args, "--distill-layer", "without --distill")
-    else:
-        cli.no_effect(args, "--pairs --merger-width --merger-norm", "with --distill, which adds no mergers")
-    if args.distill == 0:
-        cli.no_effect(args, "--geometry-control --distill-layer", "on the weights with --distill 0")
-    if args.read_out is None:
-        cli.no_effect(args, "--read-out-layers", "without --read-out")
-    if not args.eval_data:
-        cli.no_effect(args, "--eval-every --eval-rows", "without --eval-data")
-    elif not args.eval_every:
-        cli.no_effect(args, "--eval-data --eval-rows", "with --eval-every 0")
-
-    most = args.frames or conversations.VIDEO_FRAMES
-    if not any(row.has_video for row in rows):
-        cli.no_effect(args, "--min-frames --frame-interval", "here, since no row has a video")
-    elif args.min_frames > most:
-        cli.no_effect(args, "--min-frames --frame-interval", f"here: --frames allows only {most} frames of a video")
-    elif args.min_frames == most:
-        cli.no_effect(args, "--frame-interval", f"here: every video gives {most} frames")
-    if any(row.images > most for row in rows) or not any(
-        row.has_video or isinstance(row.content, Question) for row in rows
-    ):
-        cli.no_effect(args, "--frames", "on a list of images, which questions may cite by number; give it as a 'video'")
-    for part in [*args.data, *(args.eval_data or [])]:
-        if part.path.is_dir() and part.root != part.path.parent and ranks.RANK == 0:
-            warn(f"root= has no effect on {part.path}, a folder of scenes")
-
-
-def read_held_out(args: argparse.Namespace, training: list[Row]) -> HeldOut | None:
-    if not (args.eval_data and args.eval_every):
         return None
-    rows = conversations.read(args.eval_data, args.seed, held_out=True)
-    sampling = cli.fill(FrameSampling, args)
-    conversations.check_sources(rows, sampling)
-    warn_of_overlap(training, rows)
-    others = OtherScenes(rows, sampling, args.seed) if args.geometry_control and args.distill is None else None
-    return HeldOut(rows, args.eval_rows, sampling, args.max_tokens, others)
+
+    fuses = args.distill is None
+    decoder_layers = [layer for _, layer in args.pairs] if args.pairs else [0, 1, 2]
+    if fuses:
+        spec.backbone.check_layers("--pairs", decoder_layers)  # ahead of the encoder's download
+    encoder = find_encoder(args.geometry or VGGT, args.code, sizes_only=args.dry_run)
+    if fuses:
+        args.pairs = args.pairs or list(zip(three_depths(encoder.depth), decoder_layers, strict=True))
+        encoder.check_layers("--pairs", [layer for layer, _ in args.pairs])
+    return encoder
 
 
-def read_run(args: argparse.Namespace) -> tuple[list[Row], ModelSpec, Plan]:
-    """The data, the model and its geometry. What does not fit is refused here, before any weights load."""
-    rows = conversations.read(args.data, args.seed)
-    if args.steps is None:
-        args.steps = math.ceil(len(rows) / args.batch_size)
-    asked = Preprocessing(args.resize, clips_as="images")
-    spec = checkpoint.find(args.model, asked, default=Preprocessing(TRAINING), backbone_only=args.dry_run)
-    loader.check_batching(cli.fill(loader.Batching, args), spec.backbone)
-    if not args.dry_run:  # which lists every row's faults
-        conversations.check_sources(rows, cli.fill(FrameSampling, args))
-    if args.lora_layers is None:
-        args.lora_layers = list(range(spec.backbone.depth))
-    spec.backbone.check_layers("--lora-layers", args.lora_layers)
-    if args.merge:
-        check_mergeable(fused=args.geometry != "none" and args.distill is None)
-    warn_of_idle_flags(args, rows)
-    if args.read_out is not None:
-        settle_read_out(args, spec)
-    plan = plan_fusion(args, spec) if args.distill is None else plan_distillation(args, spec)
-    if plan.needs_depth:
-        points.check_any(conversations.media_paths(rows), "the start of --data")
-    return rows, spec, plan
+def keep_fusion(args: argparse.Namespace, spec: ModelSpec) -> None:
+    """A model that is fused already goes on training its own mergers, so the flags must not ask for others."""
+    assert spec.fusion and spec.geometry
+    record = spec.fusion.record
+    own = {"pairs": [tuple(pair) for pair in record["pairs"]]}
+    own |= {f"merger_{name}": record["settings"][name] for name in ("width", "norm") if name in record["settings"]}
+    differs = any(cli.typed(args, name) and getattr(args, name) != value for name, value in own.items())
+    if args.geometry and not args.dry_run:  # comparing the weights may need their download
+        digest = None if args.geometry == "none" else find_encoder(args.geometry, args.code).weights.digest
+        differs |= digest != spec.geometry.weights.digest
+    if differs:
+        flags = "--geometry, --pairs, --merger-width and --merger-norm"
+        raise UserError(f"--model {args.model} is fused already; leave out {flags}")
+    vars(args).update(own)
 
 
-def row_loader(args: argparse.Namespace, rows: list[Row], spec: ModelSpec, plan: Plan) -> Callable[[Row], Sample]:
-    sampling = cli.fill(FrameSampling, args)
-    others = OtherScenes(rows, sampling, args.seed) if args.geometry_control else None
-    load = loader.ConversationLoader(spec.backbone, sampling, others, with_depth=plan.needs_depth)
-    return load if args.read_out is None else read_out.Targets.of(rows, spec.backbone, load)
-
-
-def make_trainable(args: argparse.Namespace, plan: Plan, model: Vlm, lora: bool) -> None:
-    """The decoder, or its adapters, and the mergers train. The tower, its projector and the geometry encoder do not."""
-    if lora:
-        model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
-    else:
-        model.unfreeze_decoder()
-    if plan.teacher:
-        model.add_teacher(plan.teacher)
-    if plan.encoder and plan.fusion:
-        fusion = model.fusion or model.add_fusion(plan.encoder, plan.fusion)
-        fusion.requires_grad_(True)
-    if args.read_out is not None:
-        model.read_out = read_out.ReadOut(args.read_out_layers, model.backbone.width).to(model.device, model.dtype)
-
-
-def layers_in_loss(args: argparse.Namespace) -> list[int]:
-    distilled = [] if args.distill is None else [args.distill_layer]
-    read = [] if args.read_out is None else args.read_out_layers
-    return sorted({*distilled, *read})
-
-
-def taught_count(sample: Sample) -> int:
-    """A pack stands for several questions, so its distillation term counts once for each. Text alone has none."""
-    return sample.questions if sample.visual.sum() >= distillation.FEWEST_TOKENS else 0
-
-
-def distillation_sum(model: Vlm, batch: Batch, state: torch.Tensor, seed: int) -> torch.Tensor:
-    """Over a batch's questions, from the output (B, T, D) of one decoder layer."""
-    total = state.new_zeros((), dtype=torch.float32)
-    for row, sample in enumerate(batch.samples):
-        if taught_count(sample):
-            visual = sample.visual.nonzero()[:, 0].to(state.device, non_blocking=True)
-            student = state[row, visual]  # (visual tokens, D), across all the frames
-            teacher = model.teacher_tokens(sample)  # (visual tokens, the encoder's width)
-            total = total + sample.questions * distillation.disagreement(student, teacher, seed)
-    return total
-
-
-def rehearse(args: argparse.Namespace) -> None:
-    """--dry-run: check every row, and trace a step on the longest."""
-
-    def loss(model: Vlm, batch: Batch) -> torch.Tensor:
-        logits, states = model(batch, layers_in_loss(args))
-        total = F.cross_entropy(logits, batch.targets)
-        if plan.teacher:
-            total = total + distillation_sum(model, batch, states[args.distill_layer], args.seed)
-        if args.read_out is not None:
-            total = total + read_out.error_sum(model, batch, states)
-        return total
-
-    rows, spec, plan = read_run(args)
-    read_held_out(args, rows)
-    sampling = cli.fill(FrameSampling, args)
-    batching = cli.fill(loader.Batching, args)
-    setup = memory.on_a_gpu(batching, args.dtype, args.ranks, args.activation_checkpointing, args.lora)
-    load = row_loader(args, rows, spec, plan)
-    lengths = dry_run.check(spec.backbone, rows, sampling, batching, args.out, cli.record(args), plan.needs_depth)
-    trainer = memory.Trainer(spec, partial(make_trainable, args, plan), loss)
-    dry_run.add_memory(args.out, memory.Estimator(trainer, lengths, load, batching), setup)
-
-
-def train(args: argparse.Namespace, device: torch.device) -> None:
-    check_zero2()
-    rows, spec, plan = read_run(args)
-    load = row_loader(args, rows, spec, plan)
-    batching = cli.fill(loader.Batching, args)
-    held_out = read_held_out(args, rows)
-    flags = cli.record(args, free=FREE_FLAGS)
-    manifest = outputs.claim_together(args.out, RUN_MANIFEST, flags, input_digests(spec, rows, plan.encoder))
-    if has_finished(args.out):
-        cli.no_effect(args, "--report-to --eval-data", "on a run that has finished")
-        return
-    watching = connect(args.report_to, args.out, manifest["flags"])
-
-    if args.no_frozen_cache:
-        cache = TensorCache(memory_bytes=0)
-    else:
-        cache = TensorCache(args.cache_dir, args.cache_size, repeats_only=args.cache_repeats_only)
-    model = checkpoint.load(spec, device, args.dtype, cache)
-    torch.manual_seed(args.seed)
-    make_trainable(args, plan, model, args.lora)
-    if plan.encoder:
-        use = "distilling" if plan.teacher else "fusing"
-        ranks.say(f"{use} {type(plan.encoder).__name__} from {plan.encoder.weights}")
-    optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
-    schedule = cli.fill(Schedule, args)
-    collate = frozen_layers.collator(model, args.max_tokens)  # takes what frozen weights compute from the cache
-
-    log = TrainingLog(args.out, args.steps, args.max_skipped, cache, watching)
-    checkpoints = Checkpoints(cli.fill(Saving, args), manifest["flags"], optimizer, log)
-    done = checkpoints.resume(model)
-    if held_out and done == 0:
-        log.add_validation(0, held_out.measure(model))
-    for step in loader.steps(rows, load, batching, done, collate):
-        taught = step.total(taught_count) if plan.teacher else 0
-        targets = 0 if args.read_out is None else step.total(read_out.target_count)
-        for micro in step.micro_batches:
-            torch.manual_seed(micro.seed)
-            batch = collate(micro.samples)
-            # (M, V). Any mergers add their output on the way through the decoder.
-            logits, states = model(batch, layers_in_loss(args))
-
-            # The loss is a mean over the answer tokens of the whole global batch.
-            loss = F.cross_entropy(logits, batch.targets, reduction="sum") / max(step.answer_tokens, 1)
-            if states:  # the loss has further terms, so each is logged by its name
-                log.add(cross_entropy=loss)
-            if plan.teacher:  # a mean over the global batch's questions that have frames
-                distill = distillation_sum(model, batch, states[args.distill_layer], step.number) / max(taught, 1)
-                log.add(distill=distill)
-                loss = loss + args.distill * distill
-            if args.read_out is not None:  # a mean over its places, offsets and distances
-                error = read_out.error_sum(model, batch, states) / max(targets, 1)
-                log.add(read_out=error)
-                loss = loss + args.read_out * error
-            optimizer.backward(loss, micro.last)
-            log.add(loss=loss)
-
-        lr = learning_rate(step.number, schedule)
-        grad_norm = optimizer.step(lr)
-        log.end_step(step, lr, grad_norm)
-        if held_out and (step.number % args.eval_every == 0 or step.number == args.steps):
-            log.add_validation(step.number, held_out.measure(model))
-        checkpoints.save_if_due(step.number, model)
-    checkpoints.finish(model)
+def set_up(args: argparse.Namespace) -> tuple[Run, Callable[[Vlm], None], LossTerms]:
+    """Whatever does not fit is refused here, before any weights load."""
+    args.clips_as = "images"
+    spec = find_model(args, default=Preprocessing(TRAINING), backbone_only=args.dry_run)
+    choose_layers(args, spec)
+    encoder = choose_encoder(args, spec)
+    data = Conversations(args, spec, encoder)
+    scale = None if args.read_out is None else read_out_scale(data.rows)
+    run = Run(args, spec, data, partial(load_sample, data, scale), encoder)
+    return run, partial(make_trainable, args, encoder), partial(loss_terms, args)
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
+    run, trainable, terms_of = set_up(args)
     if args.dry_run:
-        if ranks.RANK == 0:
-            rehearse(args)
+        run.rehearse(trainable, terms_of)
         return
-    with ranks.joined(args.device) as device:
-        args.dtype = pick_dtype(args.dtype, device)
-        train(args, device)
-    if args.merge:
-        merge(args.out, args.dtype)
+
+    with run:  # joins the ranks and claims --out; at the end it writes final/, and merged/ with --merge
+        model, optimizer = run.start(trainable)
+        for step in run.steps():  # from the newest checkpoint, if there is one
+            for batch in step:  # this rank's micro-batches; what frozen weights compute comes from the cache
+                terms = terms_of(model, batch, step)
+                optimizer.backward(terms["loss"], last=batch.is_last)
+                run.log.add(**terms)
+
+            grad_norm = optimizer.step(step.lr)
+            run.end_step(step, grad_norm)  # logs, and validates and saves when those are due
 
 
 if __name__ == "__main__":

@@ -5,9 +5,10 @@ model.ask("room.mp4", "What is left of the sofa?")
 """
 
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-__version__ = "0.4.1"
+__version__ = "0.5.0"
 __all__ = ["UserError", "load"]
 
 from topofuse.common.errors import UserError
@@ -35,13 +36,18 @@ def load(
     *,
     clips_as: str | None = None,
     cache_size: float = 100,
+    geometry_control: str | None = None,
+    code: str | os.PathLike | Sequence[str | os.PathLike] | None = None,
 ) -> "Model":
     """Open a hub id, a model folder, or a run or checkpoint of either trainer.
 
-    `resize` and `clips_as` default to what a checkpoint was trained with. `cache_dir` keeps up to `cache_size` GiB of
-    the encoders' features from one program to the next. Mistakes raise `topofuse.UserError`.
+    `resize`, `clips_as` and `geometry_control` default to what a checkpoint was trained with. `code` is the Python file
+    that has its operator or encoder, if they are your own. `cache_dir` keeps up to `cache_size` GiB of the encoders'
+    features from one program to the next. Mistakes raise `topofuse.UserError`.
     """
     from topofuse.model import api  # this imports PyTorch, which takes seconds
     from topofuse.model.spec import Preprocessing
 
-    return api.load(model, device, dtype, Preprocessing(resize, clips_as), cache_dir, cache_size)
+    return api.load(
+        model, device, dtype, Preprocessing(resize, clips_as, geometry_control), cache_dir, cache_size, code
+    )

@@ -1,13 +1,11 @@
-"""The command line: flag types, the flags that several scripts share, and the way from flags to the library's records.
-
-Nothing else in the library imports this file.
-"""
+"""The command line: flag types, the flags that scripts share, and the way from flags to the library's records."""
 
 import argparse
 import dataclasses
 import gc
 import importlib.util
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -15,7 +13,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from topofuse.common import limits, ranks
+from topofuse.common import files, limits, ranks
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.outputs import Flags
 from topofuse.data import conversations
@@ -31,14 +29,20 @@ FREE_FLAGS = {
     "cache_repeats_only",
     "cache_size",
     "device",
+    "eval_data",
+    "eval_every",
+    "eval_rows",
     "keep",
     "max_skipped",
+    "merge",
     "micro_batch",
     "no_frozen_cache",
     "ranks",
+    "report_to",
     "save_every",
     "workers",
 }
+KEYWORDS = ("none", "depth")  # of --geometry, whatever folders have these names
 OUT_OF_MEMORY = re.compile(r"(?i)out of memory|(can't|cannot|unable to) allocate|ALLOC_FAILED|signal: Killed")
 LESS_MEMORY = (
     "Every model needs less with fewer --frames, a smaller --resize, fewer --workers or --dtype bfloat16. To train, "
@@ -57,36 +61,89 @@ class _Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpF
 
 
 class _Parsed(argparse.Namespace):
-    """Parsed flags that remember which were typed, and which differ from their defaults. `vars` leaves out slots."""
+    """Parsed flags that remember how they were given. `vars` leaves out the slots."""
 
-    __slots__ = ("_changed", "_typed")
+    __slots__ = ("_changed", "_parser", "_taken", "_typed")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return argparse.Namespace, (), vars(self)  # a loader worker needs the values, and a parser cannot be pickled
 
 
-def _changed_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> set[str]:
-    changed = set()
-    for action in parser._actions:
-        value = getattr(args, action.dest, None)
-        if isinstance(action, argparse._SubParsersAction):
-            if value is not None:
-                changed |= _changed_flags(action.choices[value], args)
-            continue
-        default = action.default
-        if isinstance(default, str) and callable(action.type) and default != argparse.SUPPRESS:
-            default = action.type(default)  # as argparse itself does
-        if hasattr(args, action.dest) and value != default:
-            changed.add(action.dest)
-    return changed
+def _as_parsed(action: argparse.Action, value: Any, out: Path) -> Any:
+    """A flag as its type gives it, from the JSON that `outputs.describe` made of it."""
+    if value is None:
+        return None
+    if action.nargs is not None and isinstance(value, list):
+        return [_as_parsed(argparse.Action([], "", type=action.type), entry, out) for entry in value]
+    if action.type is Path:
+        return Path(os.path.relpath(out.resolve() / value))
+    if action.type is folder_or_id and (out / value).is_dir() and value.startswith("."):
+        return os.path.relpath(out.resolve() / value)
+    if action.type is data_source:
+        path, root = (Path(os.path.relpath(out.resolve() / value[key])) for key in ("path", "root"))
+        return conversations.Part(path, root, Fraction(str(value["share"])))
+    return tuple(value) if action.type is layer_pair else value
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, description: str | None = None, **options: Any) -> None:
+    """`manifest` is the JSON file in --out that records the flags. A flag that is left out is taken from there."""
+
+    def __init__(self, description: str | None = None, manifest: str | None = None, **options: Any) -> None:
         # No abbreviations: one that is unique today would stop working when a flag is added.
         super().__init__(description=description, formatter_class=_Help, allow_abbrev=False, **options)
+        self.manifest = manifest
+        self.idle: list[tuple[str, str, Callable[[argparse.Namespace], object]]] = []
+        self.usual: dict[str, Any] = {}  # the defaults, before a folder's flags took their place
+        self.taken: list[argparse.Action] = []
+
+    def no_effect(self, flags: str, when: str, applies: Callable[[argparse.Namespace], object]) -> None:
+        """Declare when these flags do nothing. `applies` sees them once the script has filled in their defaults."""
+        self.idle.append((flags, when, applies))
+
+    def _take_stored(self, words: Sequence[str]) -> None:
+        """Make the flags that --out records the defaults, so that the command ends as the one that began it would."""
+        finder = Parser(prog=self.prog, add_help=False)
+        finder.add_argument("--out", type=Path)
+        out = finder.parse_known_args(words)[0].out
+        if not (out and self.manifest and (out / self.manifest).is_file()):
+            return
+        try:
+            stored = files.read_stored(out / self.manifest).get("flags", {})
+        except UserError as error:
+            self.exit(1, f"error: {error}\n")
+
+        actions = {action.dest: action for action in reversed(self._actions)}
+        if not stored.keys() <= {*actions, "command"}:
+            return  # it is another script's folder, which `outputs.claim` refuses
+        for name, value in stored.items():
+            if name not in actions or not actions[name].option_strings or name == "code":  # no folder may name code
+                continue
+            value = _as_parsed(actions[name], value, out)
+            if name == "cache_dir" and value and not value.is_dir():  # the folder has moved away from its cache
+                continue
+            self.set_defaults(**{name: value})
+            actions[name].required = False
+            self.taken.append(actions[name])
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self.usual = {action.dest: action.default for action in reversed(self._actions)}
+        if self.manifest:
+            self._take_stored(sys.argv[1:] if args is None else args)
+        return super().parse_known_args(args, namespace)
 
     def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
         parsed = _Parsed(**vars(super().parse_args(args, namespace)))
-        parsed._changed = _changed_flags(self, parsed)
-        parsed._typed = {word.partition("=")[0] for word in (sys.argv[1:] if args is None else args)}
+        parser = self
+        for action in self._actions:
+            if isinstance(action, argparse._SubParsersAction):
+                parser = action.choices[getattr(parsed, action.dest)]
+
+        words = {word.partition("=")[0] for word in (sys.argv[1:] if args is None else args)}
+        unusual = {name for name, default in parser.usual.items() if getattr(parsed, name, default) != default}
+        parsed._parser = parser
+        parsed._typed = {action.dest for action in parser._actions if words.intersection(action.option_strings)}
+        parsed._changed = parsed._typed & unusual
+        parsed._taken = [action.option_strings[0] for action in parser.taken if action.dest in unusual - parsed._typed]
         return parsed
 
     def error(self, message: str) -> NoReturn:
@@ -128,36 +185,44 @@ def fill(record_class: type[Record], args: argparse.Namespace) -> Record:
 
 
 def record(args: argparse.Namespace, free: Collection[str] = (), unrecorded: Collection[str] = ()) -> Flags:
-    """The flags, for the output folder. A run may resume with other values of the `free` and `unrecorded` ones."""
-    values = {name: value for name, value in vars(args).items() if name not in ("out", *unrecorded)}
-    return Flags(values, frozenset(getattr(args, "_changed", ())), frozenset({*FREE_FLAGS, *free}))
+    """The flags for the output folder, once their defaults are filled in. Says which were taken, and which do nothing.
+
+    A run may resume with other values of the `free` and `unrecorded` ones.
+    """
+    warn_of_idle_flags(args)
+    if args._taken:
+        ranks.say(f"taking {', '.join(args._taken)} from {args.out / args._parser.manifest}")
+
+    values = {name: value for name, value in vars(args).items() if name not in ("out", "code", *unrecorded)}
+    for action in args._parser._actions:
+        name = values.get(action.dest)
+        if action.type is folder_or_id and name and name not in KEYWORDS and Path(name).is_dir():
+            values[action.dest] = Path(name)  # so that it is found from any working directory
+    return Flags(values, frozenset(args._typed), frozenset(args._changed), frozenset({*FREE_FLAGS, *free}))
+
+
+def typed(args: argparse.Namespace, flags: str) -> list[str]:
+    """Those of these flags that the command itself gave."""
+    return [flag for flag in flags.split() if flag.removeprefix("--").replace("-", "_") in args._typed]
 
 
 # --- Flags that have no effect ---
 
 
 def no_effect(args: argparse.Namespace, flags: str, when: str) -> None:
-    """Warn of those of these flags that the user typed. It is no error, so that a command that has run still does."""
-    typed = [flag for flag in flags.split() if flag in getattr(args, "_typed", ())]
-    if typed and ranks.RANK == 0:
-        warn(f"{' and '.join(typed)} {'have' if len(typed) > 1 else 'has'} no effect {when}")
+    """Warn of those of these flags that were typed. Call it where the data decides; else use `Parser.no_effect`."""
+    idle = typed(args, flags)
+    if idle and ranks.RANK == 0:
+        warn(f"{' and '.join(idle)} {'have' if len(idle) > 1 else 'has'} no effect {when}")
 
 
-def check_cache_flags(args: argparse.Namespace) -> None:
-    if not args.cache_dir:
-        no_effect(args, "--cache-size --cache-repeats-only", "without --cache-dir")
-
-
-def check_training_flags(args: argparse.Namespace) -> None:
-    """Once --steps is known. A dry run takes the flags of the run that it plans, so those get no warning."""
-    if args.no_frozen_cache:
-        no_effect(args, "--cache-dir --cache-size --cache-repeats-only", "with --no-frozen-cache")
-    else:
-        check_cache_flags(args)
-    if not args.dry_run:
-        no_effect(args, "--ranks", "without --dry-run; torchrun sets the number of ranks")
-    if args.warmup >= max(args.steps, 1):
-        no_effect(args, "--schedule", "when --warmup lasts all the --steps")
+def warn_of_idle_flags(args: argparse.Namespace) -> None:
+    """Each flag gets the first reason that was declared for it."""
+    named: set[str] = set()
+    for flags, when, applies in args._parser.idle:
+        if applies(args):
+            no_effect(args, " ".join(flag for flag in flags.split() if flag not in named), when)
+            named.update(flags.split())
 
 
 # --- Flag types ---
@@ -220,6 +285,18 @@ def data_source(text: str) -> conversations.Part:
     return conversations.Part(Path(path).expanduser(), root.expanduser(), Fraction(share))
 
 
+def folder_or_id(text: str) -> str:
+    """Marks a flag whose value may be a path, which an output folder then records relative to itself."""
+    return text
+
+
+def code_file(text: str) -> Path:
+    path = Path(text).expanduser()
+    if not path.is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a file; give the Python file that defines the class")
+    return path
+
+
 def tracker(text: str) -> str:
     if text in ("tensorboard", "wandb") and not importlib.util.find_spec(text):
         raise argparse.ArgumentTypeError(f"{text} is not installed; `pip install {text}`")
@@ -251,11 +328,32 @@ def arms(texts: list[str]) -> dict[str, list[Path]]:
 # --- Flags that several scripts share ---
 
 
+def add_code_flag(add: AddFlag) -> None:
+    add(
+        "--code",
+        type=code_file,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a Python file with an operator, encoder or benchmark of your own; it is run. Repeat for several",
+    )
+
+
 def add_model_flags(
-    parser: argparse.ArgumentParser, default_resize: str = "native", default_frames: str = "all", clips: bool = True
+    parser: Parser,
+    default_resize: str = "native",
+    default_frames: str = "all",
+    clips: bool = True,
+    controls: Sequence[str] = ("none", "other"),
 ) -> None:
     add = parser.add_argument_group("model").add_argument
-    add("--model", default="Qwen/Qwen3.5-4B", help="hub id, model folder, or a run or checkpoint of either trainer")
+    add(
+        "--model",
+        type=folder_or_id,
+        default="Qwen/Qwen3.5-4B",
+        help="hub id, model folder, or a run or checkpoint of either trainer",
+    )
+    add_code_flag(add)
     add(
         "--resize",
         type=resize,
@@ -275,8 +373,44 @@ def add_model_flags(
         choices=["video", "images"],
         help="how frames enter (default: the checkpoint's; else video, where the model has it and is not fused)",
     )
+    add(
+        "--geometry-control",
+        choices=controls,
+        help="with other, the geometry encoder sees another scene (default: the checkpoint's, else none)",
+    )
     add("--cache-dir", type=Path, help="folder that keeps what frozen weights computed (default: memory only)")
     add("--cache-size", type=number(float, 0, 10**6), default=100, help="most GiB in --cache-dir")
+    parser.no_effect("--cache-size --cache-repeats-only", "without --cache-dir", lambda args: not args.cache_dir)
+
+
+def add_conversation_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("data").add_argument
+    sources = {"type": data_source, "nargs": "+", "metavar": "SOURCE"}
+    add(
+        "--data",
+        **sources,
+        required=True,
+        help="PATH[,root=FOLDER][,share=0.6]: a .json or .jsonl file of conversations, or a folder of scenes",
+    )
+    add("--frame-interval", type=number(float, 1e-3), default=2.0, help="seconds of video for each frame")
+    add("--min-frames", type=number(int, 1, 1024), default=4, help="per video; the most is --frames, by default 8")
+    add(
+        "--eval-data",
+        **sources,
+        help="held-out conversations to measure the loss and accuracy on; of a folder of scenes, its val.jsonl",
+    )
+    add("--eval-every", type=COUNT, default=100, help="steps between measurements on --eval-data; 0 for none")
+    add("--eval-rows", type=POSITIVE, default=500, help="most rows to measure on, evenly spaced")
+    parser.no_effect("--eval-every --eval-rows", "without --eval-data", lambda args: not args.eval_data)
+    parser.no_effect("--eval-data --eval-rows", "with --eval-every 0", lambda args: not args.eval_every)
+
+
+def add_scene_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("data").add_argument
+    add("--data", type=Path, required=True, help="folder from import_scans.py or render_scenes.py")
+    add("--eval-every", type=COUNT, default=100, help="steps between measurements on val.jsonl; 0 for none")
+    add("--eval-scenes", type=POSITIVE, default=50, help="most scenes to measure on")
+    parser.no_effect("--eval-scenes", "with --eval-every 0", lambda args: not args.eval_every)
 
 
 def add_pooling_flags(add: AddFlag, inherited: bool = False) -> None:
@@ -294,13 +428,16 @@ def add_max_skipped(add: AddFlag) -> None:
     add("--max-skipped", type=FRACTION, default=0.25, help="stop if more than this fraction has to be skipped")
 
 
-def add_dry_run_flags(add: AddFlag) -> None:
-    add("--dry-run", action="store_true", help="check the data, and estimate the memory of a GPU; loads no weights")
-    add("--ranks", type=POSITIVE, help="with --dry-run, the GPUs to plan for (default: torchrun's, else one)")
+def add_lora_flags(add: AddFlag) -> None:
+    add("--lora-rank", type=number(int, 1, 4096), default=16, help="rank of each adapter")
+    add("--lora-alpha", type=POSITIVE, default=32, help="an adapter's output is scaled by alpha / rank")
+    add("--lora-dropout", type=number(float, 0, 0.99), default=0.05, help="on each adapter's input")
 
 
-def add_output_flags(add: AddFlag) -> None:
-    """A trainer lists them as free in `record`."""
+def add_training_flags(parser: Parser, **recipe: object) -> None:
+    """`recipe` holds the paper's value for each flag of the first group, so that it stands in the trainer."""
+    add = parser.add_argument_group("output").add_argument
+    add("--out", type=Path, required=True, help="folder to write; given again, it supplies the flags that are left out")
     add("--merge", action="store_true", help="also write OUT/merged/, a stock checkpoint; works on a finished run too")
     add(
         "--report-to",
@@ -309,16 +446,10 @@ def add_output_flags(add: AddFlag) -> None:
         choices=["tensorboard", "wandb", "none"],
         help="log there too (default: none)",
     )
+    add("--dry-run", action="store_true", help="check the data, and estimate the memory of a GPU; loads no weights")
+    add("--ranks", type=POSITIVE, help="with --dry-run, the GPUs to plan for (default: torchrun's, else one)")
+    parser.no_effect("--ranks", "without --dry-run; torchrun sets the number of ranks", lambda args: not args.dry_run)
 
-
-def add_lora_flags(add: AddFlag) -> None:
-    add("--lora-rank", type=number(int, 1, 4096), default=16, help="rank of each adapter")
-    add("--lora-alpha", type=POSITIVE, default=32, help="an adapter's output is scaled by alpha / rank")
-    add("--lora-dropout", type=number(float, 0, 0.99), default=0.05, help="on each adapter's input")
-
-
-def add_training_flags(parser: argparse.ArgumentParser, **recipe: object) -> None:
-    """`recipe` holds the paper's value for each flag of the first group, so that it stands in the trainer."""
     add = parser.add_argument_group("optimiser (AdamW, gradients clipped to norm 1)").add_argument
     add("--steps", type=POSITIVE, help="optimiser steps" if recipe["steps"] else "optimiser steps (default: one epoch)")
     add("--batch-size", type=POSITIVE, help="samples per step, over all ranks")
@@ -328,12 +459,28 @@ def add_training_flags(parser: argparse.ArgumentParser, **recipe: object) -> Non
     add("--weight-decay", type=number(float, 0), help="on matrices, not on biases and norms")
     add("--save-every", type=POSITIVE, help="steps between checkpoints")
     parser.set_defaults(**recipe)
+    parser.no_effect("--schedule", "when --warmup lasts all the --steps", lambda args: args.warmup >= args.steps)
 
     add = parser.add_argument_group("running").add_argument
     add("--seed", type=number(int, 0, limits.SEED), default=0, help="sets initial weights, data order and dropout")
     add("--pack", action="store_true", help="draw a clip's questions together, and run its frames once for them all")
     add("--no-frozen-cache", action="store_true", help="the plain path: every step computes everything from the pixels")
-    add("--cache-repeats-only", action="store_true", help="keep in --cache-dir only what this run will meet again")
+    add(
+        "--frozen-cache",
+        dest="no_frozen_cache",
+        action="store_false",
+        default=argparse.SUPPRESS,
+        help="resume with the cache a run that began without it",
+    )
+    add(
+        "--cache-repeats-only",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="keep in --cache-dir only what this run will meet again",
+    )
+    parser.no_effect(
+        "--cache-dir --cache-size --cache-repeats-only", "with --no-frozen-cache", lambda args: args.no_frozen_cache
+    )
     add("--micro-batch", type=POSITIVE, default=1, help="samples, or packs, per forward pass on each rank")
     add(
         "--activation-checkpointing",

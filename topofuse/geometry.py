@@ -5,7 +5,6 @@ An encoder is one subclass of `Encoder`, here or in your own program. `DepthAnyt
 Axes: S frames, (h, w) patches of a frame, C the encoder's width.
 """
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +21,7 @@ from torchvision.transforms.v2.functional import normalize, pil_to_tensor
 
 from topofuse import vggt
 from topofuse.common import files, json_files
-from topofuse.common.code import code_digest, settings_of
+from topofuse.common.code import code_digest, settings_of, subclasses
 from topofuse.common.errors import UserError
 from topofuse.common.weights import VGGT, NoWeights, Weights
 from topofuse.media.images import POINTS
@@ -51,6 +50,7 @@ class Encoder(ABC):
     skip = 0  # special tokens in front of each frame's patches
     mean: Sequence[float] = (0.485, 0.456, 0.406)  # of the red, green and blue that it expects; these are ImageNet's
     std: Sequence[float] = (0.229, 0.224, 0.225)
+    needs_depth = False  # whether its frames must carry their 3D points
 
     # --- What a subclass supplies ---
 
@@ -77,6 +77,10 @@ class Encoder(ABC):
     def normalise(self, images: Tensor) -> Tensor:
         """From float32 values between 0 and 1 to what `encode` takes."""
         return normalize(images, list(self.mean), list(self.std)).to(self.dtype)
+
+    def check_layers(self, flag: str, layers: Sequence[int]) -> None:
+        if max(layers) >= self.depth:
+            raise UserError(f"{flag} names layer {max(layers)} of {self.weights}, which has 0-{self.depth - 1}")
 
     def load(self, device: torch.device, dtype: torch.dtype, last_layer: int) -> None:
         self.device = device
@@ -210,6 +214,7 @@ class Depth(Encoder):
     depth = 24  # its layers are all the same. It has as many as VGGT, so that the same --pairs serve
     wavelengths = (64, 32, 16, 8, 4, 2, 1, 0.5)  # metres; the longest is about the farthest that a depth file holds
     width = 3 * 2 * len(wavelengths) + 1
+    needs_depth = True
     samples = 7  # points along each side of a patch, whose median is the patch's
 
     @classmethod
@@ -250,30 +255,25 @@ class Depth(Encoder):
 BUILT_IN: tuple[type[Encoder], ...] = (Depth, Dinov2, DepthAnything, Vggt)
 
 
-def own_encoders(base: Any = Encoder) -> list[type[Encoder]]:
-    """The other encoder classes that this program has defined or imported, the newest first."""
-    found = []
-    for cls in reversed(base.__subclasses__()):
-        found += own_encoders(cls)
-        if cls not in BUILT_IN and not inspect.isabstract(cls):
-            found.append(cls)
-    return found
-
-
-def open_encoder(weights: Weights, built_in_only: bool = False) -> Encoder:
-    """The encoder that recognises these weights. A program's own classes are asked first."""
-    candidates = list(BUILT_IN) if built_in_only else [*own_encoders(), *BUILT_IN]
-    for cls in candidates:
+def open_encoder(weights: Weights, code: Sequence[Path] = (), built_in_only: bool = False) -> Encoder:
+    """The encoder that recognises these weights. The classes in `code`, and the program's own, are asked first."""
+    own = [] if built_in_only else [cls for cls in subclasses(Encoder, code) if cls not in BUILT_IN]
+    for cls in [*own, *BUILT_IN]:
         if cls.recognises(weights):
             return cls(weights)
     raise UserError(
         f"--geometry {weights} is neither VGGT nor a DINOv2 or Depth Anything model, and no other subclass of "
-        "topofuse.geometry.Encoder recognises it"
+        "topofuse.geometry.Encoder recognises it; give your own with --code"
     )
 
 
-def find_encoder(name: str) -> Encoder:
-    """What --geometry names: `depth`, or weights. A folder called depth counts only if it holds a model."""
+def find_encoder(name: str, code: Sequence[Path] = (), sizes_only: bool = False) -> Encoder:
+    """What --geometry names: `depth`, or weights. A folder called depth counts only if it holds a model.
+
+    With `sizes_only`, as in a dry run, nothing is asked of the hub for VGGT-1B, whose sizes are known.
+    """
     if name == "depth" and not Weights(Path(name)).is_fetched:
         return Depth(NoWeights(Path(name)))
-    return open_encoder(Weights.find(name))
+    if sizes_only and name == VGGT and not Path(name).is_dir():
+        return open_encoder(Weights.unfetched(name), code)
+    return open_encoder(Weights.find(name), code)

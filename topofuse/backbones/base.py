@@ -23,7 +23,7 @@ from topofuse.media.pixels import on_device
 from topofuse.media.resize import Resize, check_rule
 
 Grid = tuple[int, int]  # rows and columns of visual tokens
-Frames = Sequence[Image.Image]
+FrameList = Sequence[Image.Image]
 AS_BYTES = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}  # a processor then only resizes
 VIDEO_FPS = 2  # the rate that a model is told a clip has
 
@@ -117,7 +117,7 @@ class Backbone(ABC):
         """The centre of the topology paper's band, if this model has the size of the paper's."""
         return self.paper_centre if (self.depth, self.width) == (28, 3584) else None
 
-    def view(self, images: Frames, video: bool, masks: bool = False) -> list[Image.Image]:
+    def view(self, images: FrameList, video: bool, masks: bool = False) -> list[Image.Image]:
         """What the tower, the geometry encoder and the pooling all stretch to their own grids."""
         return self.resize(images, Image.Resampling.NEAREST if masks else Image.Resampling.BICUBIC)
 
@@ -144,17 +144,17 @@ class Backbone(ABC):
         """Replace the chat template's image or video placeholders as the processor would."""
 
     @abstractmethod
-    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+    def encode(self, model: Any, frames: FrameList, layout: Layout) -> Tensor:
         """Frames through the tower and projector: (slots, cells, D), with D more channels for each deep level."""
 
-    def pixel_bytes(self, frames: Frames, layout: Layout) -> Tensor | None:
+    def pixel_bytes(self, frames: FrameList, layout: Layout) -> Tensor | None:
         """The processor's output before it is normalised: uint8, frames along the first axis. Loader workers call it.
 
         None leaves all the work to `encode`.
         """
         return None
 
-    def pixels_on(self, device: torch.device, frames: Frames, layout: Layout) -> Tensor:
+    def pixels_on(self, device: torch.device, frames: FrameList, layout: Layout) -> Tensor:
         """For `encode`: `pixel_bytes` on the device."""
         return on_device(frames, partial(self.pixel_bytes, layout=layout), device)
 
@@ -195,6 +195,10 @@ class Backbone(ABC):
     def towers(self, model: Any) -> list[nn.Module]:
         return [model.get_submodule(path) for path in self.tower_paths]
 
-    def check_layers(self, flag: str, layers: Sequence[int]) -> None:
+    def check_layers(self, flag: str, layers: Sequence[int], lowest_trained: int | None = None) -> None:
+        """A loss that reads a layer below `lowest_trained` would have no gradient."""
         if max(layers) >= self.depth:
             raise UserError(f"{flag} names layer {max(layers)}, and the decoder has layers 0-{self.depth - 1}")
+        if lowest_trained is not None and min(layers) < lowest_trained:
+            problem = f"{flag} names layer {min(layers)}, below the first LoRA layer, {lowest_trained}"
+            raise UserError(f"{problem}, where nothing trains")

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from topofuse.backbones.base import AS_BYTES, Backbone, Frames, Layout
+from topofuse.backbones.base import AS_BYTES, Backbone, FrameList, Layout
 from topofuse.media.pixels import normalised
 
 
@@ -27,7 +27,7 @@ class InternVl(Backbone):
             return prompt.replace(p.image_token, image)
         return prompt.replace(p.video_token, "\n".join(f"Frame{i + 1}: {image}" for i in range(layout.frames)))
 
-    def pixel_bytes(self, frames: Frames, layout: Layout) -> Tensor:
+    def pixel_bytes(self, frames: FrameList, layout: Layout) -> Tensor:
         # The image processor for video too: the video processor's defaults are another model's size and statistics.
         return self.processor.image_processor(list(frames), crop_to_patches=False, **AS_BYTES)["pixel_values"]
 
@@ -37,6 +37,6 @@ class InternVl(Backbone):
         for name in ("size", "image_mean", "image_std", "resample"):
             setattr(processor.video_processor, name, getattr(images, name))
 
-    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+    def encode(self, model: Any, frames: FrameList, layout: Layout) -> Tensor:
         pixels = normalised(self.pixels_on(model.device, frames, layout), self.processor.image_processor)
         return model.model.get_image_features(pixels).pooler_output

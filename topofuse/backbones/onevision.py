@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from topofuse.backbones.base import AS_BYTES, Backbone, Frames, Layout, overlap
+from topofuse.backbones.base import AS_BYTES, Backbone, FrameList, Layout, overlap
 from topofuse.common import limits
 from topofuse.common.weights import Weights
 from topofuse.media.pixels import normalised
@@ -28,7 +28,7 @@ class OneVision(Backbone):
         self.patches = vision.image_size // vision.patch_size
         self.seen = self.patches * vision.patch_size / vision.image_size  # 378 of 384 pixels
 
-    def view(self, images: Frames, video: bool, masks: bool = False) -> list[Image.Image]:
+    def view(self, images: FrameList, video: bool, masks: bool = False) -> list[Image.Image]:
         views = super().view(images, video, masks)
         if video or not views:
             return views
@@ -67,7 +67,7 @@ class OneVision(Backbone):
         by_patch = overlap(self.patches, pixels, self.seen).T[None]  # (1, pixels, patches)
         return F.interpolate(by_patch, layout.grid[axis], mode="linear")[0].T
 
-    def pixel_bytes(self, frames: Frames, layout: Layout) -> Tensor:
+    def pixel_bytes(self, frames: FrameList, layout: Layout) -> Tensor:
         # Only the video processor can be kept from tiling. Its default size and statistics are not this model's.
         size = dict(self.processor.image_processor.size)
         inputs = self.processor.video_processor([list(frames)], do_sample_frames=False, size=size, **AS_BYTES)
@@ -80,7 +80,7 @@ class OneVision(Backbone):
     def stock_differences(self) -> list[str]:
         return [*super().stock_differences(), "it cuts a lone image into tiles, where training padded it to one square"]
 
-    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+    def encode(self, model: Any, frames: FrameList, layout: Layout) -> Tensor:
         tower, projector = self.towers(model)
         pixels = normalised(self.pixels_on(model.device, frames, layout), self.processor.image_processor)
         pixels = pixels.to(model.dtype)

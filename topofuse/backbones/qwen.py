@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.vision_utils import get_vision_window_index
 
-from topofuse.backbones.base import AS_BYTES, VIDEO_FPS, Backbone, Frames, Layout
+from topofuse.backbones.base import AS_BYTES, VIDEO_FPS, Backbone, FrameList, Layout
 from topofuse.common.errors import UserError
 from topofuse.common.weights import Weights
 from topofuse.media.pixels import normalised
@@ -84,7 +84,7 @@ class Qwen(Backbone):
         grids = [(layout.slots, *layout.grid)] if layout.video else [(1, *grid) for grid in layout.grids]
         return torch.tensor(grids, dtype=torch.long).view(-1, 3) * torch.tensor([1, self.merge, self.merge])
 
-    def pixel_bytes(self, frames: Frames, layout: Layout) -> Tensor:
+    def pixel_bytes(self, frames: FrameList, layout: Layout) -> Tensor:
         frames = list(frames)
         least, most = self._area(len(frames), layout.video)
         if layout.video:
@@ -120,7 +120,7 @@ class Qwen(Backbone):
             differences.append("it bounds the pixels of a whole video, where training bounded those of each frame")
         return differences
 
-    def _run_tower(self, model: Any, frames: Frames, layout: Layout) -> Any:
+    def _run_tower(self, model: Any, frames: FrameList, layout: Layout) -> Any:
         processor = self.processor.video_processor if layout.video else self.processor.image_processor
         pixels = normalised(self.pixels_on(model.device, frames, layout), processor).to(model.dtype)
         pixels = pixels.expand(-1, -1, self.config.vision_config.temporal_patch_size, -1).flatten(1)
@@ -128,7 +128,7 @@ class Qwen(Backbone):
         (tower,) = self.towers(model)
         return tower(pixels, grid_thw=grids.to(model.device), return_dict=True)
 
-    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+    def encode(self, model: Any, frames: FrameList, layout: Layout) -> Tensor:
         return self._run_tower(model, frames, layout).pooler_output.unflatten(0, (-1, layout.cells))
 
     def visual(self, ids: Tensor, layout: Layout) -> Tensor:
@@ -195,7 +195,7 @@ class Qwen3Vl(Qwen3):
         super().__init__(weights)
         self.deep_levels = len(self.config.vision_config.deepstack_visual_indexes)
 
-    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+    def encode(self, model: Any, frames: FrameList, layout: Layout) -> Tensor:
         output = self._run_tower(model, frames, layout)
         return torch.cat([output.pooler_output, *output.deepstack_features], 1).unflatten(0, (-1, layout.cells))
 

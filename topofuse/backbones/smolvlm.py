@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.models.smolvlm import processing_smolvlm
 
-from topofuse.backbones.base import AS_BYTES, VIDEO_FPS, Backbone, Frames, Layout
+from topofuse.backbones.base import AS_BYTES, VIDEO_FPS, Backbone, FrameList, Layout
 from topofuse.media.pixels import normalised
 
 
@@ -33,7 +33,7 @@ class SmolVlm(Backbone):
         image = p.fake_image_token + self._whole_image_tag + p.image_token * layout.cells + p.fake_image_token
         return prompt.replace(p.image_token, image)
 
-    def pixel_bytes(self, frames: Frames, layout: Layout) -> Tensor:
+    def pixel_bytes(self, frames: FrameList, layout: Layout) -> Tensor:
         if layout.video:
             inputs = self.processor.video_processor([list(frames)], do_sample_frames=False, do_pad=False, **AS_BYTES)
         else:
@@ -43,7 +43,7 @@ class SmolVlm(Backbone):
     def set_up_stock(self, processor: Any) -> None:
         processor.image_processor.do_image_splitting = False
 
-    def encode(self, model: Any, frames: Frames, layout: Layout) -> Tensor:
+    def encode(self, model: Any, frames: FrameList, layout: Layout) -> Tensor:
         processor = self.processor.video_processor if layout.video else self.processor.image_processor
         pixels = normalised(self.pixels_on(model.device, frames, layout), processor)
         tower, connector = self.towers(model)

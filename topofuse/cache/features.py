@@ -4,13 +4,15 @@ An entry is named by the pixels, the preprocessing, the dtype, and the encoder's
 shares its base model's entries, and a changed encoder misses them.
 """
 
+from __future__ import annotations
+
 import operator
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from PIL.Image import Image
@@ -20,10 +22,39 @@ from topofuse.backbones.base import Backbone, Layout
 from topofuse.cache.store import TensorCache
 from topofuse.common import files
 from topofuse.common.code import code_digest
-from topofuse.fusion import FusionConfig, Patches
+from topofuse.fusion import patch_grid
 from topofuse.geometry import Encoder
 from topofuse.media.pixels import Resized
-from topofuse.model.inputs import Sample
+
+if TYPE_CHECKING:  # the model imports this file
+    from topofuse.model.inputs import Sample
+
+
+@dataclass
+class VisionEntry:
+    """One frame, or the whole clip where frames share slots."""
+
+    key: str
+    frames: Sequence[Image]
+    layout: Layout
+
+
+def vision_entries(tower_key: str, sample: Sample) -> list[VisionEntry]:
+    size = len(sample.frames) if sample.layout.stride > 1 else 1
+    entries = []
+    for start in range(0, len(sample.frames), size):
+        layout = sample.layout
+        if layout.own_grids:
+            layout = Layout(1, layout.own_grids[start])
+        key = files.digest(tower_key, layout.grid, layout.video, sample.pixels[start : start + size])
+        entries.append(VisionEntry(key, sample.frames[start : start + size], layout))
+    return entries
+
+
+def geometry_keys(encoder_key: str, sample: Sample, layers: Sequence[int]) -> dict[int, str]:
+    """An entry is one layer, which ablations can share, of a whole sample, because VGGT's frames see each other."""
+    content = (encoder_key, sample.geometry_pixels, patch_grid(sample.layout.grid))
+    return {layer: files.digest(content, layer) for layer in layers}
 
 
 def module_digest(module: nn.Module) -> str:
@@ -93,13 +124,13 @@ class Features:
                 found[key] = self.cache.put("vision", key, {"features": features}, sample.recurs)["features"]
         return torch.cat([found[entry.key] for entry in needed])
 
-    def geometry(self, sample: Sample, encoder: Encoder, config: FusionConfig) -> Patches:
-        grid = config.patch_grid(sample.layout.grid)
-        layers = [layer for layer, _ in config.pairs]
+    def geometry(self, sample: Sample, encoder: Encoder, layers: Sequence[int]) -> dict[int, Tensor]:
+        """The tokens (S, skip + h*w, C) of each of the encoder's `layers`."""
+        grid = patch_grid(sample.layout.grid)
         if not sample.frames:
-            return Patches(encoder([], grid, layers), grid, encoder.skip)
+            return dict(zip(layers, encoder([], grid, layers), strict=True))
 
-        keys = geometry_keys(self.encoder_key(encoder), sample, config)
+        keys = geometry_keys(self.encoder_key(encoder), sample, layers)
         found: dict[int, Tensor] = {}
         for layer, key in keys.items():
             if cached := self.cache.get("geometry", key, encoder.device):
@@ -110,52 +141,4 @@ class Features:
             frames = _with_bytes(sample, {keys[layers[0]]: sample.shown_to_encoder})
             for layer, tokens in zip(missing, encoder(frames, grid, missing, self.backbone.seen), strict=True):
                 found[layer] = self.cache.put("geometry", keys[layer], {"tokens": tokens}, sample.recurs)["tokens"]
-        return Patches([found[layer] for layer in layers], grid, encoder.skip)
-
-
-# --- The names of a sample's entries ---
-
-
-@dataclass
-class VisionEntry:
-    """One frame, or the whole clip where frames share slots."""
-
-    key: str
-    frames: Sequence[Image]
-    layout: Layout
-
-
-class LayerKeys(NamedTuple):
-    """The entries that frozen_layers.py describes. Each field's name is its kind in the cache."""
-
-    clip: str
-    keys: str
-    text: str
-
-
-def vision_entries(tower_key: str, sample: Sample) -> list[VisionEntry]:
-    size = len(sample.frames) if sample.layout.stride > 1 else 1
-    entries = []
-    for start in range(0, len(sample.frames), size):
-        layout = sample.layout
-        if layout.own_grids:
-            layout = Layout(1, layout.own_grids[start])
-        key = files.digest(tower_key, layout.grid, layout.video, sample.pixels[start : start + size])
-        entries.append(VisionEntry(key, sample.frames[start : start + size], layout))
-    return entries
-
-
-def geometry_keys(encoder_key: str, sample: Sample, config: FusionConfig) -> dict[int, str]:
-    """An entry is one layer, which ablations can share, of a whole sample, because VGGT's frames see each other."""
-    content = (encoder_key, sample.geometry_pixels, config.patch_grid(sample.layout.grid))
-    return {layer: files.digest(content, layer) for layer, _ in config.pairs}
-
-
-def layer_keys(model_key: str, sample: Sample, fused_below: bool = True) -> LayerKeys:
-    """Only mergers that add below the first trained layer make its state depend on what the encoder sees."""
-    cut = sample.cut
-    seen = sample.geometry_pixels if fused_below else sample.pixels
-    content = (model_key, sample.pixels, seen, asdict(sample.layout), sample.ids[:cut].tolist())
-    clip = files.digest(content, "clip")
-    text = files.digest(clip, sample.ids[cut:].tolist(), sample.segments[cut:].tolist())
-    return LayerKeys(clip, files.digest(content, "keys"), text)
+        return found

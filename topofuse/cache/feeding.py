@@ -21,13 +21,11 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from topofuse.backbones.base import Backbone
-from topofuse.cache import features
-from topofuse.cache.frozen_layers import first_trained_layer, is_fused_above, is_fused_below
-from topofuse.cache.store import Contents
+from topofuse.cache.features import geometry_keys, vision_entries
+from topofuse.cache.frozen_layers import FrozenLayers
 from topofuse.common.errors import UserError, warn
 from topofuse.common.ranks import end_with_parent
-from topofuse.fusion import FusionConfig
+from topofuse.fusion import patch_grid
 from topofuse.geometry import stretched
 from topofuse.media.pixels import Resized
 from topofuse.model.inputs import Sample
@@ -126,83 +124,75 @@ class Parcel:
 
 
 @dataclass(frozen=True)
-class _Geometry:
-    key: str
-    config: FusionConfig
-    patch: int
+class Needed:
+    """Entries that a step will ask for together, and how to make the pixels for them if the cache lacks one."""
+
+    kind: str
+    keys: list[str]
+    frames: Sequence[Image.Image]
+    resize: Callable[[Sequence[Image.Image]], Tensor | None]
 
 
 class Preparer:
-    """It holds no weights. `layers_key` is that of the frozen-layer cache, if the run uses one."""
+    """It holds no weights. `frozen` is the frozen-layer cache, if the run uses one."""
 
-    def __init__(self, model: Vlm, layers_key: str | None) -> None:
-        self.backbone: Backbone = model.backbone
-        self.contents: Contents = model.features.cache.contents()
+    def __init__(self, model: Vlm, frozen: FrozenLayers | None = None) -> None:
+        self.backbone = model.backbone
+        self.contents = model.features.cache.contents()
         self.tower_key = model.features.tower_key
-        self.layers_key = layers_key
-        self.geometry = None
-        if model.geometry and model.fusion:
-            key = model.features.encoder_key(model.geometry)
-            self.geometry = _Geometry(key, model.fusion.config, model.geometry.patch)
-        first = first_trained_layer(model)
-        self.fused_below = is_fused_below(model, first)
-        # Whether a step needs the encoder's features even where it starts above the frozen layers.
-        self.always_encodes = model.teacher is not None or is_fused_above(model, first)
-        if model.teacher:
-            config = FusionConfig.last_layer_of(model.teacher.depth)
-            self.geometry = _Geometry(model.features.encoder_key(model.teacher), config, model.teacher.patch)
+        self.layer_keys = frozen.keys if frozen else None
+        self.fused_below = bool(frozen and frozen.fused_below)
+        self.geometry_layers = model.geometry_layers
+        if model.geometry:
+            self.encoder_key = model.features.encoder_key(model.geometry)
+            self.patch = model.geometry.patch
+
+    def entries(self, sample: Sample, has: Callable[[str, str], bool]) -> Iterator[Needed]:
+        """The encoders' features that the step will need. Stored states of the frozen layers may spare it some."""
+        starts_above = False
+        if self.layer_keys:
+            keys = self.layer_keys(sample)
+            starts_above = has("clip", keys.clip) and (has("text", keys.text) or has("keys", keys.keys))
+
+        if not starts_above:
+            for entry in vision_entries(self.tower_key, sample):
+                yield Needed(
+                    "vision", [entry.key], entry.frames, partial(self.backbone.pixel_bytes, layout=entry.layout)
+                )
+        if self.geometry_layers and not (starts_above and self.fused_below):
+            by_layer = geometry_keys(self.encoder_key, sample, self.geometry_layers)
+            resize = partial(
+                stretched, patches=patch_grid(sample.layout.grid), patch=self.patch, seen=self.backbone.seen
+            )
+            yield Needed("geometry", list(by_layer.values()), sample.shown_to_encoder, resize)
 
     def __call__(self, samples: Iterable[Sample]) -> dict[str, str]:
         """Fills in each sample's `resized`. Returns the kind of each entry that the cache has for them, by its key."""
         cached: dict[str, str] = {}
+
+        def has(kind: str, key: str) -> bool:
+            if key not in cached and self.contents.has(kind, key):
+                cached[key] = kind
+            return key in cached
+
         previous = None
         for sample in samples:
             if not sample.frames:
                 continue
+            # The questions about one clip share its frames, and so the work on them.
             if previous and previous.frames is sample.frames and previous.geometry_frames is sample.geometry_frames:
                 sample.pixels = previous.pixels
                 sample.geometry_pixels = previous.geometry_pixels
                 sample.resized = previous.resized
             previous = sample
-            if not self._has_lower_layers(sample, cached):
-                self._for_tower(sample, cached)
-                self._for_encoder(sample, cached)
-            elif self.always_encodes:
-                self._for_encoder(sample, cached)
+
+            for needed in self.entries(sample, has):
+                missing = [key for key in needed.keys if not has(needed.kind, key)]
+                if missing and needed.keys[0] not in sample.resized:
+                    pixels = needed.resize(needed.frames)
+                    if pixels is not None:
+                        sample.resized[needed.keys[0]] = Resized(needed.frames, [pixels])
         return cached
-
-    def _has(self, kind: str, key: str, cached: dict[str, str]) -> bool:
-        if key not in cached and self.contents.has(kind, key):
-            cached[key] = kind
-        return key in cached
-
-    def _has_lower_layers(self, sample: Sample, cached: dict[str, str]) -> bool:
-        """Whether the step can start above the encoders."""
-        if not self.layers_key:
-            return False
-        names = features.layer_keys(self.layers_key, sample, self.fused_below)
-        if not self._has("clip", names.clip, cached):
-            return False
-        return self._has("text", names.text, cached) or self._has("keys", names.keys, cached)
-
-    def _for_tower(self, sample: Sample, cached: dict[str, str]) -> None:
-        for entry in features.vision_entries(self.tower_key, sample):
-            if entry.key in sample.resized or self._has("vision", entry.key, cached):
-                continue
-            pixels = self.backbone.pixel_bytes(entry.frames, entry.layout)
-            if pixels is not None:
-                sample.resized[entry.key] = Resized(entry.frames, [pixels])
-
-    def _for_encoder(self, sample: Sample, cached: dict[str, str]) -> None:
-        if not self.geometry:
-            return
-        keys = list(features.geometry_keys(self.geometry.key, sample, self.geometry.config).values())
-        missing = [key for key in keys if not self._has("geometry", key, cached)]
-        if missing and keys[0] not in sample.resized:
-            frames = sample.shown_to_encoder
-            patches = self.geometry.config.patch_grid(sample.layout.grid)
-            pixels = stretched(frames, patches, self.geometry.patch, self.backbone.seen)
-            sample.resized[keys[0]] = Resized(frames, [pixels])
 
 
 # --- Running the workers ---
@@ -260,14 +250,14 @@ def _load_and_prepare(load: Callable[[Any], Work], preparer: Preparer, thing: ob
 
 
 def feed(
-    model: Vlm, load: Callable[[Any], Work], things: Sequence[Any], workers: int, layers_key: str | None = None
+    model: Vlm, load: Callable[[Any], Work], things: Sequence[Any], workers: int, frozen: FrozenLayers | None = None
 ) -> Iterator[Work]:
     """`ahead`, for work whose samples go through `model`. They arrive hashed and resized, and their entries read."""
     if not workers:
         yield from map(load, things)
         return
     cache = model.features.cache
-    loaded = ahead(partial(_load_and_prepare, load, Preparer(model, layers_key)), things, workers)
+    loaded = ahead(partial(_load_and_prepare, load, Preparer(model, frozen)), things, workers)
     with cache.in_background():
         waiting = None
         for work, cached in loaded:

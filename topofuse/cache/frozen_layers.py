@@ -9,18 +9,37 @@ Attention is causal, so a sample splits after its last visual token into three e
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from topofuse.cache.features import layer_keys, module_digest
+from topofuse.cache.features import module_digest
 from topofuse.common import files, ranks
 from topofuse.common.code import code_digest
 from topofuse.model.batch import Batch, pad
 from topofuse.model.inputs import Sample
 from topofuse.model.vlm import Vlm, passed_through
+
+
+class LayerKeys(NamedTuple):
+    """Each field's name is its entry's kind in the cache."""
+
+    clip: str
+    keys: str
+    text: str
+
+
+def layer_keys(model_key: str, fused_below: bool, sample: Sample) -> LayerKeys:
+    """Only an operator that acts below the first trained layer makes its state depend on what the encoder sees."""
+    cut = sample.cut
+    seen = sample.geometry_pixels if fused_below else sample.pixels
+    content = (model_key, sample.pixels, seen, asdict(sample.layout), sample.ids[:cut].tolist())
+    clip = files.digest(content, "clip")
+    text = files.digest(clip, sample.ids[cut:].tolist(), sample.segments[cut:].tolist())
+    return LayerKeys(clip, files.digest(content, "keys"), text)
 
 
 def _trains(module: nn.Module) -> bool:
@@ -37,7 +56,7 @@ def first_trained_layer(model: Vlm) -> int:
 
 def is_fused_above(model: Vlm, first: int) -> bool:
     """Whether the model has mergers, and none of them changes the state that enters layer `first`."""
-    return model.fusion is not None and all(layer >= first for _, layer in model.fusion.config.pairs)
+    return model.fusion is not None and all(layer >= first for layer in model.fusion.decoder_layers)
 
 
 def is_fused_below(model: Vlm, first: int) -> bool:
@@ -53,7 +72,7 @@ def obstacle(model: Vlm, first: int, max_tokens: int) -> str | None:
     if model.fusion and is_fused_below(model, first):
         if _trains(model.fusion):
             return "the mergers train"
-        if any(layer >= first for _, layer in model.fusion.config.pairs):
+        if any(layer >= first for layer in model.fusion.decoder_layers):
             return f"geometry is added after layer {first}, the first that trains"
     if any(module._forward_hooks or module._forward_pre_hooks for module in model.decoder.layers[:first].modules()):
         return f"a layer below {first} has a hook"
@@ -101,11 +120,12 @@ class FrozenLayers:
         # Every key starts from all that decides what the lower layers compute.
         fusion = None
         if model.geometry and model.fusion and self.fused_below:
-            mergers = (asdict(model.fusion.config), module_digest(model.fusion))
-            fusion = (model.geometry.cache_key, mergers, model.zero_geometry)
+            operator = (model.fusion.pairs, model.fusion.settings, module_digest(model.fusion))
+            fusion = (model.geometry.cache_key, operator, model.spec.geometry_control)
         lower_modules = model.decoder.layers[:first].modules()
         code = code_digest([type(model), type(model.backbone), *map(type, lower_modules)])
-        self.model_key = files.digest(model.spec.digest(), fusion, model.features.settings, first, code)
+        model_key = files.digest(model.spec.digest(), fusion, model.features.settings, first, code)
+        self.keys = partial(layer_keys, model_key, self.fused_below)  # it holds no weights, so a worker can have it
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         needs_tower = self.first < self.model.backbone.deep_levels  # some of its features are still to be added
@@ -131,12 +151,10 @@ class FrozenLayers:
 
     def _lower_layers(self, batch: Batch, keys_and_values: Any) -> Tensor:
         """Run a batch of one row through the frozen layers alone: (T, D)."""
-        decoder = self.model.decoder
-        was_training = decoder.training
-        decoder.eval()  # what is cached must be free of dropout
-        with passed_through(decoder.layers, range(self.first, len(decoder.layers))):
+        layers = self.model.decoder.layers
+        # What is cached must be free of dropout.
+        with self.model.evaluating(), passed_through(layers, range(self.first, len(layers))):
             _, states = self.model.states(batch, [self.first], keys_and_values)
-        decoder.train(was_training)
         return states[self.first][0]
 
     def _store_keys(self, key: str, keys_and_values: Any, recurs: bool) -> None:
@@ -153,7 +171,7 @@ class FrozenLayers:
         if not cut:  # a text alone shares nothing with other samples
             return self._lower_layers(self._from_pixels(sample), None)
 
-        clip_key, keys_key, text_key = layer_keys(self.model_key, sample, self.fused_below)
+        clip_key, keys_key, text_key = self.keys(sample)
         clip = self.cache.get("clip", clip_key, model.device)
         text = self.cache.get("text", text_key, model.device)
         if clip and text:

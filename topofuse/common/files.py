@@ -17,8 +17,8 @@ from topofuse import __version__
 from topofuse.common import json_files
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
+from topofuse.common.migrations import FORMAT, migrate
 
-FORMAT = 1
 PARTIAL = ".partial-"  # the name of a file or folder starts with this while it is being written
 LIBRARIES = ("torch", "transformers", "peft", "triton", "deepspeed", "numpy", "pillow", "scikit-learn")
 
@@ -32,19 +32,22 @@ def read_log(path: Path) -> list[Json]:
     for number, line in enumerate(whole_lines, 1):
         if line.strip():
             text = line.decode(errors="replace")
-            rows.append(json_files.parse(text, f"{path}:{number}", dict))
+            rows.append(migrate(path, json_files.parse(text, f"{path}:{number}", dict)))
     return rows
 
 
 def read_stored(path: Path) -> Json:
-    """A JSON file that a script wrote. It is refused if its format is not the one that this release reads."""
+    """A JSON file that a script of this release or an earlier one wrote."""
     stored = json_files.read_json(path)
-    if stored.get("format") != FORMAT:
+    if stored.get("format") not in range(1, FORMAT + 1):
         raise UserError(
-            f"{path} has format {stored.get('format')!r}, and topofuse {__version__} reads format {FORMAT}; "
+            f"{path} has format {stored.get('format')!r}, and topofuse {__version__} reads formats up to {FORMAT}; "
             "open it with the release that wrote it, or a later one"
         )
-    return stored
+    try:
+        return migrate(path, stored)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged: it lacks an entry of its format ({error})") from error
 
 
 def remove(path: Path) -> None:
@@ -72,19 +75,21 @@ def sync(*paths: Path) -> None:
                 os.fsync(file.fileno())
 
 
-def usual_mode() -> int:
-    """The permissions that the umask gives a new file."""
-    umask = os.umask(0o077)  # it can be read only by setting it
-    os.umask(umask)
-    return 0o666 & ~umask
+def usual_mode(folder: Path) -> int:
+    """The permissions that a new file gets in this folder. The umask can be read only by setting it for all threads."""
+    trial = folder / f"{PARTIAL}{uuid.uuid4().hex[:8]}"
+    trial.touch()
+    mode = trial.stat().st_mode & 0o777
+    trial.unlink()
+    return mode
 
 
 def follow_umask(path: Path) -> None:
-    """Give them to the tensor files at or under `path`, which safetensors writes for their owner alone."""
-    for file in path.rglob("*") if path.is_dir() else [path]:
-        if file.suffix == ".safetensors" and file.stat().st_mode & 0o777 != usual_mode():
+    """Give those permissions to the tensor files at or under `path`, which safetensors writes for their owner alone."""
+    for file in list(path.rglob("*")) if path.is_dir() else [path]:
+        if file.suffix == ".safetensors" and file.stat().st_mode & 0o777 != (mode := usual_mode(file.parent)):
             with suppress(PermissionError):  # some file systems have one mode for all their files
-                file.chmod(usual_mode())
+                file.chmod(mode)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ VISIBLE_WITHIN = 65  # seconds that a network file system may take to show a new
 HELD = ExitStack()  # the lock on this run's folder, kept until the process ends or claims another
 
 # The digests of a run's inputs, by the flag that names them. A key such as "data.objects" covers more of that flag's
-# content than "data" does. It is compared only where both sides have it, so older folders go on resuming.
+# content than "data" does.
 Digests = dict[str, str]
 
 
@@ -32,7 +32,8 @@ class Flags:
     """A script's flags, as its output folder records them. `cli.record` makes one."""
 
     values: dict[str, Any]
-    changed: frozenset[str] = frozenset()  # those that were given a value other than their default
+    typed: frozenset[str] = frozenset()  # those that the command gave
+    changed: frozenset[str] = frozenset()  # those of them that it gave another value than their default
     free: frozenset[str] = frozenset()  # those that change how a result is reached, and not what it is
 
 
@@ -51,15 +52,11 @@ def describe(flags: Flags, folder: Path) -> Json:
 
 
 def changed_inputs(stored: Digests, now: Digests) -> list[str]:
-    """The flags, among those of `now`, whose files no longer hold what was stored."""
-    changed = []
-    for key, digest in now.items():
-        flag, _, detail = key.partition(".")
-        if detail and key not in stored:
-            continue
-        if stored.get(key) != digest and flag not in changed:
-            changed.append(flag)
-    return changed
+    """The flags, among those of `now`, whose files no longer hold what was stored. A digest of None is not known."""
+    changed = [
+        key for key, digest in now.items() if None not in (digest, stored.get(key, "")) and digest != stored.get(key)
+    ]
+    return list(dict.fromkeys(key.partition(".")[0] for key in changed))
 
 
 def _differences(stored: Json, now: Json, flags: Flags) -> list[str]:
@@ -73,6 +70,8 @@ def _differences(stored: Json, now: Json, flags: Flags) -> list[str]:
         if name not in stored["flags"]:  # the flag is newer than the run, which therefore had its default
             if name in flags.changed:
                 found.append(f"{flag} was at its default, now {value}")
+        elif name in now["flags"] and stored["flags"][name] is None and name not in flags.typed:
+            continue  # the run left it to be worked out, and so does this command
         elif value != stored["flags"][name]:
             found.append(f"{flag} was {stored['flags'][name]}, now {value}")
     return found

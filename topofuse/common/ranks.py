@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 if TYPE_CHECKING:
     import torch
@@ -22,10 +22,8 @@ T = TypeVar("T")
 UNDER_TORCHRUN = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
 RANK = int(os.environ["RANK"]) if UNDER_TORCHRUN else 0
 WORLD = int(os.environ["WORLD_SIZE"]) if UNDER_TORCHRUN else 1
-PATIENCE = 20  # seconds that a rank waits for rank 0 to begin what it would otherwise do itself
 LINGER = 0.5  # seconds that a rank waits before Python shuts down
 
-_store: Any = None  # the job's key-value store, while the ranks are joined
 
 # A thread of Gloo's frees a collective's tensors just after the collective returns, and needs the GIL for that.
 # If Python is shutting down by then, a finished job aborts. The threads cannot be joined while DeepSpeed has the group.
@@ -36,7 +34,6 @@ if UNDER_TORCHRUN:
 @contextmanager
 def joined(device_name: str) -> Iterator["torch.device"]:
     """Pick this rank's device and, under torchrun, join the other ranks."""
-    global _store
     import torch
     import torch.distributed as dist
 
@@ -49,9 +46,7 @@ def joined(device_name: str) -> Iterator["torch.device"]:
     if UNDER_TORCHRUN:
         # Long enough for ranks to wait on a slow save. A rank that dies ends the job through torchrun, at once.
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
-        _store = cast(Any, dist.group.WORLD).get_group_store()
     yield device
-    _store = None
     if UNDER_TORCHRUN:  # not on an error, where it could wait on ranks that are waiting on this one
         dist.destroy_process_group()
 
@@ -87,24 +82,6 @@ def first(action: Callable[[], T]) -> T:
     """Run `action` on rank 0 while the others wait, and give its result to all."""
     result = action() if RANK == 0 else None
     return cast(T, gather(result)[0])
-
-
-def from_first(name: str, compute: Callable[[], str]) -> str:
-    """`compute()`, which rank 0 alone runs. Unlike `first`, it is safe where only some ranks come by."""
-    if _store is None:
-        return compute()
-    if RANK == 0:
-        _store.set(f"begun {name}", "")
-        value = compute()
-        _store.set(f"done {name}", value)
-        return value
-
-    deadline = time.monotonic() + PATIENCE
-    while not _store.check([f"begun {name}"]):
-        if time.monotonic() > deadline:
-            return compute()
-        time.sleep(0.05)
-    return _store.get(f"done {name}").decode()
 
 
 def say(message: str) -> None:

@@ -14,7 +14,7 @@ import transformers
 from huggingface_hub.errors import GatedRepoError, HFValidationError, OfflineModeIsEnabled
 from safetensors import SafetensorError, safe_open
 
-from topofuse.common import files, json_files, ranks
+from topofuse.common import files, json_files
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 
@@ -148,12 +148,6 @@ def download(hub_id: str, revision: str | None, patterns: list[str], kind: str =
     return Path(folder)
 
 
-def digest_once(paths: Sequence[Path], before: Sequence[str] = (), after: Sequence[str] = ()) -> str:
-    """The digest of large files, between some text. Of the ranks of a job, only the first reads them."""
-    name = files.digest([(str(path), path.stat().st_size) for path in paths], before, after)
-    return ranks.from_first(name, lambda: files.digest(*before, *paths, *after))
-
-
 def _moved_folders() -> list[Path]:
     return [Path(name).expanduser() for name in os.environ.get(MOVED_VARIABLE, "").split(os.pathsep) if name]
 
@@ -208,7 +202,7 @@ class Weights:
     @cached_property
     def digest(self) -> str:
         """A hash of the tensor files, which identifies these weights wherever they are kept."""
-        return digest_once(self.tensor_files())
+        return files.digest(*self.tensor_files())
 
     def reference(self, seen_from: Path) -> Json:
         """What a checkpoint in `seen_from` stores to find these weights again, whether it moves with them or alone."""

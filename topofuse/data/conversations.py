@@ -9,8 +9,8 @@ import hashlib
 import json
 import math
 import os
-import zlib
-from collections.abc import Callable, Hashable, Iterator
+import re
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -59,12 +59,12 @@ class FrameSampling:
     """Section C.1: a frame for every few seconds of a video, within bounds."""
 
     frames: int | None  # the most; None is VIDEO_FRAMES of a video, and all the frames of a scene
-    min_frames: int
-    frame_interval: float  # seconds
+    min_frames: int = 4
+    frame_interval: float = 2.0  # seconds
 
 
 @dataclass(slots=True)
-class Row:
+class TrainingRow:
     id: str  # source:row number. The `id` in a published row may be missing or repeated.
     source: str  # the name of its part
     root: Path
@@ -72,6 +72,16 @@ class Row:
     clip: Hashable  # equal for rows that show the same pixels
     images: int = 0  # how many it lists
     has_video: bool = False
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.images) or self.has_video or isinstance(self.content, Question)
+
+    @property
+    def question(self) -> Question:
+        """Of a row from a folder of scenes."""
+        assert isinstance(self.content, Question)
+        return self.content
 
     def dialogue(self) -> Dialogue:
         assert isinstance(self.content, str)
@@ -105,7 +115,19 @@ def _is_plain(record: Json) -> bool:
     return False
 
 
-def make_row(source: str, number: int, root: Path, record: Json, unread: dict[str, str] | None = None) -> Row:
+def is_llava_row(record: Json) -> bool:
+    """Whether it holds nothing but LLaVA's turns and media, which every release has read alike."""
+    try:
+        dialogue = dialogues.parse(record)
+    except UserError:
+        return _is_plain(record)
+    said = [str(turn.get("value")) for turn in record.get("conversations") or [] if isinstance(turn, dict)]
+    same_turns = [text for turn in dialogue.turns for text in turn] == said and "think>" not in "".join(said)
+    other_media = "videos" in record or len(dialogue.video) > 1 or bool(dialogue.marks) != bool(record.get("spar_info"))
+    return same_turns and dialogue.system is None and not other_media
+
+
+def make_row(source: str, number: int, root: Path, record: Json, unread: dict[str, str] | None = None) -> TrainingRow:
     """It runs for each of some hundred thousand rows before the first step, so it does the least that it can.
 
     What the row holds and training will leave out is noted in `unread`, with the first row that holds it.
@@ -118,7 +140,7 @@ def make_row(source: str, number: int, root: Path, record: Json, unread: dict[st
         try:
             dialogue = dialogues.parse(record)
         except UserError:  # the loop skips the row, and says why
-            return Row(name, source, root, _as_json(record), name)
+            return TrainingRow(name, source, root, _as_json(record), name)
         images = dialogue.images
         video = dialogue.video
         marks = dialogue.marks
@@ -133,17 +155,17 @@ def make_row(source: str, number: int, root: Path, record: Json, unread: dict[st
     if images or video:
         shown = repr((source, images, video, marks))
         clip = hashlib.blake2b(shown.encode(), digest_size=16).digest()
-    return Row(name, source, root, _as_json(record), clip, len(images), bool(video))
+    return TrainingRow(name, source, root, _as_json(record), clip, len(images), bool(video))
 
 
-def _read_scenes(folder: Path, source: str, prefix: str, split: str) -> list[Row]:
+def _read_scenes(folder: Path, source: str, prefix: str, split: str) -> list[TrainingRow]:
     questions = [question for question in read_questions(folder, split) if question.text]
     if not questions:
         raise UserError(f"{folder} has clips but no questions in {split}.jsonl, and so no answer to learn")
-    return [Row(prefix + q.id, source, folder, q, q.clip) for q in questions]
+    return [TrainingRow(prefix + q.id, source, folder, q, q.clip) for q in questions]
 
 
-def _read_file(part: Part, source: str, flag: str) -> list[Row]:
+def _read_file(part: Part, source: str, flag: str) -> list[TrainingRow]:
     if not part.path.is_file():
         raise UserError(f"{flag} {part.path} does not exist; a source is written PATH[,root=FOLDER][,share=0.6]")
     if not part.root.is_dir():
@@ -156,10 +178,10 @@ def _read_file(part: Part, source: str, flag: str) -> list[Row]:
     return rows
 
 
-def read(parts: list[Part], seed: int, held_out: bool = False) -> list[Row]:
+def read(parts: list[Part], seed: int, held_out: bool = False) -> list[TrainingRow]:
     """floor(rows x share) rows of each part, drawn without replacement. `held_out` takes a folder's val.jsonl."""
     flag = "--eval-data" if held_out else "--data"
-    rows: list[Row] = []
+    rows: list[TrainingRow] = []
     names = [part.path.resolve().name for part in parts]
     for index, (part, name) in enumerate(zip(parts, names, strict=True)):
         source = name if names.count(name) == 1 else f"{name}#{index + 1}"
@@ -176,15 +198,15 @@ def read(parts: list[Part], seed: int, held_out: bool = False) -> list[Row]:
     return rows
 
 
-def first_rows(rows: list[Row]) -> dict[str, list[Row]]:
+def first_rows(rows: list[TrainingRow]) -> dict[str, list[TrainingRow]]:
     """The first rows of each source. To look at the media of all would take minutes on a shared file system."""
-    found: dict[str, list[Row]] = {}
+    found: dict[str, list[TrainingRow]] = {}
     for source, of_source in groupby(rows, attrgetter("source")):
         found.setdefault(source, list(islice(of_source, 20)))
     return found
 
 
-def _source(row: Row, name: str) -> Path | Blob:
+def _source(row: TrainingRow, name: str) -> Path | Blob:
     """The file that a row names, or the image that it holds as a data: URL."""
     if name.startswith("data:") and ";base64," in name:
         try:
@@ -197,14 +219,14 @@ def _source(row: Row, name: str) -> Path | Blob:
     return path
 
 
-def _media_names(row: Row) -> list[str]:
+def _media_names(row: TrainingRow) -> list[str]:
     if isinstance(row.content, Question):
         return []
     dialogue = row.dialogue()
     return dialogue.images + dialogue.video
 
 
-def scene_names(row: Row) -> list[str]:
+def scene_names(row: TrainingRow) -> list[str]:
     """What in a row may tell which scene it shows: the scene's id, or the paths of its media as they are written."""
     if isinstance(row.content, Question):
         return [row.content.clip.scene_id, row.content.clip.place]
@@ -214,7 +236,7 @@ def scene_names(row: Row) -> list[str]:
         return []
 
 
-def _media_sizes(row: Row) -> list[object]:
+def _media_sizes(row: TrainingRow) -> list[object]:
     try:
         sources = [_source(row, name) for name in _media_names(row)]
         return [File(source).stamp() for source in sources if isinstance(source, Path)]
@@ -222,7 +244,7 @@ def _media_sizes(row: Row) -> list[object]:
         return []
 
 
-def fingerprint(rows: list[Row]) -> str:
+def fingerprint(rows: list[TrainingRow]) -> str:
     """Every row's text, and enough of the media to tell one root from another."""
     questions = [row.content for row in rows if isinstance(row.content, Question)]
     texts = [row.content for row in rows if isinstance(row.content, str)]
@@ -231,6 +253,25 @@ def fingerprint(rows: list[Row]) -> str:
 
 
 # --- One row ---
+
+
+def mentions(text: str, names: Sequence[str]) -> list[tuple[int, int]]:
+    """In the text's order, the last character of each name, and its object.
+
+    Only whole words count, and the longest name that fits. A name that several objects share stands for none.
+    Nor does "camera", by which questions mean the viewer.
+    """
+    spelled = [name.casefold() for name in names]
+    longest_first = sorted({name for name in names if name.strip()}, key=len, reverse=True)
+    if not longest_first:
+        return []
+    pattern = rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)"
+    found = []
+    for match in re.finditer(pattern, text, re.IGNORECASE):
+        name = match[0].casefold()
+        if spelled.count(name) == 1 and name != "camera":
+            found.append((match.end() - 1, spelled.index(name)))
+    return found
 
 
 def frame_count(length: int, rate: float, sampling: FrameSampling) -> int:
@@ -258,19 +299,20 @@ class Example:
     system: str | None = None
     task: str
 
-    def __init__(self, row: Row, sampling: FrameSampling) -> None:
+    def __init__(self, row: TrainingRow, sampling: FrameSampling, as_video: bool = False) -> None:
+        """With `as_video`, the frames of a scene share one placeholder."""
         self.row = row
         self.marks: list[spar_marks.Mark] = []
         if isinstance(row.content, Question):
-            self._from_scene(row.content, sampling)
+            self._from_scene(row.content, sampling, as_video)
         else:
             self._from_dialogue(row.dialogue(), json.loads(row.content).get("question_type"), sampling)
 
-    def _from_scene(self, question: Question, sampling: FrameSampling) -> None:
+    def _from_scene(self, question: Question, sampling: FrameSampling, as_video: bool) -> None:
         self.frames = open_frames(question.clip.folder)
         self.indices = spaced(len(self.frames), sampling.frames)
-        self.turns = [(IMAGE * len(self.indices) + question.text, question.answer)]
-        self.task = question.kind
+        self.turns = [(IMAGE * (1 if as_video else len(self.indices)) + question.text, question.answer or None)]
+        self.task = question.kind or "no question"
 
     def _from_dialogue(self, dialogue: Dialogue, task: object, sampling: FrameSampling) -> None:
         questions = [question for question, _ in dialogue.turns]
@@ -301,7 +343,7 @@ class Example:
         return images
 
 
-def media_paths(rows: list[Row]) -> list[Path]:
+def media_paths(rows: list[TrainingRow]) -> list[Path]:
     """The frame folder or the files of each of the first rows of each source."""
     paths = []
     for first in first_rows(rows).values():
@@ -313,42 +355,7 @@ def media_paths(rows: list[Row]) -> list[Path]:
     return paths
 
 
-class OtherScenes:
-    """--geometry-control other: for a row, the frames of a row that shares no scene and no file with it.
-
-    A clip always gets the same other one. It is drawn, because neighbouring rows often show one room.
-    """
-
-    ATTEMPTS = 50
-
-    def __init__(self, rows: list[Row], sampling: FrameSampling, seed: int) -> None:
-        with_media = (row for row in rows if row.images or row.has_video or isinstance(row.content, Question))
-        self.rows = list({row.clip: row for row in with_media}.values())
-        self.sampling = sampling
-        self.seed = seed
-        if not self.rows or not next(self._unrelated(self.rows[0]), None):
-            raise UserError("--geometry-control other needs two scenes or more, with different media")
-
-    def _unrelated(self, row: Row) -> Iterator[Row]:
-        names = scene_names(row)
-        start = np.random.default_rng([self.seed, zlib.crc32(repr(names).encode())]).integers(len(self.rows))
-        for step in range(len(self.rows)):
-            other = self.rows[(start + step) % len(self.rows)]
-            if set(names).isdisjoint(scene_names(other)):
-                yield other
-
-    def views(self, row: Row, view: Callable[[list[Image]], list[Image]]) -> list[Image]:
-        """A bad row is passed over, so that the control trains on the same rows as the run that it controls."""
-        problem = "every other row shares a scene or a file with it"
-        for other in islice(self._unrelated(row), self.ATTEMPTS):
-            try:
-                return view(Example(other, self.sampling).images())
-            except (UserError, OSError) as error:  # it is counted when its own turn comes
-                problem = f"{other.id}: {error}"
-        raise UserError(f"the control finds no other scene's geometry for it; {problem}")
-
-
-def check_sources(rows: list[Row], sampling: FrameSampling) -> None:
+def check_sources(rows: list[TrainingRow], sampling: FrameSampling) -> None:
     """Refuse a source if none of its first rows can be used, which is what a wrong media root looks like."""
     for source, first in first_rows(rows).items():
         problems = []

@@ -159,21 +159,12 @@ class Media:
     def missing(self) -> list[File]:
         return [file for file in self.files if not file.exists()]
 
-    def stamp(self) -> str:
-        """A short digest of the files' names and sizes, by which most changes are noticed."""
-        stamps = [(Path(str(file)).name, file.stamp()) for file in self.files]
-        return files.digest(stamps)[:8]
-
-    def digest(self, frames: int | None) -> str:
-        """A short digest of the content. A folder may hold thousands of frames, so of it only those count that
-        `load(frames)` shows, and then their number follows a slash."""
-        shown = list(self.files)
-        suffix = ""
-        if self.clip and shown[0].path.is_dir():
-            paths = frame_files(shown[0].path)
-            shown = [File(paths[index]) for index in spaced(len(paths), frames)]
-            suffix = f"/{len(shown)}" if len(shown) < len(paths) else ""
-        return files.digest([file.checksum() for file in shown], self.cell)[:12] + suffix
+    def digest(self) -> str:
+        """A short digest of the content: of every file, and of every frame of a folder."""
+        parts = list(self.files)
+        if self.clip and parts[0].path.is_dir():
+            parts = [File(path) for path in frame_files(parts[0].path)]
+        return files.digest([file.checksum() for file in parts], self.cell)[:12]
 
     def load(self, frames: int | None) -> list[Image]:
         """All the images, or up to `frames` evenly spaced frames of the clip. None means all of its frames."""

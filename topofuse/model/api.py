@@ -13,21 +13,25 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from topofuse.benchmarks.synspat import REPLY_WITH_MAP
 from topofuse.cache.store import TensorCache
 from topofuse.common import limits
 from topofuse.common.devices import pick_device, pick_dtype
-from topofuse.common.errors import UserError
+from topofuse.common.errors import UserError, warn
+from topofuse.data.answers import without_map
 from topofuse.media.images import as_shown
 from topofuse.media.references import File, Media, local_path, user_media
 from topofuse.model import checkpoint, decoding
 from topofuse.model.inputs import Sample, about_media, ask_again
-from topofuse.model.spec import Preprocessing
+from topofuse.model.spec import ModelSpec, Preprocessing
 from topofuse.model.vlm import Vlm
 
 MediaItem = str | os.PathLike | Image
 MediaArgument = MediaItem | Sequence[MediaItem]
 DEFAULT_FRAMES = 32
-FLAG = re.compile(r"(?<![\w/-])--(model|device|dtype|resize|frames|geometry|clips-as|cache-dir|cache-size)\b")
+FLAG = re.compile(
+    r"(?<![\w/-])--(model|device|dtype|resize|frames|geometry-control|geometry|clips-as|cache-dir|cache-size|code)\b"
+)
 
 
 @contextmanager
@@ -85,11 +89,16 @@ class Model:
         prompts = [self._prompt(shown, text) for text in (question if several else [question])]
         if not prompts:
             return []
+        if self.vlm.spec.writes_map:  # the map comes first, and is no part of the reply
+            max_new_tokens += REPLY_WITH_MAP
+
         with (
             self._progress(shown),
             tqdm(desc="answering", total=len(prompts), unit="question", delay=1, leave=False) as answered,
         ):
             replies = decoding.generate_shared(self.vlm, prompts, max_new_tokens, on_reply=answered.update)
+        if self.vlm.spec.writes_map:
+            replies = [without_map(reply).strip() for reply in replies]
         return replies if several else replies[0]
 
     @_naming_arguments()
@@ -160,6 +169,11 @@ class Model:
             yield
 
 
+def warn_of_control(spec: ModelSpec) -> None:
+    if spec.geometry_control == "other":
+        warn("the model is a control that trained on other scenes' geometry. There are none here, so it gets zeros")
+
+
 @_naming_arguments()
 def load(
     model: str | os.PathLike,
@@ -168,13 +182,16 @@ def load(
     preprocessing: Preprocessing,
     cache_dir: str | os.PathLike | None,
     cache_size: float,
+    code: str | os.PathLike | Sequence[str | os.PathLike] | None,
 ) -> Model:
     """See `topofuse.load`."""
     if not isinstance(model, str | os.PathLike):
         raise UserError(f"model must be a hub id or a folder, not {model!r:.80}")
     device = pick_device(device)
     dtype = pick_dtype(dtype, device)
-    spec = checkpoint.find(os.path.expanduser(model), preprocessing)
+    files = [code] if isinstance(code, str | os.PathLike) else code or []
+    spec = checkpoint.find(os.path.expanduser(model), preprocessing, code=[Path(path).expanduser() for path in files])
+    warn_of_control(spec)
     cache = TensorCache(Path(cache_dir).expanduser() if cache_dir else None, cache_size)
     with torch.random.fork_rng(devices=[]):  # new layers draw initial values, which must not move the caller's seed
         return Model(checkpoint.load(spec, device, dtype, cache))

@@ -3,8 +3,10 @@
 Axes: B samples, T tokens, M answer tokens, N visual tokens, n objects, D the decoder's width.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from topofuse.backbones.base import Backbone
-from topofuse.fusion import Patches
+from topofuse.fusion import Geometry
 from topofuse.model.inputs import Objects, Sample
 
 # --- Batches ---
@@ -34,8 +36,12 @@ class Batch:
     questions: Tensor  # (B,) how many questions each row holds: more than one in a pack
     mask: Tensor | None  # bool: (B, T), False at padding on the left; or with packs (B, 1, T, T), who sees whom
     vision: Tensor  # (N, D), the vision tower's output for each visual token, and D more for each deep level
-    geometry: list[Patches] = field(default_factory=list)  # one per sample, on a fused model
+    per_token: dict[
+        str, Tensor
+    ]  # (B, T, k) by name, NaN where there is no target; any other name gives (B, T, 1) of NaN
+    geometry: Geometry = field(default_factory=dict)  # on a fused model
     start: tuple[int, Tensor] | None = None  # the layer to begin at, and the state (B, T, D) that enters it
+    is_last: bool = True  # in training, whether the optimiser steps after it
 
     def _tokens(self, part: slice) -> "Batch":
         return replace(self, ids=self.ids[:, part], positions=self.positions[..., part], visual=self.visual[:, part])
@@ -47,16 +53,16 @@ class Batch:
     def tail(self, cut: int) -> "Batch":
         """The other tokens, to be run against the keys of `head`."""
         mask = None if self.mask is None else self.mask[:, :, cut:]
-        return replace(self._tokens(slice(cut, None)), mask=mask, geometry=[])
+        return replace(self._tokens(slice(cut, None)), mask=mask, geometry={})
 
 
-def _stack(rows: Sequence[Tensor], pad_left: bool) -> Tensor:
-    """Rows (..., T) of different lengths, padded with zeros: (..., B, T)."""
+def _stack(rows: Sequence[Tensor], pad_left: bool, fill: float = 0) -> Tensor:
+    """Rows (..., T) of different lengths, padded to one: (..., B, T)."""
     length = max(row.shape[-1] for row in rows)
     padded = []
     for row in rows:
         gap = length - row.shape[-1]
-        padded.append(F.pad(row, (gap, 0) if pad_left else (0, gap)))
+        padded.append(F.pad(row, (gap, 0) if pad_left else (0, gap), value=fill))
     return torch.stack(padded, -2)
 
 
@@ -106,6 +112,11 @@ def pad(backbone: Backbone, stock: Any, samples: Sequence[Sample], pad_left: boo
         segment = moved(_stack([sample.segments for sample in samples], pad_left))[:, None, None]  # (B, 1, 1, T)
         mask = ((segment == 0) | (segment == segment.mT)).tril()
 
+    # A rank whose samples have no target must still build the same graph as the others, so every name gives a tensor.
+    per_token: dict[str, Tensor] = defaultdict(partial(torch.full, (*ids.shape, 1), torch.nan, device=stock.device))
+    for name, targets in _per_token(samples).items():
+        per_token[name] = moved(_stack([rows.T for rows in targets], pad_left, torch.nan).permute(1, 2, 0))
+
     objects = _stack_objects(samples, ids.shape[1])
     return Batch(
         samples=samples,
@@ -118,21 +129,26 @@ def pad(backbone: Backbone, stock: Any, samples: Sequence[Sample], pad_left: boo
         questions=moved(torch.tensor([sample.questions for sample in samples])),
         mask=mask,
         vision=torch.empty(0, backbone.width, device=stock.device, dtype=stock.dtype),
+        per_token=per_token,
     )
 
 
 # --- Packs: several questions about one clip as one sequence, so that the clip's tokens run once for them all ---
 
 
-def _read_outs(group: Sequence[Sample]) -> list[Tensor]:
-    """Each sample's, or none if no sample has any."""
-    widths = [sample.read_out.shape[1] for sample in group if sample.read_out is not None]
-    if not widths:
-        return []
-    return [
-        torch.full((len(sample.ids), widths[0]), torch.nan) if sample.read_out is None else sample.read_out
-        for sample in group
-    ]
+def _per_token(samples: Sequence[Sample]) -> dict[str, list[Tensor]]:
+    """For each name that some sample has targets for, every sample's (T, k). One that has none gets NaN."""
+    found: dict[str, list[Tensor]] = {}
+    for name, example in {name: rows for sample in samples for name, rows in sample.per_token.items()}.items():
+        found[name] = []
+        for sample in samples:
+            shape = (len(sample.ids), example.shape[-1])
+            rows = sample.per_token.get(name, torch.full(shape, torch.nan))
+            if rows.shape != shape or not rows.is_floating_point():
+                problem = f"per_token[{name!r}] is {rows.dtype} {tuple(rows.shape)}"
+                raise ValueError(f"{problem}, and must be floating point {shape}: a row for each token")
+            found[name].append(rows)
+    return found
 
 
 def _shared_tokens(group: Sequence[Sample]) -> int:
@@ -141,8 +157,13 @@ def _shared_tokens(group: Sequence[Sample]) -> int:
     most = max(min(first_answers) - 1, 0)
     ids = torch.stack([sample.ids[:most] for sample in group])  # (samples, most)
     agree = (ids == ids[0]).all(0)
-    for read_out in _read_outs(group):
-        agree &= read_out[:most].isnan().all(1)
+
+    # A target on the frames belongs to the clip, and is shared if all have it alike. A later one is a question's own.
+    after_frames = torch.arange(most) >= group[0].cut
+    for rows in _per_token(group).values():
+        targets = torch.stack([of_sample[:most] for of_sample in rows])  # (samples, most, k)
+        agree &= torch.isclose(targets, targets[0], rtol=0, atol=0, equal_nan=True).all(2).all(0)
+        agree &= ~(after_frames & targets.isfinite().any(2).any(0))
     return int(agree.cumprod(0).sum())
 
 
@@ -168,7 +189,6 @@ def _join(group: Sequence[Sample]) -> Sample:
     objects = first.objects  # they are pooled ahead of the question, so they are the same for all
     if objects:
         objects = replace(objects, weights=F.pad(objects.weights, (0, len(ids) - len(first.ids))))
-    read_outs = _read_outs(group)
     return replace(
         first,
         ids=ids,
@@ -176,7 +196,7 @@ def _join(group: Sequence[Sample]) -> Sample:
         visual=joined([sample.visual for sample in group]),
         objects=objects,
         starts=tuple(starts),
-        read_out=joined(read_outs) if read_outs else None,
+        per_token={name: joined(rows) for name, rows in _per_token(group).items()},
     )
 
 

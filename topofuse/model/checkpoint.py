@@ -9,9 +9,9 @@ import copy
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,22 +21,24 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from topofuse.backbones import linear_attention, open_backbone, window_attention
+from topofuse.benchmarks.base import MODELS_OWN, Benchmark
 from topofuse.cache.store import TensorCache
 from topofuse.common import files, json_files, ranks
+from topofuse.common.code import file_name, subclasses
 from topofuse.common.devices import describe
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.common.weights import Weights, check_tensors, read_tensors
-from topofuse.fusion import FusionConfig
-from topofuse.geometry import BUILT_IN, Depth, Encoder, open_encoder, own_encoders
-from topofuse.model import heads, released, stock
-from topofuse.model.heads import HEADS_FILE
+from topofuse.geometry import BUILT_IN, Encoder, open_encoder
+from topofuse.model import released, stock
 from topofuse.model.lora import ADAPTER_CONFIG, ADAPTER_FILE
+from topofuse.model.same_code import Operator, encoder_trial
 from topofuse.model.spec import EVALUATION, NO_CHOICE, ModelSpec, Preprocessing, decide
 from topofuse.model.vlm import Vlm
 
 MANIFEST = "topofuse.json"
 FUSION_FILE = "fusion.safetensors"
+HEADS_FILE = "heads.safetensors"
 TRAINING_FILE = "topofuse_training.json"  # beside a merged checkpoint: how it was trained
 CARD = "README.md"
 
@@ -59,7 +61,9 @@ def _final_folder(run: Path, name: str | Path) -> Path:
     raise UserError(f"--model {name} is a run that has not finished; {advice}")
 
 
-def _find_pretrained(weights: Weights, asked: Preprocessing, default: Preprocessing, backbone_only: bool) -> ModelSpec:
+def _find_pretrained(
+    weights: Weights, asked: Preprocessing, default: Preprocessing, code: Sequence[Path], backbone_only: bool
+) -> ModelSpec:
     """A stock model, or a checkpoint in the layout of SpatialStack's own code."""
     fused = released.settings(weights)
     spec = ModelSpec(open_backbone(weights), weights)
@@ -68,17 +72,21 @@ def _find_pretrained(weights: Weights, asked: Preprocessing, default: Preprocess
     saved = NO_CHOICE
     if (weights.folder / TRAINING_FILE).exists():
         training = files.read_stored(weights.folder / TRAINING_FILE)
-        saved = Preprocessing(training.get("resize"), training.get("clips_as"))
-        spec.flags = training.get("flags", {})
-    decide(spec.backbone, asked, saved, default, bool(fused))
-    if fused and backbone_only and not weights.is_fetched:
-        spec.geometry, spec.fusion = released.usual_fusion(fused)
-    elif fused:
-        spec.geometry, spec.fusion = released.plan_fusion(weights, fused)
+        saved = Preprocessing(training["resize"], training["clips_as"])
+        spec.flags = training["flags"]
+        spec.writes_map = training["writes_map"]
+    decide(spec, asked, saved, default, bool(fused))
+    if fused:
+        spec.geometry, operator = released.find_fusion(
+            weights, fused, sizes_only=backbone_only and not weights.is_fetched
+        )
+        spec.fusion = Operator.find(operator, code, weights)
     return spec
 
 
-def _find_adapter(adapter: Weights, asked: Preprocessing, default: Preprocessing, backbone_only: bool) -> ModelSpec:
+def _find_adapter(
+    adapter: Weights, asked: Preprocessing, default: Preprocessing, code: Sequence[Path], backbone_only: bool
+) -> ModelSpec:
     """A peft adapter from another trainer, on the model that its settings name."""
     settings = json_files.read_json(adapter.folder / ADAPTER_CONFIG)
     if settings.get("peft_type") != "LORA":
@@ -86,25 +94,25 @@ def _find_adapter(adapter: Weights, asked: Preprocessing, default: Preprocessing
     if not (adapter.complete / ADAPTER_FILE).is_file():
         raise UserError(f"--model {adapter} holds no {ADAPTER_FILE}; other weight formats are not read")
     base = Weights.named_by(adapter, settings.get("base_model_name_or_path") or "", settings.get("revision"))
-    spec = _find_pretrained(base, asked, default, backbone_only)
+    spec = _find_pretrained(base, asked, default, code, backbone_only)
     spec.adapters = [adapter.complete]
     if not backbone_only:
         spec.tuned_from = base.digest
     return spec
 
 
-def _find_encoder(fusion: Json, folder: Path) -> Encoder:
-    """The folder only names a user's own class. The program has to supply it, as no code is run from a folder."""
-    if "own_encoder" not in fusion:
-        return open_encoder(Weights.follow(fusion["geometry"], folder), built_in_only=True)
-    name = fusion["own_encoder"]["class"]
-    for cls in own_encoders():
-        if cls.__name__ == name:
-            return cls(Weights.follow(fusion["own_encoder"]["weights"], folder))
-    raise UserError(f"{folder} was trained with the geometry encoder {name}; define or import that class first")
+def _find_encoder(record: Json, folder: Path, code: Sequence[Path]) -> Encoder:
+    """The folder only names a user's own class. --code or the program has to supply it: no code runs from a folder."""
+    if record["class"] is None:
+        return open_encoder(Weights.follow(record["weights"], folder), built_in_only=True)
+    for cls in subclasses(Encoder, code):
+        if cls.__name__ == record["class"] and cls not in BUILT_IN:
+            return cls(Weights.follow(record["weights"], folder))
+    problem = f"{folder} was trained with the geometry encoder {record['class']}"
+    raise UserError(f"{problem}; give --code with {record['file'] or 'the file that defines it'}")
 
 
-def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing) -> ModelSpec:
+def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing, code: Sequence[Path]) -> ModelSpec:
     """A folder that `save` wrote."""
     stored = files.read_stored(folder / MANIFEST)
     try:
@@ -115,17 +123,18 @@ def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing) -> M
             tuned_from=stored["origin"],
             tuned_weights=stored["tuned_weights"],
             adapters=[folder / path for path in stored["adapters"]],
-            heads_file=folder / HEADS_FILE if stored.get("heads") else None,
+            heads_file=folder / HEADS_FILE if stored["heads"] else None,
             flags=stored["flags"],
+            writes_map=stored["writes_map"],
         )
         fusion = stored["fusion"]
-        saved = Preprocessing(stored["resize"], stored["clips_as"])
-        decide(spec.backbone, asked, saved, default, bool(fusion))
+        saved = Preprocessing(stored["resize"], stored["clips_as"], stored["geometry_control"])
+        decide(spec, asked, saved, default, bool(fusion))
         if fusion:
-            spec.geometry = _find_encoder(fusion, folder)
-            spec.backbone.needs_depth = isinstance(spec.geometry, Depth)
-            pairs = [tuple(pair) for pair in fusion["pairs"]]
-            spec.fusion = FusionConfig(pairs, fusion["merge"], fusion["width"], fusion.get("norm", "rms"))
+            spec.fusion = Operator.find(fusion["operator"], code, folder)
+            spec.geometry = _find_encoder(fusion["encoder"], folder, code)
+            spec.encoder_trial = fusion["encoder"]["trial"]
+            spec.backbone.needs_depth = spec.geometry.needs_depth
             spec.fusion_file = folder / FUSION_FILE
     except KeyError as error:
         raise UserError(f"{folder / MANIFEST} has no entry {error}") from error
@@ -133,7 +142,11 @@ def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing) -> M
 
 
 def find(
-    name: str | Path, asked: Preprocessing = NO_CHOICE, default: Preprocessing = NO_CHOICE, backbone_only: bool = False
+    name: str | Path,
+    asked: Preprocessing = NO_CHOICE,
+    default: Preprocessing = NO_CHOICE,
+    code: Sequence[Path] = (),
+    backbone_only: bool = False,
 ) -> ModelSpec:
     """What a hub id, a model folder, a peft adapter, a run or one of its checkpoints is made of.
 
@@ -143,12 +156,31 @@ def find(
     is_run = (found.folder / "run.json").exists()
     folder = _final_folder(found.folder, name) if is_run else found.folder
     if (folder / MANIFEST).exists():
-        return _find_tuned(found.complete / folder.relative_to(found.folder), asked, default)
+        return _find_tuned(found.complete / folder.relative_to(found.folder), asked, default, code)
     if is_run or any((folder / name).exists() for name in (FUSION_FILE, HEADS_FILE, "inherited")):
         raise UserError(f"--model {folder} has tuned weights but no {MANIFEST} to say what they belong to")
     if (folder / ADAPTER_CONFIG).exists():
-        return _find_adapter(found, asked, default, backbone_only)
-    return _find_pretrained(found, asked, default, backbone_only)
+        return _find_adapter(found, asked, default, code, backbone_only)
+    return _find_pretrained(found, asked, default, code, backbone_only)
+
+
+def find_model(args: Any, default: Preprocessing = NO_CHOICE, backbone_only: bool = False) -> ModelSpec:
+    """`find` for a script's flags. Those that were left open get their values, so that --out records what was used."""
+    asked = Preprocessing(args.resize, args.clips_as, args.geometry_control)
+    spec = find(args.model, asked, default, args.code, backbone_only)
+    args.resize = spec.backbone.resize.rule
+    args.clips_as = spec.backbone.clips_as
+    args.geometry_control = spec.geometry_control
+    return spec
+
+
+def find_for(benchmark: Benchmark, args: Any) -> ModelSpec:
+    """`find_model`, with the benchmark's system turn, and its preprocessing where the flags leave that open."""
+    protocol = Preprocessing(benchmark.resize, benchmark.clips_as, max_pixels=benchmark.max_pixels, is_protocol=True)
+    spec = find_model(args, protocol)
+    if benchmark.system != MODELS_OWN:
+        spec.backbone.system = benchmark.system
+    return spec
 
 
 # --- Loading ---
@@ -172,7 +204,7 @@ def load_tuned_parts(model: Vlm) -> None:
     for folder in spec.adapters:
         model.pretrained |= model.adapters.load(folder)
     if spec.geometry and spec.fusion:
-        fusion = model.add_fusion(spec.geometry, spec.fusion)
+        fusion = model.restore_fusion()
         if spec.fusion_file:
             tensors = read_tensors(spec.fusion_file)
             check_tensors(spec.fusion_file, tensors, fusion.state_dict())
@@ -204,7 +236,7 @@ def _inherit(older: Path, target: Path, pattern: str) -> None:
     for path in older.glob(pattern):
         if not path.is_file() or path.name in (MANIFEST, FUSION_FILE, HEADS_FILE, CARD):
             continue
-        if path.stat().st_mode & 0o777 == files.usual_mode():
+        if path.stat().st_mode & 0o777 == files.usual_mode(target):
             with suppress(OSError):
                 os.link(path.resolve(), target / path.name)
         if not (target / path.name).exists():
@@ -237,19 +269,25 @@ def _save_adapters(model: Vlm, folder: Path) -> list[str]:
 
 
 def _save_fusion(model: Vlm, folder: Path) -> Json | None:
-    """Returns which encoder feeds the mergers, and how."""
-    if not (model.fusion and model.geometry):
+    """Returns the records of the operator and of its encoder."""
+    if not (model.fusion and model.geometry and model.operator):
         return None
+    model.operator.check_unchanged(model.fusion, model.geometry.width, model.backbone.width)
     _save_tensors(model.fusion.state_dict(), folder / FUSION_FILE)
-    reference = model.geometry.weights.reference(folder)
-    if type(model.geometry) in BUILT_IN:
-        encoder = {"geometry": reference}
-    else:  # under another key, so that no reader takes these weights for a built-in encoder's
-        encoder = {"own_encoder": {"class": type(model.geometry).__name__, "weights": reference}}
-    return encoder | asdict(model.fusion.config)
+
+    encoder: Json = {"weights": model.geometry.weights.reference(folder), "class": None, "file": None, "trial": None}
+    cls = type(model.geometry)
+    if cls not in BUILT_IN:
+        trial = encoder_trial(model.geometry, model.geometry_layers)
+        encoder |= {"class": cls.__name__, "file": file_name(cls), "trial": trial}
+    return {"encoder": encoder, "operator": model.operator.record}
 
 
-def save(model: Vlm, folder: Path, flags: Json, more_heads: Mapping[str, Tensor] | None = None) -> None:
+def save(
+    model: Vlm,
+    folder: Path,
+    flags: Json,
+) -> None:
     """Write a folder that `find` opens. It holds everything tuned, in this run or in those before it."""
     folder.mkdir(parents=True)
     manifest = {
@@ -262,12 +300,14 @@ def save(model: Vlm, folder: Path, flags: Json, more_heads: Mapping[str, Tensor]
         "fusion": _save_fusion(model, folder),
         "resize": model.backbone.resize.rule,
         "clips_as": model.backbone.clips_as,
+        "geometry_control": model.spec.geometry_control if model.fusion else "none",
+        "writes_map": model.spec.writes_map,
         "flags": flags,
     }
-    head_tensors = {**model.stored_heads, **heads.tensors_of(model), **(more_heads or {})}
+    head_tensors = {**model.stored_heads, **model.head_tensors()}
     if head_tensors:
         _save_tensors(head_tensors, folder / HEADS_FILE)
-        manifest["heads"] = sorted(head_tensors)
+    manifest["heads"] = sorted(head_tensors)
     files.write_json(folder / MANIFEST, manifest)
     files.follow_umask(folder)
 
@@ -278,7 +318,8 @@ def save_merged(model: Vlm, folder: Path, card: str | None = None) -> None:
     for difference in backbone.stock_differences():
         warn(f"the stock processor of {folder} differs from training: {difference}. topofuse itself keeps to training")
     model.adapters.merge()
-    training = {"resize": backbone.resize.rule, "clips_as": backbone.clips_as, "flags": model.spec.flags}
+    training: Json = {"resize": backbone.resize.rule, "clips_as": backbone.clips_as}
+    training |= {"writes_map": model.spec.writes_map, "flags": model.spec.flags}
     with files.atomic(folder) as scratch:
         stock.save(backbone, model.stock, scratch)
         processor = copy.deepcopy(backbone.processor)

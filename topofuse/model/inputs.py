@@ -19,6 +19,8 @@ from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.data import points
 from topofuse.data.dialogues import IMAGE, Turn
+from topofuse.data.other_scenes import OtherScenes
+from topofuse.data.scenes import Clip
 from topofuse.media.images import POINTS
 from topofuse.media.pixels import Resized
 
@@ -50,7 +52,7 @@ class Sample:
     starts: tuple[int, ...] = ()  # in a pack, where the tokens of each question begin
     recurs: bool = True  # False if the run is known never to meet these frames again
     resized: dict[str, Resized] = field(default_factory=dict)  # by a loader worker, under the cache's keys
-    read_out: Tensor | None = None  # (T, targets): what a head should read at each token, and NaN where nothing
+    per_token: dict[str, Tensor] = field(default_factory=dict)  # a loss's own targets: (T, k), NaN where it has none
 
     @property
     def questions(self) -> int:
@@ -288,3 +290,8 @@ def blank() -> Sample:
     """Two tokens and no loss. It fills the place of a skipped sample, so that every rank runs every backward pass."""
     no = torch.zeros(2, dtype=torch.bool)
     return Sample(torch.zeros(2, dtype=torch.long), no, no)
+
+
+def other_views(others: OtherScenes[Clip], backbone: Backbone, clip: Clip, frames: int | None) -> list[Image]:
+    """For a sample's `geometry_frames`: the views of the scene that a control gives this clip."""
+    return others.load(clip, lambda other: views_of(backbone, other.frames(frames)))

@@ -5,7 +5,6 @@ the end of its name.
 """
 
 import re
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,10 +14,13 @@ from torch import Tensor
 from topofuse import vggt
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
+from topofuse.common.migrations import first_operator
 from topofuse.common.weights import VGGT, StoredTensor, Weights, check_tensors, index_tensors, read_indexed
-from topofuse.fusion import Fusion, FusionConfig
+from topofuse.fusion import Fusion
 from topofuse.geometry import Encoder, open_encoder
 from topofuse.model import stock
+
+WIDTH = 4096  # of the released mergers' hidden layer
 
 # The other values of these settings select fusion methods that are not the paper's.
 REQUIRED = {
@@ -78,37 +80,32 @@ def _fusion_tensors(weights: Weights) -> dict[str, StoredTensor]:
     return index_tensors(weights.tensor_files(), _fusion_name)
 
 
-def _read_mergers(weights: Weights, pairs: list[tuple[int, int]]) -> FusionConfig:
-    """No setting gives the mergers' width or norm, so their tensors must.
+def find_fusion(weights: Weights, config: Json, sizes_only: bool) -> tuple[Encoder, Json]:
+    """The checkpoint's geometry encoder, not yet loaded, and the record of its operator.
 
-    SpatialStack's code asks for an RMSNorm, and falls back to a LayerNorm under the transformers that it pins.
+    With `sizes_only`, for a dry run that has not downloaded the tensors, they are the released model's.
     """
-    config = FusionConfig(pairs)
+    pairs = [
+        list(pair) for pair in zip(config["geometry_encoder_layers"], config["geometry_fusion_layers"], strict=True)
+    ]
+    if sizes_only:
+        return open_encoder(Weights.unfetched(VGGT)), first_operator(pairs, WIDTH, "layer")
+
+    # No setting gives the mergers' width or norm, so their tensors must. SpatialStack's code asks for an RMSNorm, and
+    # falls back to a LayerNorm under the transformers that it pins.
+    width = WIDTH
+    norm = "rms"
     for name, tensor in _fusion_tensors(weights).items():
         if name.endswith(PARTS["up.weight"]):
-            config = replace(config, width=tensor.shape[0])
+            width = tensor.shape[0]
         if name.endswith(PARTS["norm_bias"]):
-            config = replace(config, norm="layer")
-    return config
+            norm = "layer"
 
-
-def _pairs(config: Json) -> list[tuple[int, int]]:
-    return list(zip(config["geometry_encoder_layers"], config["geometry_fusion_layers"], strict=True))
-
-
-def plan_fusion(weights: Weights, config: Json) -> tuple[Encoder, FusionConfig]:
-    """The checkpoint's geometry encoder, not yet loaded, and the form of its mergers."""
-    mergers = _read_mergers(weights, _pairs(config))
     if not vggt.aggregator_tensors(weights.tensor_files()):
         name = config.get("geometry_encoder_path") or VGGT
         warn(f"{weights} holds no VGGT tensors; using {name}, which its config names")
         weights = Weights.find(name)
-    return open_encoder(weights), mergers
-
-
-def usual_fusion(config: Json) -> tuple[Encoder, FusionConfig]:
-    """The sizes that the released model has, for a dry run that has not downloaded its tensors."""
-    return open_encoder(Weights.unfetched(VGGT)), FusionConfig(_pairs(config), norm="layer")
+    return open_encoder(weights), first_operator(pairs, width, norm)
 
 
 def _our_names(fusion: Fusion) -> dict[str, str]:
@@ -116,12 +113,12 @@ def _our_names(fusion: Fusion) -> dict[str, str]:
 
     We number the mergers in one list. They number those of each decoder layer apart: fusion_layers.LAYER.BLOCK.
     """
-    decoder_layers = [layer for _, layer in fusion.config.pairs]
+    decoder_layers = [layer for _, layer in fusion.pairs]
     names = {}
     for index, layer in enumerate(decoder_layers):
         block = decoder_layers[:index].count(layer)
         for ours, theirs in PARTS.items():
-            if ours != "norm_bias" or fusion.config.norm == "layer":
+            if ours != "norm_bias" or fusion.settings["norm"] == "layer":
                 names[f"fusion_layers.{layer}.{block}.{theirs}"] = f"mergers.{index}.{ours}"
     return names
 

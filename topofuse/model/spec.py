@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from topofuse.backbones.base import Backbone
+from topofuse.common import files
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
-from topofuse.common.weights import Weights, digest_once
-from topofuse.fusion import FusionConfig
+from topofuse.common.weights import Weights
 from topofuse.geometry import Encoder
 from topofuse.model.lora import ADAPTER_CONFIG, ADAPTER_FILE
+from topofuse.model.same_code import Operator
 
 # --- How frames are resized, and whether a clip enters as a video or as images ---
 #
@@ -27,6 +28,7 @@ class Preprocessing:
 
     resize: str | None = None  # a rule of topofuse/media/resize.py; as a default, also TRAINING or EVALUATION
     clips_as: str | None = None  # "video" or "images"
+    geometry_control: str | None = None  # what the geometry encoder is shown: "none" is the true scene
     max_pixels: int | None = None  # with EVALUATION, a benchmark's own bound on the pixels of a frame
     is_protocol: bool = False  # whether this default is a benchmark's
 
@@ -65,18 +67,6 @@ def _choose_clips_as(backbone: Backbone, choice: str | None, fused: bool) -> str
     return choice or ("video" if backbone.takes_video else "images")
 
 
-def decide(backbone: Backbone, asked: Preprocessing, saved: Preprocessing, default: Preprocessing, fused: bool) -> None:
-    """Set the backbone's `resize` and `clips_as`."""
-    if fused and asked.clips_as == "video":
-        raise UserError("--clips-as video: a fused model takes its frames as a list of images")
-    backbone.set_resize(_choose_resize(backbone, asked, saved, default))
-    if default.is_protocol:  # a benchmark says how its frames enter, however the model was trained
-        choice = asked.clips_as or default.clips_as or saved.clips_as
-    else:
-        choice = asked.clips_as or saved.clips_as or default.clips_as
-    backbone.clips_as = _choose_clips_as(backbone, choice, fused)
-
-
 # --- The parts: stock weights, then LoRA adapters in order, then fusion ---
 
 
@@ -91,25 +81,18 @@ class ModelSpec:
     tuned_weights: bool = False  # `weights` came out of a run, so what is trained on them must carry them along
     adapters: list[Path] = field(default_factory=list)
     geometry: Encoder | None = None
-    fusion: FusionConfig | None = None
+    encoder_trial: Json | None = None  # what an encoder of the user's own gave in training
+    fusion: Operator | None = None
     fusion_file: Path | None = None  # None for mergers that are among `weights`, in SpatialStack's own layout
     heads_file: Path | None = None  # what a copy of a trainer added to the model
     flags: Json = field(default_factory=dict)  # of the run that saved it
+    geometry_control: str = "none"  # "other" or "zero": the operator never gets the geometry of the scene itself
+    writes_map: bool = False  # it was trained to list the objects' places ahead of each answer
 
     @property
     def origin(self) -> str:
         """The digest of the pretrained model that all this was tuned from."""
         return self.tuned_from or self.weights.digest
-
-    @property
-    def writes_map(self) -> bool:
-        """Whether it was trained to list the objects' places ahead of each answer."""
-        return self.flags.get("baseline") == "cogmap"
-
-    @property
-    def is_control(self) -> bool:
-        """Whether its mergers were trained on the geometry of other scenes."""
-        return bool(self.fusion and self.flags.get("geometry_control"))
 
     def digest(self) -> str:
         """Names the model by its weights, its settings and its preprocessing."""
@@ -121,4 +104,23 @@ class ModelSpec:
         paths += [folder / ADAPTER_CONFIG for folder in self.adapters]
         for pattern in SETTINGS_FILES:
             paths += sorted(self.weights.folder.glob(pattern))
-        return digest_once(paths, [self.weights.digest], [self.backbone.resize.rule, self.backbone.clips_as])
+        return files.digest(self.weights.digest, *paths, self.backbone.resize.rule, self.backbone.clips_as)
+
+
+def decide(spec: ModelSpec, asked: Preprocessing, saved: Preprocessing, default: Preprocessing, fused: bool) -> None:
+    """Set the backbone's `resize` and `clips_as`, and the model's control."""
+    backbone = spec.backbone
+    spec.geometry_control = asked.geometry_control or saved.geometry_control or default.geometry_control or "none"
+    if spec.geometry_control not in ("none", "other", "zero"):
+        raise UserError(f"--geometry-control must be none, other or zero, not {spec.geometry_control!r}")
+    may_be_fused = fused or default.resize == TRAINING  # train_fusion.py has yet to add its encoder
+    if spec.geometry_control != "none" and not may_be_fused:
+        raise UserError(f"--geometry-control needs a fused model, and {spec.weights} is not one")
+    if fused and asked.clips_as == "video":
+        raise UserError("--clips-as video: a fused model takes its frames as a list of images")
+    backbone.set_resize(_choose_resize(backbone, asked, saved, default))
+    if default.is_protocol:  # a benchmark says how its frames enter, however the model was trained
+        choice = asked.clips_as or default.clips_as or saved.clips_as
+    else:
+        choice = asked.clips_as or saved.clips_as or default.clips_as
+    backbone.clips_as = _choose_clips_as(backbone, choice, fused)

@@ -13,18 +13,18 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import torch.utils.checkpoint
 import transformers
 from torch import Tensor, nn
 
 from topofuse.cache.features import Features
 from topofuse.cache.store import TensorCache
+from topofuse.common import code
 from topofuse.common.errors import UserError
-from topofuse.fusion import Fusion, FusionConfig, Patches
-from topofuse.geometry import Depth, Encoder
+from topofuse.fusion import Fusion, Geometry, Patches, patch_grid
+from topofuse.geometry import Encoder
 from topofuse.kernels.scatter_add import masked_scatter_add
-from topofuse.model import heads
+from topofuse.model import same_code
 from topofuse.model.batch import Batch, pad
 from topofuse.model.inputs import Sample
 from topofuse.model.lora import Adapters
@@ -76,12 +76,13 @@ class Vlm(nn.Module):
         self.features = Features(self.backbone, stock, cache or TensorCache())
         self.adapters = Adapters(stock)
         self.fusion: Fusion | None = None
+        self.operator: same_code.Operator | None = None  # what a checkpoint records of it
         self.geometry: Encoder | None = None
-        self.teacher: Encoder | None = None  # an encoder that only a loss reads, and that is not saved
+        self.geometry_layers: list[int] = []  # those of its layers that are read
         self.stored_heads: dict[str, Tensor] = {}  # what earlier runs attached
         self.pretrained: dict[str, nn.Parameter] = dict(stock.named_parameters())
         self.decoder_trains = False
-        self.zero_geometry = False  # a control: the mergers get zeros in place of the encoder's features
+        self.audits = False  # whether to check that nothing takes part in a pass which opening would drop
 
     # --- What trains ---
 
@@ -102,17 +103,43 @@ class Vlm(nn.Module):
         self.stock.lm_head.requires_grad_(True)
         self.decoder_trains = True
 
-    def add_fusion(self, geometry: Encoder, config: FusionConfig) -> Fusion:
-        """Load the encoder, and add mergers that start at zero."""
-        geometry.load(self.device, self.dtype, last_layer=max(layer for layer, _ in config.pairs))
-        self.geometry = geometry
-        self.backbone.needs_depth = isinstance(geometry, Depth)
-        self.fusion = Fusion(config, geometry.width, self.backbone.width).to(self.device, self.dtype)
-        return self.fusion
+    def add_encoder(self, encoder: Encoder, layers: Sequence[int]) -> None:
+        """Load a frozen encoder, whose `layers` `geometry_of` then gives. It is saved only along with an operator."""
+        if self.fusion:
+            raise UserError("a model takes one geometry encoder, and this one is fused already")
+        encoder.load(self.device, self.dtype, last_layer=max(layers))
+        self.geometry = encoder
+        self.geometry_layers = list(layers)
 
-    def add_teacher(self, encoder: Encoder) -> None:
-        encoder.load(self.device, self.dtype, last_layer=encoder.depth - 1)
-        self.teacher = encoder
+    def add_fusion(self, encoder: Encoder, fusion: Fusion) -> Fusion:
+        """Add an operator, which trains. A model that is fused already goes on training the one that it has."""
+        operator = same_code.Operator.of(fusion, encoder, self.backbone.width)
+        if self.operator is None:
+            self._attach(encoder, fusion, operator)
+            return fusion
+
+        # Training its old operator in silence would drop the script's, unless --code has asked for just that.
+        assert self.fusion
+        if not (operator.describes(self.operator.record) or code.is_from_file(self.operator.cls)):
+            record = self.operator.record
+            problem = f"--model is fused by the operator {record['class']} of {record['file']}, and this is another"
+            raise UserError(f"{problem}; start from a model that is not fused, or give that file as --code to keep it")
+        return self.fusion.requires_grad_(True)
+
+    def restore_fusion(self) -> Fusion:
+        """The operator and the encoder that the spec names. The operator's trained weights are still to be loaded."""
+        spec = self.spec
+        assert spec.fusion and spec.geometry
+        fusion = spec.fusion.build(spec.geometry.width, self.backbone.width)
+        self._attach(spec.geometry, fusion, spec.fusion)
+        same_code.check_encoder(spec.geometry, self.geometry_layers, spec.encoder_trial, "the model")
+        return fusion
+
+    def _attach(self, encoder: Encoder, fusion: Fusion, operator: same_code.Operator) -> None:
+        self.add_encoder(encoder, fusion.geometry_layers)
+        self.backbone.needs_depth = encoder.needs_depth
+        self.fusion = fusion.to(self.device, self.dtype)
+        self.operator = operator
 
     def _check_encoders_frozen(self) -> None:
         encoders = self.backbone.towers(self.stock)
@@ -137,14 +164,60 @@ class Vlm(nn.Module):
     def start_training(self, activation_checkpointing: bool | None) -> list[nn.Parameter]:
         """Turn dropout on in the decoder, and return the parameters that train."""
         self.check_trainable()
-        heads.restore(self, self.stored_heads)
+        self.restore_heads(self.stored_heads)
         if activation_checkpointing is None:
             activation_checkpointing = self.device.type != "cpu"
         if activation_checkpointing:
             for layer in self.decoder.layers:
                 layer.forward = partial(_recomputed, layer.forward)
         self.decoder.train()
+        if self.fusion:
+            self.fusion.train(any(parameter.requires_grad for parameter in self.fusion.parameters()))
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside this block nothing has dropout."""
+        training = [module for module in self.modules() if module.training]
+        self.eval()
+        try:
+            yield
+        finally:
+            for module in training:
+                module.training = True
+
+    # --- Heads: whatever a trainer attaches ---
+
+    def head_tensors(self) -> dict[str, Tensor]:
+        """Their parameters and buffers, by their names in the state dict."""
+        pretrained = {id(parameter) for parameter in self.pretrained.values()}
+        found = {}
+        for name, tensor in self.state_dict(keep_vars=True).items():
+            owner = name.partition(".")[0]
+            if owner in ("decoder", "fusion") or id(tensor) in pretrained:  # the decoder is a part of `stock` too
+                continue
+            if owner == "stock" and (".lora_" in name or not isinstance(tensor, nn.Parameter)):
+                continue
+            found[name] = tensor
+        return found
+
+    @torch.no_grad()
+    def restore_heads(self, stored: dict[str, Tensor]) -> None:
+        """Give each head the stored values of its name, if there are any."""
+        for name, tensor in self.head_tensors().items():
+            if name not in stored:
+                continue
+            if stored[name].shape != tensor.shape:
+                raise UserError(
+                    f"the head's {name} is {tuple(tensor.shape)}, and the stored one is {tuple(stored[name].shape)}; "
+                    "give the new head another name"
+                )
+            tensor.copy_(stored[name])
+
+    def _check_heads_stay_outside(self, logits: Tensor) -> None:
+        """A head is saved, and an opened model does not run it. So it may feed a loss, and not the decoder."""
+        heads = {id(tensor): name for name, tensor in self.head_tensors().items()}
+        same_code.check_parameters(logits, set(map(id, self.parameters())) - heads.keys(), heads)
 
     # --- The forward pass ---
 
@@ -152,29 +225,23 @@ class Vlm(nn.Module):
         """A batch on the device, with the frozen encoders' features of its frames."""
         return self._with_features(pad(self.backbone, self.stock, samples, pad_left))
 
-    def geometry_of(self, samples: Sequence[Sample]) -> list[Patches]:
-        """What the mergers get for each sample, if there are mergers."""
-        if not (self.fusion and self.geometry):
-            return []
-        geometry = [self.features.geometry(sample, self.geometry, self.fusion.config) for sample in samples]
-        if self.zero_geometry:
-            for patches in geometry:
-                patches.tokens = [torch.zeros_like(tokens) for tokens in patches.tokens]
+    def geometry_of(self, samples: Sequence[Sample]) -> Geometry:
+        """The encoder's layers for each sample. A control never gets a scene's own: lacking another, it gets zeros."""
+        assert self.geometry
+        control = self.spec.geometry_control
+        geometry: Geometry = {layer: [] for layer in self.geometry_layers}
+        for sample in samples:
+            features = self.features.geometry(sample, self.geometry, self.geometry_layers)
+            is_blind = control == "zero" or (control == "other" and not sample.geometry_frames)
+            for layer, tokens in features.items():
+                tokens = torch.zeros_like(tokens) if is_blind else tokens
+                geometry[layer].append(Patches(tokens, patch_grid(sample.layout.grid), self.geometry.skip))
         return geometry
 
     def _with_features(self, batch: Batch) -> Batch:
         vision = [self.features.vision(sample) for sample in batch.samples if sample.frames]
-        geometry = self.geometry_of(batch.samples)
+        geometry = self.geometry_of(batch.samples) if self.fusion else {}
         return replace(batch, vision=torch.cat(vision or [batch.vision]), geometry=geometry, start=None)
-
-    def teacher_tokens(self, sample: Sample) -> Tensor:
-        """The teacher's last layer, as the mean of each visual token's window of patches: (N, C)."""
-        assert self.teacher is not None
-        config = FusionConfig.last_layer_of(self.teacher.depth)
-        patches = self.features.geometry(sample, self.teacher, config)
-        grid = patches.tokens[0][:, patches.skip :].unflatten(1, patches.grid)  # (S, h, w, C)
-        pooled = F.avg_pool2d(grid.permute(0, 3, 1, 2).float(), config.merge)  # (S, C, rows, columns)
-        return pooled.permute(0, 2, 3, 1).flatten(0, 2)
 
     def new_cache(self) -> Any:
         """An empty cache of keys and values."""
@@ -189,6 +256,8 @@ class Vlm(nn.Module):
 
     def states(self, batch: Batch, layers: Sequence[int] = (), cache: Any = None) -> tuple[Tensor, dict[int, Tensor]]:
         """The final hidden state (B, T, D), and the output of each of `layers`: after fusion, before the final norm."""
+        if self.audits and torch.is_grad_enabled():
+            same_code.watch_hooks(self.stock)
         if torch.is_grad_enabled():
             self._check_encoders_frozen()
         if batch.start and any(layer % self.backbone.depth < batch.start[0] - 1 for layer in layers):
@@ -220,10 +289,14 @@ class Vlm(nn.Module):
                 hooks.enter_context(self.fusion.injected(self.decoder.layers, batch.geometry, batch.visual))
             for index in layers:
                 hooks.enter_context(self.decoder.layers[index].register_forward_hook(partial(keep, index)))
-            return self.decode(hidden, batch.positions, cache, batch.mask), captured
+            hidden = self.decode(hidden, batch.positions, cache, batch.mask)
+        return hidden, captured
 
     def forward(self, batch: Batch, layers: Sequence[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
         """Float32 logits (M, V) for `batch.targets` and nowhere else, and the output (B, T, D) of each of `layers`."""
         hidden, captured = self.states(batch, layers)
         predicting = hidden.flatten(0, 1).index_select(0, batch.predictors)  # (M, D)
-        return self.stock.lm_head(predicting).float(), captured
+        logits = self.stock.lm_head(predicting).float()
+        if self.audits and torch.is_grad_enabled():
+            self._check_heads_stay_outside(logits)
+        return logits, captured

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from lmms_eval.api.instance import GenerationResult
@@ -13,14 +14,13 @@ from lmms_eval.api.model import lmms
 
 from topofuse.benchmarks import BENCHMARKS
 from topofuse.cache.store import TensorCache
+from topofuse.common.code import run_file
 from topofuse.common.devices import pick_device, pick_dtype
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
 from topofuse.media.images import is_still
 from topofuse.model import checkpoint
-from topofuse.model.api import DEFAULT_FRAMES
-from topofuse.model.protocol import find_for
-from topofuse.model.spec import Preprocessing
+from topofuse.model.api import DEFAULT_FRAMES, warn_of_control
 from topofuse.plugins.chats import Answerer, Request
 
 BLANK_LINE = "\n\n"  # the `until` of a task that sets none, which lmms-eval's own models do not stop at either
@@ -69,6 +69,8 @@ class SimpleModel(lmms):
         resize: str | None = None,
         clips_as: str | None = None,
         system_prompt: str | None = None,
+        geometry_control: str | None = None,
+        code: str | None = None,
         dtype: str = "auto",
         cache_dir: str | None = None,
         device: str = "auto",
@@ -80,17 +82,24 @@ class SimpleModel(lmms):
         super().__init__()
         if pretrained is None or unknown:
             problem = f"{min(unknown)} is not one of them" if unknown else "pretrained is missing"
-            names = "pretrained, protocol, frames, resize, clips_as, system_prompt, dtype and cache_dir"
+            names = "pretrained, protocol, frames, resize, clips_as, system_prompt, geometry_control, code, "
+            names += "dtype and cache_dir"
             raise UserError(f"--model_args takes {names}; {problem}")
+        files = [Path(code).expanduser()] if code else []
+        for path in files:  # it may bring the benchmark whose protocol is asked for
+            run_file(path)
         if protocol not in BENCHMARKS:
             raise UserError(f"protocol must be one of {', '.join(BENCHMARKS)}, not {protocol!r}")
         frames = frames or max_num_frames or BENCHMARKS[protocol].frames or DEFAULT_FRAMES
         if not isinstance(frames, int) or frames < 1:
             raise UserError(f"frames must be a whole number of at least 1, not {frames!r}")
 
-        spec = find_for(
-            BENCHMARKS[protocol], Path(str(pretrained)).expanduser().as_posix(), Preprocessing(resize, clips_as)
+        name = Path(str(pretrained)).expanduser().as_posix()
+        flags = SimpleNamespace(
+            model=name, resize=resize, clips_as=clips_as, geometry_control=geometry_control, code=files
         )
+        spec = checkpoint.find_for(BENCHMARKS[protocol], flags)
+        warn_of_control(spec)
         if system_prompt:
             spec.backbone.system = self._resolve_system_prompt(system_prompt)
         self.device = pick_device(device)

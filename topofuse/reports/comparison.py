@@ -37,13 +37,11 @@ def check_results(arms: Mapping[str, Sequence[Path]], results: Mapping[Path, Jso
 
 
 def _same_media(one: Json, other: Json) -> bool:
-    """By content where both rows give that of as many frames, and else by the files' names and sizes."""
-    if len({row["depth_digest"] for row in (one, other) if "depth_digest" in row}) > 1:
-        return False
-    digests = [row["media_digest"] for row in (one, other) if "media_digest" in row]
-    if len(digests) == 2 and len({digest.partition("/")[2] for digest in digests}) == 1:
-        return digests[0] == digests[1]
-    return "media" not in one or "media" not in other or one["media"] == other["media"]
+    """A digest goes on with that of the depth only where the model read it. One of another kind tells nothing."""
+    digests = sorted(row["media_digest"] or "" for row in (one, other))
+    if len({digest.rpartition(":")[0] for digest in digests}) > 1:
+        return True
+    return digests[1].startswith(digests[0])
 
 
 def check_pictures(results: Mapping[Path, Json], rows: Mapping[Path, Mapping[str, Json]]) -> None:

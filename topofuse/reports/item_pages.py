@@ -8,13 +8,10 @@ from html import escape
 from pathlib import Path
 
 from PIL import Image, ImageOps
-from tqdm import tqdm
 
 from topofuse.common import files
-from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
 from topofuse.media.images import spaced
-from topofuse.media.references import Media
 
 # --- What an item shows, as one small picture ---
 
@@ -26,7 +23,7 @@ GAP = 4
 
 def thumbnail_name(media_digest: str) -> str:
     """Its path within a run's folder."""
-    return f"frames/{media_digest.replace('/', '-')}.jpg"
+    return f"frames/{media_digest}.jpg"
 
 
 def write(run: Path, media_digest: str, images: Sequence[Image.Image]) -> None:
@@ -39,19 +36,6 @@ def write(run: Path, media_digest: str, images: Sequence[Image.Image]) -> None:
         left += image.width + GAP
     with files.atomic(run / thumbnail_name(media_digest)) as scratch:
         strip.save(scratch, "JPEG", quality=80)
-
-
-def fill_in(run: Path, digests: Mapping[Media, str | None], frames: int | None) -> None:
-    """Write those that are missing, as they are for the replies that an earlier release stored."""
-    missing = {
-        media: digest for media, digest in digests.items() if digest and not (run / thumbnail_name(digest)).exists()
-    }
-    for media, digest in tqdm(missing.items(), "drawing thumbnails", delay=5, leave=False):
-        try:
-            if images := media.load(frames):
-                write(run, digest, images)
-        except (UserError, OSError) as error:
-            warn(f"the page lacks a picture: {explain(error)}")
 
 
 # --- The pages ---
@@ -137,7 +121,7 @@ def _asked(row: Json) -> list[tuple[str, str]]:
 
 
 def _picture(run: Path, row: Json) -> str | None:
-    name = thumbnail_name(row["media_digest"]) if "media_digest" in row else None
+    name = row["picture"]
     return name if name and (run / name).is_file() else None
 
 

@@ -8,8 +8,10 @@ from pathlib import PurePosixPath
 
 from topofuse import __version__
 from topofuse.common import json_files
+from topofuse.common.code import file_name
 from topofuse.common.json_files import Json
 from topofuse.common.weights import MOVED_VARIABLE, VGGT, Weights
+from topofuse.geometry import BUILT_IN
 from topofuse.model.vlm import Vlm
 from topofuse.reports import tables
 
@@ -77,7 +79,7 @@ def _parts(model: Vlm, flags: Json) -> str:
         rows.append(["base model", f"an earlier run on {base}", "see that model's page"])
     else:
         rows.append(["base model", _name(weights), _licence(weights)])
-    if model.geometry and not model.backbone.needs_depth:
+    if model.fusion and model.geometry and not model.backbone.needs_depth:
         rows.append(["geometry encoder, frozen", _name(model.geometry.weights), _licence(model.geometry.weights)])
     teacher = flags.get("geometry") or VGGT
     if flags.get("distill") is not None and teacher != "depth":
@@ -102,9 +104,9 @@ def _inputs(model: Vlm, flags: Json) -> list[str]:
         notes.append(f'Where a row had no system turn, it got "{backbone.system}"')
     if backbone.needs_depth:
         notes.append("**It needs depth:** its media must be frames of a scene folder that has depth and cameras.")
-    if flags.get("geometry_control"):
+    if model.spec.geometry_control != "none" or flags.get("geometry_control") == "other":
         notes.append("**It is a control:** in training, the geometry encoder saw other scenes.")
-    if flags.get("baseline") == "cogmap":
+    if model.spec.writes_map:
         notes.append("It lists the objects' places ahead of each answer.")
     return notes
 
@@ -129,11 +131,24 @@ def _card(model: Vlm, flags: Json, title: str, loading: list[str], notes: list[s
     return "\n\n".join(blocks)
 
 
+def _own_files(model: Vlm) -> list[str]:
+    """Those that define its operator or its encoder, where that is not the shipped one."""
+    names = []
+    if model.operator and not model.operator.is_shipped:
+        names.append(model.operator.record["file"])
+    if model.fusion and model.geometry and type(model.geometry) not in BUILT_IN:
+        names.append(file_name(type(model.geometry)))
+    return [name or "the file with its class" for name in dict.fromkeys(names)]
+
+
 def of_run(model: Vlm, flags: Json) -> str:
     """For final/."""
     loading = [WITH_TOPOFUSE]
+    if own := _own_files(model):
+        names = " and ".join(map(tables.markdown_text, own))
+        loading.append(f"It also needs its authors' code, which is not in this folder: give {names} as `code=`.")
     needed = [] if model.decoder_trains or model.spec.tuned_weights else [model.spec.weights]
-    needed += [model.geometry.weights] if model.geometry and not model.backbone.needs_depth else []
+    needed += [model.geometry.weights] if model.fusion and model.geometry and not model.backbone.needs_depth else []
     for weights in needed:
         if not weights.hub_id:
             name = tables.markdown_text(_name(weights))

@@ -22,6 +22,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from topofuse.data.cameras import to_camera
+from topofuse.data.other_scenes import OtherScenes, clip_names
 from topofuse.data.scenes import VISIBLE, Clip
 from topofuse.topology import token_points
 from topofuse.topology.basis import remove_basis
@@ -99,12 +100,13 @@ def _same_tokens(objects: PooledObjects, other: PooledObjects | None) -> Tensor:
 
 
 def _other_rooms(clips: Sequence[Clip], objects: Sequence[PooledObjects]) -> list[Tensor]:
-    """Each clip is paired with the first one of another place, searching from half way round the list."""
+    """For each clip, the points of its tokens in a clip of another place."""
+    usable = {clip: found for clip, found in zip(clips, objects, strict=True) if found.token_grid is not None}
+    others = OtherScenes(list(usable), clip_names, seed=0)
     points = []
-    for index, clip in enumerate(clips):
-        order = ((index + len(clips) // 2 + step) % len(clips) for step in range(len(clips)))
-        others = (objects[i] for i in order if clips[i].place != clip.place and objects[i].token_grid is not None)
-        points.append(_same_tokens(objects[index], next(others, None)))
+    for clip, found in zip(clips, objects, strict=True):
+        other = next(others.unrelated(clip), None)
+        points.append(_same_tokens(found, usable[other] if other else None))
     return points
 
 

@@ -8,7 +8,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from topofuse.backbones.base import overlap
-from topofuse.fusion import FusionConfig
+from topofuse.fusion import patch_grid
 from topofuse.geometry import Encoder, three_depths
 from topofuse.model.vlm import Vlm
 
@@ -31,7 +31,7 @@ def of_tower(model: Vlm, view: Image) -> dict[int, Tensor]:
 def of_encoder(model: Vlm, encoder: Encoder, view: Image) -> dict[int, Tensor]:
     """The same for a geometry encoder, on the grid that fusion would give it."""
     layers = three_depths(encoder.depth)
-    grid = FusionConfig([]).patch_grid(model.backbone.layout(view.size, 1, video=False).grid)
+    grid = patch_grid(model.backbone.layout(view.size, 1, video=False).grid)
     encoder.load(model.device, model.dtype, layers[-1])
     features = encoder([view], grid, layers, model.backbone.seen)
     return {layer: tokens[0, encoder.skip :].unflatten(0, grid) for layer, tokens in zip(layers, features, strict=True)}

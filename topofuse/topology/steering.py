@@ -4,17 +4,19 @@ Axes: C clips, n objects, A sizes of push, P pushes, T tokens, D the decoder's w
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from topofuse.benchmarks.synspat import REPLY_WITH_MAP
 from topofuse.common.errors import UserError
-from topofuse.data.answers import RELATIONS
+from topofuse.data.answers import MAP_LINE, RELATIONS
 from topofuse.data.cameras import floor_axes
 from topofuse.data.scenes import Clip
 from topofuse.kernels.dirichlet import MIN_OBJECTS
+from topofuse.model import decoding
 from topofuse.model.inputs import Sample, answer_frame
 from topofuse.model.vlm import Vlm
 from topofuse.topology.pooling import PooledObjects
@@ -157,10 +159,30 @@ def steering_question(clip: Clip, axis: str, pushed: int, other: int) -> str:
 def _word_logit(model: Vlm, hidden: Tensor, word: str) -> Tensor:
     """The logit (P,) of a reply that starts with this word in either case. In float32, since bf16 logits move in steps
     that are larger than the effect."""
-    lead, _ = answer_frame(model.backbone)
+    lead = "" if model.spec.writes_map else answer_frame(model.backbone)[0]  # a map has taken the reply's opening
     spellings = (lead + word, lead + word.capitalize())
     tokens = {model.backbone.tokenizer.encode(text, add_special_tokens=False)[0] for text in spellings}
     return (hidden.float() @ model.stock.lm_head.weight[list(tokens)].float().T).logsumexp(1)
+
+
+def _behind_its_map(model: Vlm, sample: Sample) -> Sample:
+    """A `cogmap` model answers only after it has written its map, so the prompt gets the one that it writes unpushed."""
+    (reply,) = decoding.generate(model, [sample], REPLY_WITH_MAP)
+    lead, _ = answer_frame(model.backbone)
+    written = "".join(f"{line.strip()}\n" for line in MAP_LINE.findall(reply))
+    ids = model.backbone.tokenizer.encode(lead + written, add_special_tokens=False) if written else []
+
+    def longer(tensor: Tensor) -> Tensor:
+        return torch.nn.functional.pad(tensor, (0, len(ids)))
+
+    assert sample.objects
+    return replace(
+        sample,
+        ids=torch.cat([sample.ids, torch.tensor(ids, dtype=torch.long)]),
+        answer=longer(sample.answer),
+        visual=longer(sample.visual),
+        objects=replace(sample.objects, weights=longer(sample.objects.weights)),
+    )
 
 
 @torch.no_grad()
@@ -169,6 +191,8 @@ def pushed_pass(model: Vlm, sample: Sample, row: int, pushes: Tensor, layers: li
 
     Returns the object's vector at the output of each of them (layers, P, D), and logit(yes) - logit(no) (P,).
     """
+    if model.spec.writes_map:
+        sample = _behind_its_map(model, sample)
     batch = model.collate([sample] * len(pushes))
     weights = batch.objects.weights[:, row, None]  # (P, 1, T)
     added = ((weights.mT > 0) * pushes.to(model.device)[:, None]).to(model.dtype)  # (P, T, D)

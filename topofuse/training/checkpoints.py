@@ -10,13 +10,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from topofuse.common import files, ranks
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.common.weights import read_tensors
-from topofuse.model import checkpoint, heads
+from topofuse.model import checkpoint, same_code
 from topofuse.model.vlm import Vlm
 from topofuse.reports import model_card
 from topofuse.training.log import TrainingLog
@@ -33,18 +32,6 @@ class Saving:
     keep: int  # the newest checkpoints
 
 
-def has_finished(out: Path) -> bool:
-    finished = (out / "final").is_dir()
-    if finished:
-        ranks.say(f"{out} has already finished")
-    return finished
-
-
-def check_mergeable(fused: bool) -> None:
-    if fused:
-        raise UserError("--merge: a stock checkpoint has no place for the mergers of a fused model")
-
-
 def merge(out: Path, dtype: str) -> None:
     """--merge: write a finished run's model as a stock checkpoint, unless that is there already."""
     merged = out / "merged"
@@ -52,6 +39,16 @@ def merge(out: Path, dtype: str) -> None:
         model = checkpoint.load(checkpoint.find(out), torch.device("cpu"), dtype)
         checkpoint.save_merged(model, merged, model_card.of_merged(model, model.backbone.stock_differences()))
         print(f"saved {merged}")
+
+
+def _check_same_code(model: Vlm, folder: Path) -> None:
+    """The script may have been edited since it wrote this checkpoint."""
+    stored = files.read_stored(folder / checkpoint.MANIFEST)["fusion"]
+    if bool(stored) != bool(model.operator) or (model.operator and not model.operator.describes(stored["operator"])):
+        problem = f"{folder} was trained with another operator than the one in this script"
+        raise UserError(f"{problem}; undo the change, or give the changed script a new --out")
+    if stored and model.geometry:
+        same_code.check_encoder(model.geometry, model.geometry_layers, stored["encoder"]["trial"], folder)
 
 
 def _set_aside(folder: Path, damage: str) -> None:
@@ -85,17 +82,21 @@ class Checkpoints:
         optimised = {id(parameter) for parameter in self.optimizer.parameters}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and id(parameter) not in optimised:
-                raise UserError(f"the optimiser lacks {name}; attach it before model.start_training(), or freeze it")
+                raise UserError(f"the optimiser lacks {name}; attach it in make_trainable, or freeze it")
 
-    def resume(self, model: Vlm | None) -> int:
+    def resume(self, model: Vlm) -> int:
         """Load the newest sound checkpoint, if any, and drop what was logged after it. Returns the steps done."""
-        if model:
-            self._check_what_trains(model)
+        self._check_what_trains(model)
         done = 0
         folder = self._newest_sound()
         if folder:
-            if model and (folder / heads.HEADS_FILE).exists():  # for buffers, which the optimiser does not hold
-                heads.restore(model, read_tensors(folder / heads.HEADS_FILE))
+            _check_same_code(model, folder)
+
+            # The optimiser holds the parameters, and not the buffers.
+            if (folder / checkpoint.HEADS_FILE).exists():
+                model.restore_heads(read_tensors(folder / checkpoint.HEADS_FILE))
+            if model.fusion:
+                model.fusion.load_state_dict(read_tensors(folder / checkpoint.FUSION_FILE))
             self.optimizer.load(folder / "optimizer")
             done = int(folder.name.removeprefix("step-"))
             ranks.say(f"resuming from {folder}")
@@ -111,12 +112,6 @@ class Checkpoints:
 
     # --- Saving ---
 
-    def _unattached(self, model: Vlm) -> dict[str, Tensor]:
-        """Parameters that the optimiser trains and the model does not hold. They have no names, so they get numbers."""
-        attached = {id(parameter) for parameter in model.parameters()}
-        others = [parameter for parameter in self.optimizer.parameters if id(parameter) not in attached]
-        return {f"unattached.{number}": parameter for number, parameter in enumerate(others)}
-
     @contextmanager
     def _writing(self, folder: Path, model: Vlm) -> Iterator[Path]:
         """Rank 0 writes the model, every rank may add files, and then the folder gets its name."""
@@ -125,7 +120,7 @@ class Checkpoints:
             with files.writing(folder):
                 if ranks.RANK == 0:
                     self.log.flush()
-                    checkpoint.save(model, scratch, self.flags, self._unattached(model))
+                    checkpoint.save(model, scratch, self.flags)
                     files.sync(*scratch.rglob("*"), self.saving.out / RUN_MANIFEST)
                 ranks.barrier()
                 yield scratch

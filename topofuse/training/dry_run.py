@@ -1,6 +1,8 @@
 """Check a run without weights: its rows and tokens, what would be skipped, some samples, and the memory it needs."""
 
+import re
 import textwrap
+import traceback
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,13 +18,12 @@ from topofuse.common import files, outputs
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
 from topofuse.data import conversations, points, vsibench_rooms
-from topofuse.data.conversations import IMAGE, Example, FrameSampling, MissingMedia, Row
-from topofuse.data.scenes import Question, by_clip
-from topofuse.media import open_frames
+from topofuse.data.conversations import Example, FrameSampling, MissingMedia, TrainingRow
 from topofuse.media.images import Stills, spaced
 from topofuse.model.inputs import NO_FRAMES, about_views, differ_in_shape, tokenize
 from topofuse.reports import plots, tables
 from topofuse.training import memory
+from topofuse.training.data import Conversations, Scenes
 from topofuse.training.loader import Batching
 from topofuse.training.memory import Length
 
@@ -45,33 +46,34 @@ class Finding:
     squashed: bool = False  # its images differ in shape, and are all brought to the first one's
 
 
-Checked = list[tuple[Row, Finding]]
+Checked = list[tuple[TrainingRow, Finding]]
 
 
 def inspect(
-    backbone: Backbone, sampling: FrameSampling, max_tokens: int, row: Row, needs_depth: bool = False
+    backbone: Backbone, sampling: FrameSampling, max_tokens: int, row: TrainingRow, needs_depth: bool = False
 ) -> Finding:
     """The length that training will see. Of the images, only their headers are read."""
     try:
-        example = Example(row, sampling)
+        video = backbone.clips_as == "video"
+        example = Example(row, sampling, video)
         sizes = [example.frames.size(index) for index in example.indices]
         if needs_depth:
             stills = example.frames.files if isinstance(example.frames, Stills) else None
             points.locate([stills[index] if stills else None for index in example.indices])
-        layout = backbone.layout(backbone.resize.size(sizes[0]), len(sizes), video=False) if sizes else NO_FRAMES
+        layout = backbone.layout(backbone.resize.size(sizes[0]), len(sizes), video) if sizes else NO_FRAMES
         # One token stands for each frame, which spares the tokenizer thousands of placeholders.
         sample = tokenize(backbone, example.turns, replace(layout, grid=(1, 1)), example.system)
     except MissingMedia as error:
         return Finding(problem=MISSING_MEDIA, reason=explain(error))
     except (UserError, OSError) as error:
         return Finding(problem=BAD_ROW, reason=explain(error))
-    tokens = len(sample.ids) + len(sizes) * (layout.cells - 1)
+    tokens = len(sample.ids) + layout.slots * (layout.cells - 1)
     if tokens > max_tokens:
         return Finding(example.task, problem=TOO_LONG, reason=f"{tokens} tokens, over --max-tokens {max_tokens}")
     return Finding(example.task, tokens, int(sample.answer.sum()), squashed=differ_in_shape(sizes))
 
 
-def vsibench_room(row: Row) -> str | None:
+def vsibench_room(row: TrainingRow) -> str | None:
     """The room of VSI-Bench that a row shows, if it shows one."""
     for name in conversations.scene_names(row):
         if room := vsibench_rooms.room_in(name):
@@ -111,10 +113,11 @@ def chart(groups: list[Json], path: Path) -> None:
     plots.save(figure, path)
 
 
-def _sheet_entry(backbone: Backbone, sampling: FrameSampling, row: Row) -> tuple[str, list[Image]]:
+def _sheet_entry(backbone: Backbone, sampling: FrameSampling, row: TrainingRow) -> tuple[str, list[Image]]:
     """A row's text, and its frames with their marks, after the resize and in the token grid's shape."""
-    example = Example(row, sampling)
-    sample = about_views(backbone, example.turns, backbone.view(example.images(), False), system=example.system)
+    video = backbone.clips_as == "video"
+    example = Example(row, sampling, video)
+    sample = about_views(backbone, example.turns, backbone.view(example.images(), video), video, example.system)
     rows, columns = sample.layout.grid
     heading = f"{row.id} ({example.task}): {len(sample.ids)} tokens"
     if sample.frames:
@@ -129,7 +132,7 @@ def _sheet_entry(backbone: Backbone, sampling: FrameSampling, row: Row) -> tuple
     return f"{heading}\n{textwrap.fill(text, 170, max_lines=3)}", frames
 
 
-def contact_sheet(backbone: Backbone, sampling: FrameSampling, rows: list[Row], path: Path) -> None:
+def contact_sheet(backbone: Backbone, sampling: FrameSampling, rows: list[TrainingRow], path: Path) -> None:
     entries = []
     for row in rows:
         try:
@@ -140,7 +143,7 @@ def contact_sheet(backbone: Backbone, sampling: FrameSampling, rows: list[Row], 
         plots.contact_sheet(entries, SHEET_FRAMES, path)
 
 
-def _rows_to_show(by_task: dict[tuple[str, str], Checked]) -> list[Row]:
+def _rows_to_show(by_task: dict[tuple[str, str], Checked]) -> list[TrainingRow]:
     """The first usable row of each task, taking the sources in turn so that none crowds out the others."""
     turns: Counter[str] = Counter()
     candidates = []
@@ -168,17 +171,10 @@ def _print_table(summary: Json) -> None:
     print(tables.text_table(table))
 
 
-def check(
-    backbone: Backbone,
-    rows: list[Row],
-    sampling: FrameSampling,
-    batching: Batching,
-    out: Path,
-    flags: outputs.Flags,
-    needs_depth: bool = False,
-) -> list[Length]:
+def check(data: Conversations | Scenes, batching: Batching, out: Path, flags: outputs.Flags) -> list[Length]:
     """Writes OUT/dry-run/, which does not stand in the way of the real run. Returns the rows that would train."""
-    look_at = partial(inspect, backbone, sampling, batching.max_tokens, needs_depth=needs_depth)
+    backbone, rows, sampling = data.backbone, data.rows, data.sampling
+    look_at = partial(inspect, backbone, sampling, batching.max_tokens, needs_depth=data.needs_depth)
     findings = feeding.ahead(look_at, rows, batching.workers)
     checked = list(zip(rows, tqdm(findings, "checking", len(rows), unit="row"), strict=True))
     by_source = defaultdict(list)
@@ -225,49 +221,19 @@ def check(
     return [Length(row, finding.tokens, finding.answer_tokens) for row, finding in checked if not finding.problem]
 
 
-def check_scenes(
-    backbone: Backbone, rows: list[Question], frames: int | None, batching: Batching, out: Path, flags: outputs.Flags
-) -> list[Length]:
-    """The same for a folder of scenes. Of each clip, only one frame's header is read."""
-    lengths = []
-    problems: dict[str, str] = {}
-    for clip, questions in tqdm(by_clip(rows).items(), "checking", unit="clip"):
-        try:
-            stills = open_frames(clip.folder)
-            count = len(spaced(len(stills), frames))
-            layout = backbone.layout(backbone.resize.size(stills.size(0)), count, backbone.clips_as == "video")
-            placeholders = IMAGE * (1 if layout.video else count)
-            # As in `inspect`, one token stands for each slot.
-            samples = [
-                tokenize(
-                    backbone, [(placeholders + question.text, question.answer or None)], replace(layout, grid=(1, 1))
-                )
-                for question in questions
-            ]
-        except (UserError, OSError) as error:
-            problems |= dict.fromkeys((question.id for question in questions), explain(error))
-            continue
-        for question, sample in zip(questions, samples, strict=True):
-            tokens = len(sample.ids) + layout.slots * (layout.cells - 1)
-            if tokens > batching.max_tokens:
-                problems[question.id] = f"{tokens} tokens, over --max-tokens {batching.max_tokens}"
-            else:
-                lengths.append(Length(question, tokens, int(sample.answer.sum())))
-
-    report = out / outputs.DRY_RUN / "report.json"
-    summary = {"steps": batching.steps, "rows": len(rows), "skipped": problems}
-    files.write_json(report, outputs.describe(flags, report.parent) | summary)
-    print(
-        f"{len(rows)} rows about {len(by_clip(rows))} clips; {batching.steps} steps of {batching.batch_size} samples."
-    )
-    if problems:
-        name, reason = next(iter(problems.items()))
-        warn(f"training would skip {len(problems)} rows, such as {name}: {reason}; {report} lists them all")
-    return lengths
-
-
 def add_memory(out: Path, estimator: memory.Estimator, setup: memory.Setup) -> None:
     """Print the estimate, and add it to the report."""
-    if estimator.lengths:
-        path = out / outputs.DRY_RUN / "report.json"
-        files.write_json(path, files.read_stored(path) | {"memory": memory.report(estimator, setup)})
+    if not estimator.lengths:
+        return
+    estimate = None
+    try:
+        estimate = memory.report(estimator, setup)
+    except RuntimeError as error:
+        if not re.search(r"(?i)\b(register_)?meta\b", str(error)):
+            raise
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not re.search(r"[/\\](torch|training)[/\\]", frame.filename)]
+        where = f"{Path(own[-1].filename).name}:{own[-1].lineno}"
+        warn(f"no estimate of the memory: {where} needs the values of tensors, and on the meta device they have none")
+    path = out / outputs.DRY_RUN / "report.json"
+    files.write_json(path, files.read_stored(path) | {"memory": estimate})

@@ -3,21 +3,19 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
-from PIL.Image import Image
+import torch
 
 from topofuse.backbones.base import Backbone
 from topofuse.cache.feeding import ahead, feed
 from topofuse.cache.frozen_layers import Collator
 from topofuse.common import ranks
 from topofuse.common.errors import UserError, explain, warn
-from topofuse.data.conversations import Example, FrameSampling, OtherScenes, Row
-from topofuse.model.batch import pack
-from topofuse.model.inputs import Sample, about_views, blank, views_of
+from topofuse.model.batch import Batch, pack
+from topofuse.model.inputs import Sample, blank
 
 
 class Loadable(Protocol):
@@ -70,48 +68,51 @@ class Share:
 
 @dataclass
 class Step:
+    """One step of the optimiser. Iterating over it gives this rank's micro-batches, on the device."""
+
     number: int  # from 1
     micro_batches: list[MicroBatch]  # this rank's
     clip_fraction: float  # of all the clips that the run meets, the fraction in these micro-batches
-    # The rest describes the global batch, and is the same on every rank.
+
+    # These describe the global batch, and are the same on every rank.
     ids: list[str]
     skipped: dict[str, str]  # id -> why
     tokens: int
-    answer_tokens: int
+    answer_tokens: int  # at least 1, so that it can divide
 
-    def total(self, count: Callable[[Sample], int]) -> int:
-        """The sum of `count` over the samples of the global batch. Every rank must call it."""
-        mine = sum(count(sample) for micro in self.micro_batches for sample in micro.samples)
-        return sum(ranks.gather(mine))
+    lr: float = 0.0
+    collate: Callable[[Sequence[Sample]], Batch] | None = None
+    gather: Callable[[int], list[int]] = ranks.gather
+    totals: dict[Hashable, int] = field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[Batch]:
+        assert self.collate
+        for micro in self.micro_batches:
+            torch.manual_seed(micro.seed)
+            yield replace(self.collate(micro.samples), is_last=micro.last)
+
+    def total(self, count: Callable[[Sample], int], key: Hashable = None) -> int:
+        """The sum of `count` over the samples of the global batch. Every rank must ask for it."""
+        key = key or count
+        if key not in self.totals:
+            mine = sum(count(sample) for micro in self.micro_batches for sample in micro.samples)
+            self.totals[key] = sum(self.gather(mine))
+        return self.totals[key]
+
+    def count(self, name: str) -> int:
+        """The values of `per_token[name]` in the global batch that are not NaN: at least 1, so that it can divide."""
+
+        def known(sample: Sample) -> int:
+            return int(sample.per_token[name].isfinite().sum()) if name in sample.per_token else 0
+
+        return max(self.total(known, key=name), 1)
 
 
-class ConversationLoader:
-    """A row of a training mix as a sample. A pack's rows come one after another, so the last frames are kept.
-
-    With `others`, the geometry encoder sees another scene. `with_depth` is for a teacher that needs it.
-    """
-
-    def __init__(
-        self, backbone: Backbone, sampling: FrameSampling, others: OtherScenes | None = None, with_depth: bool = False
-    ) -> None:
-        self.backbone = backbone
-        self.sampling = sampling
-        self.others = others
-        self.view = partial(views_of, backbone, with_depth=with_depth)
-        self.clip: Hashable = None
-        self.views: list[Image] = []
-        self.other_views: list[Image] | None = None
-
-    def __call__(self, row: Row) -> Sample:
-        example = Example(row, self.sampling)
-        if row.clip != self.clip:
-            self.clip = None  # until all its frames are here
-            self.views = self.view(example.images())
-            self.other_views = self.others.views(row, self.view) if self.others and self.views else None
-            self.clip = row.clip
-        sample = about_views(self.backbone, example.turns, self.views, system=example.system)
-        sample.geometry_frames = self.other_views
-        return sample
+def step_of(batch: Batch) -> Step:
+    """A step of this one batch and no other rank, for a dry run."""
+    micro = MicroBatch(list(batch.samples), seed=0, last=True)
+    tokens = sum(len(sample.ids) for sample in batch.samples)
+    return Step(1, [micro], 1.0, [], {}, tokens, max(len(batch.targets), 1), gather=lambda mine: [mine])
 
 
 def check_batching(batching: Batching, backbone: Backbone) -> None:
@@ -134,7 +135,7 @@ def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
     return list(groups.values())
 
 
-class Plan(Generic[AnyRow]):
+class Dealer(Generic[AnyRow]):
     """Steps take their rows from an endless stream of shuffled epochs. With packing, a clip's rows stay together."""
 
     def __init__(self, rows: Sequence[AnyRow], load: Callable[[AnyRow], Sample], batching: Batching) -> None:
@@ -245,15 +246,15 @@ class Plan(Generic[AnyRow]):
         return Share(micro_batches, skipped)
 
 
-def _warn_of_split_packs(plan: Plan) -> None:
-    sizes = {len(members) for members in plan.packs or []}
+def _warn_of_split_packs(dealer: Dealer) -> None:
+    sizes = {len(members) for members in dealer.packs or []}
     if len(sizes) != 1 or ranks.RANK > 0:
         return
     if sizes == {1}:
         warn("--pack has no effect, since no two rows show the same media")
         return
     whole = sizes.pop() * ranks.WORLD
-    if plan.batching.batch_size % whole:
+    if dealer.batching.batch_size % whole:
         warn(f"--pack saves most with a --batch-size that is a multiple of {whole}: whole clips on every rank")
 
 
@@ -268,23 +269,23 @@ def steps(
 
     Given the loop's `collate`, the workers also do its work on pixels, and its reads and writes leave the loop.
     """
-    plan = Plan(rows, load, batching)
-    _warn_of_split_packs(plan)
-    all_clips = int(np.count_nonzero(plan.last_step))
+    dealer = Dealer(rows, load, batching)
+    _warn_of_split_packs(dealer)
+    all_clips = int(np.count_nonzero(dealer.last_step))
 
     numbers = range(done + 1, batching.steps + 1)
     if collate:
-        layers_key = collate.frozen.model_key if collate.frozen else None
-        shares = feed(collate.model, plan, numbers, batching.workers, layers_key)
+        shares = feed(collate.model, dealer, numbers, batching.workers, collate.frozen)
     else:
-        shares = ahead(plan, numbers, batching.workers)
+        shares = ahead(dealer, numbers, batching.workers)
     for number, share in zip(numbers, shares, strict=True):
         mine = [sample for sample in share.samples if sample.frames or sample.answer.any()]
         my_tokens = sum(len(sample.ids) for sample in mine)
         my_answer_tokens = sum(int(sample.answer.sum()) for sample in mine)
         reasons, tokens, answer_tokens = zip(*ranks.gather((share.skipped, my_tokens, my_answer_tokens)), strict=True)
 
-        ids = [row.id for row in plan.drawn(number)]
+        ids = [row.id for row in dealer.drawn(number)]
         skipped = {name: part[name] for name in ids for part in reasons if name in part}
         my_clips = len({tuple(sample.pixels) for sample in mine})
-        yield Step(number, share.micro_batches, my_clips / all_clips, ids, skipped, sum(tokens), sum(answer_tokens))
+        counts = (sum(tokens), max(sum(answer_tokens), 1))
+        yield Step(number, share.micro_batches, my_clips / all_clips, ids, skipped, *counts, collate=collate)

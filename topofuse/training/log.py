@@ -155,7 +155,7 @@ class TrainingLog:
         self.cache = cache
         self.trackers = trackers
         self.forecast_due = True
-        self.terms: dict[str, list[Tensor | float]] = defaultdict(list)  # of the current step's micro-batches
+        self.terms: dict[str, list[Tensor]] = defaultdict(list)  # of the current step's micro-batches
         self.skipped = 0
         self.recent_seconds: list[float] = []
         self.clock = time.perf_counter()
@@ -193,12 +193,12 @@ class TrainingLog:
         for name, value in terms.items():
             if name in PLOTTED_FIELDS or name in OTHER_FIELDS:
                 raise UserError(f"a term cannot be called {name!r}, which the log uses itself")
-            self.terms[name].append(value.detach() if isinstance(value, Tensor) else value)
+            self.terms[name].append(torch.as_tensor(value).detach())
 
     def _take_totals(self) -> dict[str, float]:
-        mine = {name: sum(map(float, values)) for name, values in self.terms.items()}
+        mine = {name: sum(value.item() for value in values) for name, values in self.terms.items()}
         self.terms.clear()
-        totals: dict[str, float] = defaultdict(float)
+        totals: dict[str, float] = defaultdict(int)  # so that a count stays a whole number
         for part in ranks.gather(mine):
             for name, value in part.items():
                 totals[name] += value
@@ -215,22 +215,22 @@ class TrainingLog:
             "seconds_left": round(seconds_per_step * (self.steps - step.number)),
         }
 
-    def end_step(self, step: Step, lr: float, grad_norm: float, **counts: int) -> None:
-        """Log a step that the optimiser has taken. `counts` describe its global batch."""
+    def end_step(self, step: Step, grad_norm: float) -> None:
+        """Log a step that the optimiser has taken."""
         totals = self._take_totals()
         if not math.isfinite(totals.get("loss", 0) + grad_norm):
             raise UserError(f"step {step.number}: the loss or gradient is not finite, on {', '.join(step.ids)}")
 
         pace = self._pace(step)
         if ranks.RANK == 0:
-            row = {"step": step.number, **totals, "lr": lr, "grad_norm": grad_norm, "tokens": step.tokens, **counts}
+            row = {"step": step.number, **totals, "lr": step.lr, "grad_norm": grad_norm, "tokens": step.tokens}
             files.append_row(self.path, row | pace | {"samples": step.ids, "skipped": step.skipped})
             self._track("train", row | pace)
             for name, reason in step.skipped.items():
                 warn(f"skipped {name}: {reason}")
-        losses = "  ".join(f"{name} {value:.4f}" for name, value in totals.items())
+        losses = "  ".join(f"{name} {value:.4f}" for name, value in totals.items() if isinstance(value, float))
         ranks.say(
-            f"step {step.number}/{self.steps}  {losses}  lr {lr:.1e}  grad norm {grad_norm:.2f}  "
+            f"step {step.number}/{self.steps}  {losses}  lr {step.lr:.1e}  grad norm {grad_norm:.2f}  "
             f"{pace['tokens_per_second']:.0f} tokens/s  {pace['memory_gib']:.1f} GiB  "
             f"{timedelta(seconds=pace['seconds_left'])} left"
         )

@@ -67,16 +67,16 @@ def _without_weights(trainer: Trainer, setup: Setup) -> Vlm:
     stock = spec.weights.load(transformers.AutoModelForImageTextToText, META, getattr(torch, setup.dtype))
     linear_attention.choose_path(stock, META)
     window_attention.batch_windows(stock)
-    with META:
-        model = Vlm(spec, stock, TensorCache(memory_bytes=0))
-        if spec.geometry and spec.fusion:
-            model.add_fusion(spec.geometry, spec.fusion).requires_grad_(False)
-        trainer.make_trainable(model, setup.lora)
+    model = Vlm(spec, stock, TensorCache(memory_bytes=0))
+    if spec.fusion:
+        model.restore_fusion().requires_grad_(False)
+    trainer.make_trainable(model, setup.lora)
+    model.audits = True
     return model
 
 
 def _count_weights(tracer: Tracer, model: Vlm) -> None:
-    encoders = [encoder.model for encoder in (model.geometry, model.teacher) if encoder]
+    encoders = [model.geometry.model] if model.geometry else []
     for module in [model, *encoders]:
         for tensor in [*module.parameters(), *module.buffers()]:
             tracer.count(tensor)

@@ -1,9 +1,15 @@
-"""Measuring a model on held-out data while it trains."""
+"""Measuring a model on held-out data while it trains.
 
+Axes: M answer tokens, V the vocabulary, C clips, n objects, L layers, D the decoder's width.
+"""
+
+import argparse
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,24 +19,48 @@ from tqdm import tqdm
 from topofuse.benchmarks import synspat
 from topofuse.benchmarks.item import Item
 from topofuse.common import ranks
-from topofuse.common.errors import UserError, explain, warn
+from topofuse.common.errors import UserError, explain
 from topofuse.common.json_files import Json
-from topofuse.data.conversations import FrameSampling, OtherScenes, Row
+from topofuse.data.conversations import TrainingRow
 from topofuse.data.scenes import Clip, Question, by_clip
 from topofuse.kernels.dirichlet import MIN_OBJECTS
 from topofuse.media.images import spaced
 from topofuse.model import decoding
 from topofuse.model.inputs import ask_again
+from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
 from topofuse.topology.basis import remove_basis
 from topofuse.topology.maps import map_metrics
-from topofuse.topology.pooling import PooledObjects, Pooling, object_vectors, pooled_objects, scene_sample
+from topofuse.topology.pooling import PooledObjects, object_vectors, pooled_objects
 from topofuse.topology.probes import ground_truth, padded, probe_metrics
-from topofuse.training.loader import ConversationLoader
+from topofuse.training.data import ConversationLoader, Conversations, Scenes
+
+Unit = TypeVar("Unit")
+Result = TypeVar("Result")
+Bases = Mapping[int, Tensor | None]  # the layers whose map is measured, each with the basis (D, k) that is removed
+
+METRICS = ("ratio", "rsa", "effective_rank", "position_r2")
+CPU = torch.device("cpu")
+
+
+@torch.no_grad()
+def _measure_each(
+    model: Vlm, clips: list[dict[str, Unit]], measure: Callable[[Unit], Result]
+) -> tuple[dict[str, Result], dict[str, str]]:
+    """The results of all ranks by id, and why each of the others could not be read. A clip goes to one rank."""
+    mine = {name: unit for units in ranks.my_share(clips) for name, unit in units.items()}
+    results = {}
+    skipped = {}
+    with model.evaluating():
+        for name, unit in tqdm(mine.items(), "validating", delay=5, leave=False, disable=ranks.RANK > 0):
+            try:
+                results[name] = measure(unit)
+            except (UserError, OSError) as error:
+                skipped[name] = explain(error)
+    return ranks.merged(results), ranks.merged(skipped)
+
 
 # --- Conversations: the loss and the accuracy ---
-#
-# Axes: M answer tokens, V the vocabulary.
 
 
 @dataclass(frozen=True)
@@ -50,40 +80,16 @@ def _summary(scores: Sequence[_Score]) -> Json:
     }
 
 
-def _content(row: Row) -> Hashable:
-    """What makes a held-out row one that has been trained on: the same text, or a scene of the same place."""
-    if isinstance(row.content, Question):
-        return row.root.resolve(), row.content.clip.place
-    return row.content
+class OnConversations:
+    """Up to --eval-rows of them, evenly spaced."""
 
+    def __init__(self, args: argparse.Namespace, spec: ModelSpec, data: Conversations) -> None:
+        self.rows = [data.held_out[index] for index in spaced(len(data.held_out), args.eval_rows)]
+        self.max_tokens = args.max_tokens
+        self.load = ConversationLoader(spec, data.sampling, data.held_out + data.rows, args.seed)
 
-def warn_of_overlap(training: Sequence[Row], held_out: Sequence[Row]) -> None:
-    if not held_out or ranks.RANK > 0:
-        return
-    shared = set(map(_content, held_out)).intersection(map(_content, training))
-    seen = [row.id for row in held_out if _content(row) in shared]
-    if seen:
-        warn(f"{len(seen)} rows of --eval-data, such as {seen[0]}, are in --data too, so they are not held out")
-
-
-class HeldOut:
-    """Up to `most` rows, evenly spaced. A row that cannot be read is left out and listed."""
-
-    def __init__(
-        self,
-        rows: Sequence[Row],
-        most: int,
-        sampling: FrameSampling,
-        max_tokens: int,
-        others: OtherScenes | None = None,
-    ) -> None:
-        self.others = others
-        self.rows = [rows[index] for index in spaced(len(rows), most)]
-        self.sampling = sampling
-        self.max_tokens = max_tokens
-
-    def _score(self, model: Vlm, load: ConversationLoader, row: Row) -> _Score:
-        sample = load(row)
+    def _score(self, model: Vlm, row: TrainingRow) -> _Score:
+        sample = self.load(row)
         if len(sample.ids) > self.max_tokens:
             raise UserError(f"{len(sample.ids)} tokens, over --max-tokens {self.max_tokens}")
         batch = model.collate([sample])
@@ -91,49 +97,29 @@ class HeldOut:
         loss = F.cross_entropy(logits, batch.targets, reduction="sum").item()
         return _Score(loss, len(logits), bool((logits.argmax(1) == batch.targets).all()))
 
-    @torch.no_grad()
     def measure(self, model: Vlm) -> Json:
-        by_clip = defaultdict(list)  # so that a clip is decoded once, on one rank
+        clips: dict[Hashable, dict[str, TrainingRow]] = defaultdict(dict)
         for row in self.rows:
-            by_clip[row.clip].append(row)
-        my_rows = [row for rows in ranks.my_share(list(by_clip.values())) for row in rows]
+            clips[row.clip][row.id] = row
+        scores, skipped = _measure_each(model, list(clips.values()), partial(self._score, model))
 
-        load = ConversationLoader(model.backbone, self.sampling, self.others)
-        mine = {}
-        skipped = {}
-        was_training = model.decoder.training
-        model.decoder.eval()
-        for row in tqdm(my_rows, "validating", unit="row", delay=5, leave=False, disable=ranks.RANK > 0):
-            try:
-                mine[row.id] = self._score(model, load, row)
-            except (UserError, OSError) as error:
-                skipped[row.id] = explain(error)
-        model.decoder.train(was_training)
-
-        scores = ranks.merged(mine)
         by_source = defaultdict(list)
         for row in self.rows:
             if row.id in scores:
                 by_source[row.source].append(scores[row.id])
         measured = _summary([score for of_source in by_source.values() for score in of_source])
         kinds = {source: _summary(of_source) for source, of_source in by_source.items() if len(by_source) > 1}
-        return measured | {"kinds": kinds, "skipped": ranks.merged(skipped)}
+        return measured | {"kinds": kinds, "skipped": skipped}
 
 
 # --- Scenes: the accuracy, and the state of the latent map ---
 #
 # The loss can be lowered by squeezing every scene onto a line, so the ratio is never read alone.
-#
-# Axes: C clips, n objects, L layers, D the decoder's width.
-
-
-METRICS = ("ratio", "rsa", "effective_rank", "position_r2")
-CPU = torch.device("cpu")
 
 
 @dataclass
 class _Measured:
-    """Of one clip."""
+    """What was found about one clip."""
 
     vectors: Tensor  # (L, n, D)
     objects: PooledObjects
@@ -160,55 +146,35 @@ def _accuracy(items: Sequence[Item], scores: Sequence[float]) -> Json:
     }
 
 
-class Validation:
-    """Means over the layers in `bases`, always against the true 3D layout. The position probe is fitted on training
-    scenes. A clip that cannot be read is left out and listed."""
+class OnScenes:
+    """Means over the layers in `bases`, always against the true 3D layout. Probes are fitted on training scenes."""
 
-    def __init__(
-        self,
-        train: Sequence[Question],
-        val: Sequence[Question],
-        scenes: int,
-        pooling: Pooling,
-        bases: Mapping[int, Tensor | None],
-        writes_map: bool = False,
-    ) -> None:
-        self.pooling = pooling
+    def __init__(self, args: argparse.Namespace, data: Scenes, bases: Bases) -> None:
+        self.data = data
         self.bases = bases
-        self.writes_map = writes_map  # whether the model lists the objects' places ahead of its answer
-        self.fitted_on = list(first_clips(train, scenes))
-        guesser = synspat.BlindGuesser([*train, *val])
+        self.fitted_on = list(first_clips(data.questions, args.eval_scenes))
+        guesser = synspat.BlindGuesser([*data.questions, *data.held_out])
         self.held_out: dict[Clip, list[Item]] = {}
-        for clip, questions in first_clips(val, scenes).items():
+        for clip, questions in first_clips(data.held_out, args.eval_scenes).items():
             self.held_out[clip] = [synspat.as_item(question, guesser) for question in questions if question.text]
 
-    @torch.no_grad()
+    def _measure_clip(self, model: Vlm, clip: Clip) -> _Measured:
+        sample = self.data.sample(clip)
+        items = self.held_out.get(clip, [])
+        prompts = [ask_again(model.backbone, sample, item.prompt) for item in items]
+        room = synspat.reply_tokens(items, model.backbone.tokenizer, model.spec.writes_map)
+        replies = decoding.generate_shared(model, prompts, room) if prompts else []
+        scores = [synspat.score(item, reply)[0] for item, reply in zip(items, replies, strict=True)]
+        vectors = object_vectors(model, sample, list(self.bases))
+        return _Measured(vectors, pooled_objects(model.backbone, clip, self.data.pooling), scores)
+
     def measure(self, model: Vlm) -> Json:
         clips = [*self.fitted_on, *self.held_out]
-        mine = {}
-        skipped = {}
-        was_training = model.decoder.training
-        model.decoder.eval()
-        for clip in tqdm(
-            ranks.my_share(clips), "validating", unit="clip", delay=5, leave=False, disable=ranks.RANK > 0
-        ):
-            try:
-                sample = scene_sample(model.backbone, clip, self.pooling)
-                items = self.held_out.get(clip, [])
-                prompts = [ask_again(model.backbone, sample, item.prompt) for item in items]
-            except UserError as error:
-                skipped[clip.scene_id] = explain(error)
-                continue
-            room = synspat.reply_tokens(items, model.backbone.tokenizer, self.writes_map)
-            replies = decoding.generate_shared(model, prompts, room) if prompts else []
-            scores = [synspat.score(item, reply)[0] for item, reply in zip(items, replies, strict=True)]
-            vectors = object_vectors(model, sample, list(self.bases))
-            mine[clip] = _Measured(vectors, pooled_objects(model.backbone, clip, self.pooling), scores)
-        model.decoder.train(was_training)
-
-        everyone = ranks.merged(mine)
-        measured = {clip: everyone[clip] for clip in clips if clip in everyone}
-        return self._answers(measured) | self._map(measured) | {"skipped": ranks.merged(skipped)}
+        found, skipped = _measure_each(
+            model, [{clip.scene_id: clip} for clip in clips], partial(self._measure_clip, model)
+        )
+        measured = {clip: found[clip.scene_id] for clip in clips if clip.scene_id in found}
+        return self._answers(measured) | self._map(measured) | {"skipped": skipped}
 
     def _answers(self, measured: dict[Clip, _Measured]) -> Json:
         items = [item for clip in measured for item in self.held_out.get(clip, [])]
@@ -242,7 +208,7 @@ class Validation:
 
 def collapse(start: Json, now: Json) -> str | None:
     """Why a ratio that has fallen since the start is no sign of a better map, if it is none."""
-    change = {name: now[name] - start[name] for name in METRICS if None not in (now[name], start[name])}
+    change = {name: now[name] - start[name] for name in METRICS if None not in (now.get(name), start.get(name))}
     if change.get("ratio", 0) > -0.02:
         return None
     failing = {
@@ -254,3 +220,11 @@ def collapse(start: Json, now: Json) -> str | None:
     if not signs:
         return None
     return f"the ratio fell, but so did {' and '.join(signs)}: the map is collapsing; lower the weight of the ratio"
+
+
+def validation_of(
+    args: argparse.Namespace, spec: ModelSpec, data: Conversations | Scenes, bases: Bases
+) -> OnConversations | OnScenes | None:
+    if not data.held_out:
+        return None
+    return OnScenes(args, data, bases) if isinstance(data, Scenes) else OnConversations(args, spec, data)

@@ -1,0 +1,205 @@
+"""Everything around a trainer's loop: the ranks, --out, the cache, resuming, validation and saving."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from types import TracebackType
+from unittest import mock
+
+import torch
+
+from topofuse import cli
+from topofuse.cache import frozen_layers
+from topofuse.cache.store import TensorCache
+from topofuse.common import files, migrations, outputs, ranks
+from topofuse.common.devices import pick_dtype
+from topofuse.common.errors import UserError
+from topofuse.common.json_files import Json
+from topofuse.data import conversations
+from topofuse.data.conversations import TrainingRow
+from topofuse.data.scenes import Question
+from topofuse.geometry import Encoder
+from topofuse.model import checkpoint, same_code
+from topofuse.model.batch import Batch
+from topofuse.model.inputs import Sample
+from topofuse.model.spec import ModelSpec
+from topofuse.model.vlm import Vlm
+from topofuse.training import dry_run, loader, memory
+from topofuse.training.checkpoints import RUN_MANIFEST, Checkpoints, Saving, merge
+from topofuse.training.data import Conversations, Scenes
+from topofuse.training.loader import Step
+from topofuse.training.log import TrainingLog, connect
+from topofuse.training.optimizer import Optimizer, Schedule, check_zero2, learning_rate
+from topofuse.training.validation import Bases, collapse, validation_of
+
+LossTerms = Callable[[Vlm, Batch, Step], dict[str, torch.Tensor]]
+
+
+class _Finished(Exception):
+    """Leaves the `with` block of a run that has nothing left to train."""
+
+
+class Run:
+    """`load` makes a sample of a row. `inputs` has a digest of each further input, by the name of its flag.
+
+    `encoder` is the one that this run adds, and `bases` the layers whose map its validation measures.
+    """
+
+    def __init__(
+        self,
+        args: argparse.Namespace,
+        spec: ModelSpec,
+        data: Conversations | Scenes,
+        load: Callable[[TrainingRow], Sample],
+        encoder: Encoder | None = None,
+        inputs: dict[str, str] | None = None,
+        bases: Bases | None = None,
+    ) -> None:
+        self.args = args
+        self.spec = spec
+        self.data = data
+        self.load = load
+        self.encoder = encoder
+        self.inputs = inputs or {}
+        self.validation = validation_of(args, spec, data, bases or {})
+
+        if args.steps is None:
+            args.steps = math.ceil(len(data.rows) / args.batch_size)
+        self.batching = cli.fill(loader.Batching, args)
+        loader.check_batching(self.batching, spec.backbone)
+        if args.merge and spec.fusion:
+            raise UserError("--merge: a stock checkpoint has no place for the mergers of a fused model")
+
+    # --- --dry-run ---
+
+    def rehearse(self, make_trainable: Callable[[Vlm], None], loss_terms: LossTerms) -> None:
+        """Check every row, and trace the script's own loss on the longest. No weights are loaded."""
+        if ranks.RANK > 0:
+            return
+        args = self.args
+        lora = getattr(args, "lora", True)  # a script without the flag trains adapters alone
+        setup = memory.on_a_gpu(self.batching, args.dtype, args.ranks, args.activation_checkpointing, lora)
+        lengths = dry_run.check(self.data, self.batching, args.out, cli.record(args))
+
+        def with_lora(model: Vlm, lora: bool) -> None:
+            with mock.patch.object(args, "lora", lora, create=True):  # the estimate also tries what --lora would save
+                make_trainable(model)
+
+        def loss(model: Vlm, batch: Batch) -> torch.Tensor:
+            return loss_terms(model, batch, loader.step_of(batch))["loss"]
+
+        trainer = memory.Trainer(self.spec, with_lora, loss)
+        dry_run.add_memory(args.out, memory.Estimator(trainer, lengths, self.load, self.batching), setup)
+
+    # --- Beginning and ending ---
+
+    def __enter__(self) -> "Run":
+        """Join the ranks, and make --out the folder of this run or check that it is."""
+        args = self.args
+        with ExitStack() as stack:
+            self.device = stack.enter_context(ranks.joined(args.device))
+            args.dtype = pick_dtype(args.dtype, self.device)
+            check_zero2()
+
+            inputs = {"model": self.spec.digest(), **self.data.digests(), **self.inputs}
+            if self.encoder:
+                inputs |= {"geometry": self.encoder.weights.digest, "geometry.class": type(self.encoder).__name__}
+            self.manifest = outputs.claim_together(args.out, RUN_MANIFEST, cli.record(args), inputs)
+            self.joined = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> bool:
+        """Write final/, and with --merge merged/."""
+        if error and not isinstance(error, _Finished):
+            return bool(self.joined.__exit__(kind, error, trace))
+        with self.joined:
+            if not error:
+                self.checkpoints.finish(self.model)
+        if self.args.merge:
+            merge(self.args.out, self.args.dtype)
+        return True
+
+    def _check_finished_by_this_script(self) -> None:
+        """Or an edited script would take another operator's result for its own."""
+        final = self.args.out / "final"
+        fusion = files.read_stored(final / checkpoint.MANIFEST)["fusion"]
+        if fusion and not self.spec.fusion:
+            same_code.Operator.find(fusion["operator"], self.args.code, final, shipped=False)
+
+    def _check_rows_read_alike(self) -> None:
+        """A run that an earlier release began goes on, unless a correction since then has changed its rows."""
+        flags = self.manifest["flags"]
+        questions = [row.content for row in self.data.rows if isinstance(row.content, Question)]
+        changes = []
+        if migrations.began_before("0.3", self.manifest):
+            for row in self.data.rows:
+                if isinstance(row.content, str) and not conversations.is_llava_row(json.loads(row.content)):
+                    changes.append(f"the row {row.id} is now read otherwise")
+                    break
+            if flags.get("baseline") == "shuffled" and any(question.clip.trajectory for question in questions):
+                changes.append("its wrong map is now one for each scene, where it was one for each clip")
+        inherits_map = self.spec.writes_map and flags.get("baseline") != "cogmap"
+        if migrations.began_before("0.5", self.manifest) and inherits_map and questions:
+            changes.append("its answers now begin with the map that its --model writes")
+        if changes:
+            raise migrations.read_otherwise(self.args.out, self.manifest, changes[0])
+
+    def start(self, make_trainable: Callable[[Vlm], None]) -> tuple[Vlm, Optimizer]:
+        """The model and its optimiser, from the newest checkpoint if there is one. A finished run ends here."""
+        args = self.args
+        if (args.out / "final").is_dir():
+            self._check_finished_by_this_script()
+            ranks.say(f"{args.out} has already finished")
+            cli.no_effect(args, "--report-to --eval-data", "on a run that has finished")
+            raise _Finished
+        self._check_rows_read_alike()
+        flags: Json = self.manifest["flags"]
+        trackers = connect(args.report_to, args.out, flags)
+
+        if args.no_frozen_cache:
+            cache = TensorCache(memory_bytes=0)
+        else:
+            cache = TensorCache(args.cache_dir, args.cache_size, repeats_only=args.cache_repeats_only)
+        self.model = model = checkpoint.load(self.spec, self.device, args.dtype, cache)
+        torch.manual_seed(args.seed)
+        make_trainable(model)
+        if self.encoder:
+            use = f"fusing by {type(model.fusion).__name__}" if model.fusion else "reading"
+            ranks.say(f"{use}: {type(self.encoder).__name__} from {self.encoder.weights}")
+
+        optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
+        self.log = TrainingLog(args.out, args.steps, args.max_skipped, cache, trackers)
+        self.checkpoints = Checkpoints(cli.fill(Saving, args), flags, optimizer, self.log)
+        return model, optimizer
+
+    # --- The loop ---
+
+    def steps(self) -> Iterator[Step]:
+        """The steps that are still to do."""
+        model = self.model
+        same_code.watch_hooks(model.stock)
+        collate = frozen_layers.collator(model, self.args.max_tokens)
+        done = self.checkpoints.resume(model)
+        if done == 0:
+            self._validate(0)
+
+        schedule = cli.fill(Schedule, self.args)
+        for step in loader.steps(self.data.rows, self.load, self.batching, done, collate):
+            step.lr = learning_rate(step.number, schedule)
+            # The audit takes a few milliseconds, so it is kept for the first step and for those that are saved.
+            model.audits = step.number in (done + 1, self.args.steps) or step.number % self.args.save_every == 0
+            yield step
+
+    def end_step(self, step: Step, grad_norm: float) -> None:
+        """Log a step that the optimiser has taken, and validate and save if those are due."""
+        self.log.end_step(step, grad_norm)
+        if self.validation and (step.number % self.args.eval_every == 0 or step.number == self.args.steps):
+            self._validate(step.number)
+        self.checkpoints.save_if_due(step.number, self.model)
+
+    def _validate(self, step: int) -> None:
+        if self.validation:
+            measured = self.validation.measure(self.model)
+            self.log.add_validation(step, measured, warning=collapse(self.log.first_validation() or measured, measured))
