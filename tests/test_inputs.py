@@ -143,12 +143,25 @@ def test_a_folder_of_scenes(data, tmp_path):
 def test_an_unusable_file_is_named_with_its_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        json_files.read_table(tmp_path / name)
+        list(json_files.table_rows(tmp_path / name))
 
 
 def test_rows_at_the_limits_are_read(tmp_path):
     longest, deepest = {"a": "x" * (limits.ROW_CHARACTERS - 9)}, json.loads('{"a": ' + "[" * 31 + "]" * 31 + "}")
-    assert json_files.read_table(write_rows(tmp_path / "a.jsonl", [longest, deepest])) == [(1, longest), (2, deepest)]
+    assert json_files.read_rows(write_rows(tmp_path / "a.jsonl", [longest, deepest])) == [(1, longest), (2, deepest)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_line_is_found_again_by_its_offset(tmp_path, encoding, newline):
+    path = tmp_path / "lines.txt"
+    path.write_text("café\n\n椅子\nlast", encoding=encoding, newline=newline)
+    found = list(json_files.lines(path, limit=4))
+    assert [(line.number, line.text.strip()) for line in found] == [(1, "café"), (3, "椅子"), (4, "last")]
+    for line in found:
+        assert next(json_files.lines(path, offset=line.offset)).text == line.text
+    with pytest.raises(UserError, match=r"lines\.txt:1 is longer than the limit of 3 "):
+        list(json_files.lines(path, limit=3))
 
 
 def test_too_many_pixels_or_frames_are_refused_before_any_is_decoded(tmp_path, monkeypatch):
@@ -168,7 +181,7 @@ def test_an_endless_row_is_refused_under_a_cap_on_memory(tmp_path):
         file.truncate(2**33)
     code = (
         "import pathlib, resource; resource.setrlimit(resource.RLIMIT_AS, (2**28, 2**28))\n"
-        f"from topofuse.common import json_files; json_files.read_table(pathlib.Path({file.name!r}))"
+        f"from topofuse.common import json_files; json_files.read_rows(pathlib.Path({file.name!r}))"
     )
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert "endless.jsonl:1 is longer than the limit" in done.stderr

@@ -130,10 +130,10 @@ def test_an_array_read_row_by_row_is_read_or_refused_as_json_loads_would(tmp_pat
         if isinstance(expected, dict):  # JSON Lines of one row
             expected = [expected]
         if isinstance(expected, list) and all(isinstance(row, dict) for row in expected):
-            assert json_files.read_table(tmp_path / "rows.json") == list(enumerate(expected, 1))
+            assert list(json_files.table_rows(tmp_path / "rows.json")) == list(enumerate(expected, 1))
         else:
             with pytest.raises(UserError, match=r"rows\.json"):
-                json_files.read_table(tmp_path / "rows.json")
+                list(json_files.table_rows(tmp_path / "rows.json"))
 
 
 @pytest.mark.parametrize("count", [0, 1, 256, 257, 1000])

@@ -10,7 +10,7 @@ from topofuse.benchmarks.item import Item
 from topofuse.benchmarks.prompts import CHOOSE, ONE_WORD, lettered
 from topofuse.benchmarks.rows import Row, read_rows
 from topofuse.benchmarks.scoring import score_leniently
-from topofuse.common import spreadsheets
+from topofuse.common import json_files, spreadsheets
 from topofuse.common.errors import UserError, warn
 from topofuse.media.references import File, Media, local_path, user_media
 
@@ -64,9 +64,8 @@ def _media(row: Row, folder: Path) -> tuple[Media, str]:
 
 def _answers(row: Row, has_options: bool) -> list[str]:
     """Any one of them is right."""
-    answers = [answer.strip() for answer in row.texts("answer")]
-    if not answers or not all(answers):
-        raise UserError(f"{row.where}: 'answer' is missing, or is not text or a number")
+    given = row.texts("answer") or [None]
+    answers = [str(json_files.scalar(answer, f"{row.where}: 'answer'")).strip() for answer in given]
     if has_options and len(answers) > 1:
         raise UserError(f"{row.where}: the answer {answers} must be the letter or the text of exactly one option")
     if len(answers) > 1 and not any(isinstance(entry, str) for entry in row.values["answer"]):

@@ -40,9 +40,7 @@ class Row:
     def _scalar(self, key: str, value: object, default: str | None = None) -> str | int | float:
         if value in (None, ""):
             value = default
-        if not isinstance(value, str | int | float):
-            raise UserError(f"{self.where}: {key!r} is missing, or is not text or a number")
-        return value
+        return json_files.scalar(value, f"{self.where}: {key!r}", may_be_blank=True)
 
 
 def numeric(row: Row, key: str) -> str:
@@ -73,7 +71,7 @@ def read_rows(paths: Sequence[Path]) -> Iterator[Row]:
             for number, cells in spreadsheets.read_rows(path):
                 yield Row(f"{path}:{number}", cells, from_spreadsheet=True)
         else:
-            for number, values in json_files.read_table(path):
+            for number, values in json_files.table_rows(path):
                 yield Row(f"{path}:{number}", values)
 
 

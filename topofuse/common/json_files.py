@@ -1,15 +1,16 @@
-"""Read JSON and JSON Lines as people and other tools save them. A mistake is named by its file and row.
+"""Read text, JSON and JSON Lines as people and other tools save them.
 
-Everything that is read is held to the limits in `limits.py`.
+A mistake is named by its file and row, and everything that is read is held to the limits in `limits.py`.
 """
 
+import codecs
 import io
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol, TextIO
+from typing import Any, NamedTuple, Protocol, TextIO
 
 from topofuse.common import limits
 from topofuse.common.errors import UserError
@@ -26,12 +27,17 @@ class Readable(Protocol):
     def read_bytes(self) -> bytes: ...
 
 
+# --- Text ---
+
+
 @contextmanager
-def _opened(path: Readable) -> Iterator[TextIO]:
-    """Open UTF-8 text, skipping the byte order mark that some editors put in front."""
+def _opened(path: Readable, offset: int = 0, newline: str | None = None) -> Iterator[TextIO]:
+    """Open UTF-8 text at this byte. At the start, the byte order mark that some editors write is skipped."""
     binary = path.open("rb") if isinstance(path, Path) else io.BytesIO(path.read_bytes())
     try:
-        with io.TextIOWrapper(binary, "utf-8-sig") as file:
+        with io.TextIOWrapper(binary, "utf-8", newline=newline) as file:
+            if binary.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8 or offset:
+                binary.seek(offset)
             yield file
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from error
@@ -41,6 +47,34 @@ def read_text(path: Path) -> str:
     limits.check(str(path), path.stat().st_size, limits.FILE_BYTES, "bytes", "a .jsonl file may be of any length")
     with _opened(path) as file:
         return file.read()
+
+
+class Line(NamedTuple):
+    number: int  # from 1
+    offset: int  # the byte of the file at which it starts
+    text: str  # with its line break, which the last line may lack
+
+
+def lines(path: Readable, limit: int = limits.ROW_CHARACTERS, offset: int = 0) -> Iterator[Line]:
+    """The lines that are not blank, one at a time, from this byte on. One of over `limit` characters is refused."""
+    with _opened(path, offset, newline="") as file:
+        offset = file.buffer.tell()
+        number = 1
+        # A line is read only to just past the limit, so that an endless one cannot fill the memory.
+        while text := file.readline(limit + len("\r\n")):
+            _check_length(text.rstrip("\r\n"), f"{path}:{number}", limit)
+            if text.strip():
+                yield Line(number, offset, text)
+            offset += len(text.encode())
+            number += 1
+
+
+def _check_length(text: str, where: str, limit: int) -> None:
+    if len(text) > limit:
+        raise UserError(f"{where} is longer than the limit of {limit:,} characters a row")
+
+
+# --- JSON ---
 
 
 def parse(text: str, where: object, kind: type) -> Any:
@@ -56,57 +90,39 @@ def parse(text: str, where: object, kind: type) -> Any:
     return value
 
 
-def _containers_in(containers: list[Any]) -> list[Any]:
-    """The objects and arrays that stand directly inside these objects and arrays."""
-    inside: list[Any] = []
-    for container in containers:
-        values = container.values() if isinstance(container, dict) else container
-        inside.extend(value for value in values if isinstance(value, dict | list))
-    return inside
-
-
-def _has_few_brackets(text: str) -> bool:
-    """Most rows have too few to be nested deeply, which is quickly seen."""
-    return text.count("[") + text.count("{") <= limits.NESTING
-
-
-def _check_nesting(row: Json, where: str) -> None:
-    level = [row]
-    for _ in range(limits.NESTING):
-        level = _containers_in(level)
-        if not level:
-            return
-    raise UserError(f"{where} is nested deeper than the limit of {limits.NESTING}")
-
-
-def _check_length(text: str, where: str) -> None:
-    if len(text.removesuffix("\n")) > limits.ROW_CHARACTERS:
-        raise UserError(f"{where} is longer than the limit of {limits.ROW_CHARACTERS:,} characters a row")
-
-
 def read_json(path: Path) -> Json:
     return parse(read_text(path), path, dict)
 
 
-def _lines(path: Readable) -> Iterator[tuple[int, Json]]:
-    with _opened(path) as file:
-        # A line is read only to just past the limit, so that an endless one cannot fill the memory.
-        lines = iter(lambda: file.readline(limits.ROW_CHARACTERS + 1), "")
-        for number, line in enumerate(lines, 1):
-            where = f"{path}:{number}"
-            _check_length(line, where)
-            if number == 1 and ARRAY_OF_OBJECTS.match(line):
-                raise UserError(f"{where} begins a JSON array, and this file must be JSON Lines: one object a line")
-            if line.strip():
-                row = parse(line, where, dict)
-                if not _has_few_brackets(line):
-                    _check_nesting(row, where)
-                yield number, row
+def _check_nesting(row: Json, text: str, where: str) -> None:
+    """`text` is what the row was parsed from. Most rows have too few brackets to be deep, which is quickly seen."""
+    if text.count("[") + text.count("{") <= limits.NESTING:
+        return
+    level: list[Any] = [row]  # the objects and arrays at one depth
+    for _ in range(limits.NESTING):
+        inside: list[Any] = []
+        for container in level:
+            values = container.values() if isinstance(container, dict) else container
+            inside.extend(value for value in values if isinstance(value, dict | list))
+        if not inside:
+            return
+        level = inside
+    raise UserError(f"{where} is nested deeper than the limit of {limits.NESTING}")
+
+
+def _line_rows(path: Readable) -> Iterator[tuple[int, Json]]:
+    for number, _, text in lines(path):
+        where = f"{path}:{number}"
+        if number == 1 and ARRAY_OF_OBJECTS.match(text):
+            raise UserError(f"{where} begins a JSON array, and this file must be JSON Lines: one object a line")
+        row = parse(text, where, dict)
+        _check_nesting(row, text, where)
+        yield number, row
 
 
 def read_rows(path: Readable) -> list[tuple[int, Json]]:
     """The objects of a JSON Lines file, each with its line number."""
-    return list(_lines(path))
+    return list(_line_rows(path))
 
 
 def _elements(text: str, path: Path) -> Iterator[tuple[Any, str]]:
@@ -129,31 +145,35 @@ def _array_rows(path: Path) -> Iterator[tuple[int, Json]]:
     for number, (row, text) in enumerate(_elements(read_text(path), path), 1):
         if not isinstance(row, dict):
             raise UserError(f"{path}: row {number} must be a JSON object")
-        if not _has_few_brackets(text):
-            _check_nesting(row, f"{path}:{number}")
+        _check_nesting(row, text, f"{path}:{number}")
         if len(text) > limits.ROW_CHARACTERS / 8:  # the limit is on the row's usual form, which may be longer
-            _check_length(json.dumps(row, ensure_ascii=False), f"{path}:{number}")
+            _check_length(json.dumps(row, ensure_ascii=False), f"{path}:{number}", limits.ROW_CHARACTERS)
         yield number, row
-
-
-def _is_array(path: Path) -> bool:
-    """Tools give either suffix to either kind of file, so the content decides wherever it can."""
-    with _opened(path) as file:
-        start = file.read(4096)
-    if path.suffix.lower() == ".jsonl":
-        return ARRAY_OF_OBJECTS.match(start) is not None
-    return not re.match(r"\s*\{[ \t]*\S", start)  # an object that is spread over lines is not a row of JSON Lines
 
 
 def table_rows(path: Path) -> Iterator[tuple[int, Json]]:
     """Numbered objects, one at a time, from JSON Lines or from one JSON array."""
     if path.suffix.lower() not in (".json", ".jsonl"):
         raise UserError(f"{path} must end in .json (one array of rows) or .jsonl (one row a line)")
-    return _array_rows(path) if _is_array(path) else _lines(path)
+
+    # Tools give either suffix to either kind of file, so the content decides wherever it can.
+    with _opened(path) as file:
+        start = file.read(4096)
+    if path.suffix.lower() == ".jsonl":
+        is_array = ARRAY_OF_OBJECTS.match(start) is not None
+    else:  # an object that is spread over lines is not a row of JSON Lines
+        is_array = not re.match(r"\s*\{[ \t]*\S", start)
+    return _array_rows(path) if is_array else _line_rows(path)
 
 
-def read_table(path: Path) -> list[tuple[int, Json]]:
-    return list(table_rows(path))
+# --- Fields ---
+
+
+def scalar(value: object, what: str, may_be_blank: bool = False) -> str | int | float:
+    """A field's value, which must be text or a number. `what` names the field in an error."""
+    if isinstance(value, str | int | float) and (may_be_blank or str(value).strip()):
+        return value
+    raise UserError(f"{what} is missing, empty, or not text or a number")
 
 
 def as_id(value: object) -> str:

@@ -22,18 +22,21 @@ def read_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     text = json_files.read_text(path)
     first_line = text.lstrip().partition("\n")[0]
     csv.field_size_limit(limits.ROW_CHARACTERS)
-    reader = csv.reader(
-        io.StringIO(text), delimiter=max(DELIMITERS, key=first_line.count), skipinitialspace=True, strict=True
-    )
+    delimiter = max(DELIMITERS, key=first_line.count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
     number = 1
     try:
         for raw in reader:
             cells = [cell.strip() for cell in raw]
-            if any(cells) and header:
-                yield number, _named(cells, header, f"{path}:{number}")
+            where = f"{path}:{number}"
+            if any(cells) and not header:
+                header = _header(cells, where)
+            elif any(cells[len(header) :]):
+                advice = "put quotes round a text that holds the delimiter"
+                raise UserError(f"{where} has more cells than there are columns; {advice}")
             elif any(cells):
-                header = _header(cells, f"{path}:{number}")
+                yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name and cell}
             number = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}:{number} is not a valid row of a table: {error}") from error
@@ -49,14 +52,6 @@ def _header(cells: list[str], where: str) -> list[str]:
         if name and names.count(name) > 1:
             raise UserError(f"{where}: two columns are called {name!r}")
     return names
-
-
-def _named(cells: list[str], header: list[str], where: str) -> dict[str, str]:
-    if any(cells[len(header) :]):
-        raise UserError(
-            f"{where} has more cells than there are columns; put quotes round a text that holds the delimiter"
-        )
-    return {name: cell for name, cell in zip(header, cells, strict=False) if name and cell}
 
 
 def unpacked(cell: Any) -> Any:

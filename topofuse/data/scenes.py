@@ -188,10 +188,7 @@ def is_rendered(clips: Iterable[Clip]) -> bool:
 
 
 def _text(row: Json, key: str, where: str) -> str:
-    value = row.get(key)
-    if not isinstance(value, str | int | float) or not str(value).strip():
-        raise UserError(f"{where}: {key!r} is missing, empty or not text")
-    return as_id(value)
+    return as_id(json_files.scalar(row.get(key), f"{where}: {key!r}"))
 
 
 def _clip(root: Path, split: str, row: Json, where: str) -> Clip:
@@ -220,7 +217,7 @@ def _question(root: Path, split: str, row: Json, where: str) -> Question:
     listed = row.get("options") or []
     if not isinstance(listed, list):
         raise UserError(f"{where}: 'options' must be a list")
-    options = tuple(_text({"options": option}, "options", where) for option in listed)
+    options = tuple(as_id(json_files.scalar(option, f"{where}: 'options'")) for option in listed)
     text = _text(row, "question", where)
     return Question(name, clip, text, _text(row, "answer", where), _text(row, "kind", where), options)
 

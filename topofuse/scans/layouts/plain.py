@@ -2,7 +2,6 @@
 
 import difflib
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +25,7 @@ def find(path: Path) -> list[Source]:
         return []
     sources = []
     line_of: dict[str, int] = {}
-    for number, offset, line in _lines(path):
+    for number, offset, line in json_files.lines(path, limits.SCAN_CHARACTERS):
         where = f"{path}:{number}"
         if line.strip() in ("[", "{"):
             raise UserError(f"{where} starts JSON that spans several lines; write each scan as one line")
@@ -38,27 +37,9 @@ def find(path: Path) -> list[Source]:
     return sources
 
 
-def _lines(path: Path, start: int = 0) -> Iterator[tuple[int, int, str]]:
-    """(line number, offset, text) of the lines that are not blank. Only one is in memory at a time."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            file.seek(start)
-            offset = start
-            number = 1
-            while line := file.readline(limits.SCAN_CHARACTERS + 1):
-                if len(line.removesuffix("\n")) > limits.SCAN_CHARACTERS:
-                    raise UserError(f"{path}:{number} is past the limit of {limits.SCAN_CHARACTERS:,} characters")
-                if line.strip():
-                    yield number, offset, line
-                offset = file.tell()
-                number += 1
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-
-
 def read(source: Source) -> Scan:
-    _, _, line = next(_lines(source.path, source.offset))
-    row = _given(json_files.parse(line, source.path, dict), SCAN_KEYS, "the scan")
+    line = next(json_files.lines(source.path, limits.SCAN_CHARACTERS, source.offset))
+    row = _given(json_files.parse(line.text, source.path, dict), SCAN_KEYS, "the scan")
     frame_rows = records(row.get("frames"), "'frames'")
     object_rows = records(row.get("objects", []), "'objects'")
     scan.check_counts(len(frame_rows), len(object_rows))

@@ -54,8 +54,8 @@ def _settings(path: Path) -> dict[str, list[str]]:
     """The `key = values` lines of a file that a scan need not have."""
     settings = {}
     if path.exists():
-        for line in json_files.read_text(path).splitlines():
-            key, _, values = line.partition("=")
+        for line in json_files.lines(path):
+            key, _, values = line.text.partition("=")
             settings[key.strip()] = values.split()
     return settings
 

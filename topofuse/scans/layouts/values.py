@@ -34,10 +34,10 @@ def numbers(value: object, shape: tuple[int, ...], what: str, finite: bool = Tru
 def words_by_line(path: Path) -> list[tuple[str, list[str]]]:
     """Each line that is neither blank nor a comment, as ("file:line", its words)."""
     lines = []
-    for number, line in enumerate(json_files.read_text(path).splitlines(), 1):
-        words = line.partition("#")[0].split()
+    for line in json_files.lines(path):
+        words = line.text.partition("#")[0].split()
         if words:
-            lines.append((f"{path}:{number}", words))
+            lines.append((f"{path}:{line.number}", words))
     return lines
 
 
@@ -51,9 +51,10 @@ def numbers_in(path: Path, shape: tuple[int, ...], finite: bool = True) -> np.nd
 
 def label(value: object, what: str) -> str:
     """An id or a name, which may be written as a number."""
-    if isinstance(value, bool) or not isinstance(value, str | int | float) or not str(value).strip():
-        raise UserError(f"{what} is missing, empty or not text")
-    composed = unicodedata.normalize("NFC", json_files.as_id(value))  # An accent can be written in two ways.
+    if isinstance(value, bool):
+        raise UserError(f"{what} must be text or a number, not true or false")
+    text = json_files.as_id(json_files.scalar(value, what))
+    composed = unicodedata.normalize("NFC", text)  # An accent can be written in two ways.
     return " ".join(composed.split())
 
 
