@@ -81,7 +81,48 @@ def test_camera_motion_swaps_the_roles():
 )  # fmt: skip
 def test_mindcubes_rules_in_their_order(reply, letter):
     assert replies.mindcube_letter(reply) == letter
-    assert inline_options("Is plan A. good? A. Door B. Red sofa C. Desk") == ("Door", "Red sofa", "Desk")
+
+
+@pytest.mark.parametrize(
+    "question, options",
+    [
+        ("Is plan A. good? A. Door B. Red sofa C. Desk", ("Door", "Red sofa", "Desk")),
+        ("Where?\nA. left, above\nB. right, below\nAnswer A or B.", ("left, above", "right, below")),
+        ("Where? (A) left (B) right\nPick one.", ("left", "right")),
+        ("Is plan A. good?", ("", "", "", "")),
+        ("Where?", ("", "", "", "")),
+    ],
+)
+def test_the_options_that_a_question_lists(question, options):
+    assert inline_options(question) == options
+
+
+@pytest.mark.parametrize(
+    "reply, value",
+    [
+        ("twenty-five", 25),
+        ("Twenty five chairs.", 25),
+        ("about ninety", 90),
+        ("one hundred and twenty centimeters", 120),
+        ("a thousand", 1000),
+        ("two point five", 2.5),
+        ("three and a half meters", 3.5),
+        ("minus four", -4),
+        ("There are seventeen, not 3.", 17),
+        ("zero", 0),
+        ("1,200 cm", 1200),
+        ("It is .5 m, or 2", 0.5),
+        ("2-3", 2),
+        ("-1.5", -1.5),
+        ("The area in m² is 12", 12),
+        ("Twenty\nOne of them is hidden.", 20),
+        ("red cube: (1.2, 7.5, 0.4)\nforty", 40),
+    ],
+)
+def test_a_folder_of_scenes_reads_the_first_number_in_digits_or_words(reply, value):
+    item = Item("0", "count", "scene", "?", str(value), Media())
+    assert BENCHMARKS["synspat"].score(item, reply) == (1, True)
+    assert BENCHMARKS["synspat"].score(item, "someone often counts") == (0, False)
 
 
 def test_the_debiased_subset_comes_from_the_same_predictions(tmp_path):

@@ -94,7 +94,7 @@ def read_custom(path: Path, split: str) -> Found:
         else:
             prompt = f"{question}\n{ONE_WORD}"
             if re.fullmatch("[A-H]", answer) and not also_right:
-                offered = options.in_question(question)
+                offered = meaning.options_in(question)
                 if not offered:
                     without_options.append(row.where)
 

@@ -1,8 +1,9 @@
-"""What a person would take a short answer to mean: a quantity, or a few words."""
+"""What a person would take a short text to mean: a quantity, a few words, or a list of options."""
 
 import re
 import unicodedata
 from dataclasses import dataclass
+from string import ascii_uppercase as LETTERS
 
 SMALL = (
     "zero one two three four five six seven eight nine ten "
@@ -44,6 +45,10 @@ DECIMAL_COMMA = re.compile(rf"-?(?:\d+,\d{{1,2}}|0,\d+|\d{{1,3}}(?:\.\d{{3}})+,\
 TOKEN = re.compile(r"""\d+\.\d+|\w+|[^\w\s.,!?;:'"‘’“”«»()\[\]*`/。、-]|(?<!\w)-(?=\w)""")  # noqa: RUF001
 SAME_WORD = {"true": "yes", "false": "no"}
 
+OPTION_A = re.compile(r"(?<!\S)\(?A[.):]\s")
+# What parts the options in one text, from the surest down: lines, "A. left B. right", bars, semicolons and commas.
+SEPARATORS = (r"\n", r"[,;|]?\s+(?=\(?(?:[B-Z][.:]|[B-Zb-z]\))\s)", r"\|", r";", r",(?!\d{3}\b)")
+
 
 def folded(text: str) -> str:
     """Without its case, and with one spelling of each accent, digit, minus sign and space."""
@@ -81,7 +86,9 @@ def _value_of_words(text: str) -> float:
         else:
             rest += NUMBER_WORDS.get(word, 0)  # "a", "and" and "minus" add nothing
     digits = "".join(str(NUMBER_WORDS[word]) for word in decimals.split())
-    value = float(f"{thousands + rest}.{'5' if text.endswith('half') else digits}")
+    if text.endswith("half"):
+        digits = "5"
+    value = float(f"{thousands + rest}.{digits}")
     return -value if text.startswith("minus") else value
 
 
@@ -132,3 +139,37 @@ def is_same(one: str, other: str) -> bool:
     if first and second:
         return first.in_unit_of(second) == second.value
     return tokens(one) == tokens(other)
+
+
+# --- Options ---
+
+
+def without_letters(options: list[str]) -> list[str]:
+    """Options that were written as "A. left", "A) left" or "(a) left" lose their letters, which the prompt adds."""
+    bare = []
+    for letter, option in zip(LETTERS, options, strict=False):
+        lettered = re.fullmatch(rf"(?is)\s*(?:\(?{letter}\)\s*|{letter}[.:]\s+|{letter}\.(?=\w\w))(.+)", option)
+        if not lettered:
+            return options
+        bare.append(lettered[1])
+    return bare
+
+
+def split_options(text: str) -> list[str]:
+    """The pieces of a text, by the first of SEPARATORS that parts it."""
+    for separator in SEPARATORS:
+        pieces = [piece.strip() for piece in re.split(separator, text) if piece.strip()]
+        if len(pieces) > 1:
+            return pieces
+    return [text]
+
+
+def options_in(question: str) -> tuple[str, ...]:
+    """The options of a question that lists them itself, as in "Where? A. left B. right"."""
+    start = OPTION_A.search(question)
+    listed = split_options(question[start.start() :]) if start else []
+    for count in range(len(listed), 1, -1):  # an instruction may follow them
+        bare = without_letters(listed[:count])
+        if bare != listed[:count]:
+            return tuple(bare)
+    return ()

@@ -9,27 +9,6 @@ from topofuse.benchmarks.rows import Row
 from topofuse.common.errors import UserError
 
 KEYS = ("options", "choices", "candidates")
-# What parts the options in one text, from the surest down: lines, "A. left B. right", bars, semicolons and commas.
-SEPARATORS = (r"\n", r"[,;|]?\s+(?=\(?(?:[B-Z][.:]|[B-Zb-z]\))\s)", r"\|", r";", r",(?!\d{3}\b)")
-
-
-def _without_letters(options: list[str]) -> list[str]:
-    """Options that were written as "A. left", "A) left" or "(a) left" lose their letters, which the prompt adds."""
-    bare = []
-    for letter, option in zip(LETTERS, options, strict=False):
-        lettered = re.fullmatch(rf"(?is)\s*(?:\(?{letter}\)\s*|{letter}[.:]\s+|{letter}\.(?=\w\w))(.+)", option)
-        if not lettered:
-            return options
-        bare.append(lettered[1])
-    return bare
-
-
-def _split(text: str) -> list[str]:
-    for separator in SEPARATORS:
-        pieces = [piece.strip() for piece in re.split(separator, text) if piece.strip()]
-        if len(pieces) > 1:
-            return pieces
-    return [text]
 
 
 def _in_columns(row: Row) -> list[str]:
@@ -44,8 +23,9 @@ def _in_columns(row: Row) -> list[str]:
                 by_letter[named[1]] = row.text(key)
         elif named := re.fullmatch(r"(?:OPTION|CHOICE)[ _]?(1?\d)", key.upper()):
             by_number[int(named[1])] = row.text(key)
+    first_number = 0 if 0 in by_number else 1
     for number, text in by_number.items():
-        by_letter[LETTERS[number - (0 not in by_number)]] = text
+        by_letter[LETTERS[number - first_number]] = text
     if not {"A", "B"} & by_letter.keys():  # such as x and y
         return []
     letters = list(takewhile(by_letter.__contains__, LETTERS))
@@ -70,33 +50,14 @@ def read(row: Row) -> tuple[tuple[str, ...], dict[str, int]]:
         labels = {meaning.folded(name): index for index, name in enumerate(names)}
         options = [Row(row.where, given).text(name) for name in names]
     elif isinstance(given, str):
-        options = _split(given)
+        options = meaning.split_options(given)
     else:
         options = list(row.texts(key))
     if len(options) == 1:
         raise UserError(f"{row.where}: it has the one option {options[0]!r}; give several as a list, or parted by |")
     if len(options) > len(LETTERS):
         raise UserError(f"{row.where}: it has {len(options)} options, and there are {len(LETTERS)} letters")
-    return tuple(_without_letters(options)), labels
-
-
-def in_question(question: str) -> tuple[str, ...]:
-    """The options of a question that lists them itself, as in "Where? A. left B. right"."""
-    start = re.search(r"(?<!\S)\(?A[.):]\s", question)
-    listed = _split(question[start.start() :]) if start else []
-    for count in range(len(listed), 1, -1):  # an instruction may follow them
-        if (bare := _without_letters(listed[:count])) != listed[:count]:
-            return tuple(bare)
-    return ()
-
-
-def _may_be_an_index(row: Row) -> bool:
-    """Whether a number need not be an option's text. It is, where JSON gives the answer and the options one type."""
-    listed = next((row.values[key] for key in KEYS if row.values.get(key)), None)
-    answer = row.values.get("answer")
-    if isinstance(listed, list) and all(isinstance(option, int | float) for option in listed):
-        return False
-    return row.from_spreadsheet or not isinstance(answer, str)
+    return tuple(meaning.without_letters(options)), labels
 
 
 def answer_letter(row: Row, answer: str, options: tuple[str, ...], labels: dict[str, int]) -> str:
@@ -114,9 +75,15 @@ def answer_letter(row: Row, answer: str, options: tuple[str, ...], labels: dict[
         raise UserError(f"{row.where}: the answer {answer!r} must be the letter or the text of exactly one option")
 
     (index,) = meant
-    if re.fullmatch(r"\d{1,2}(\.0)?", said) and not labels and _may_be_an_index(row):
+
+    # A small number may be an option's text or an index. It is the text where JSON gives it the options' own type.
+    listed = next((row.values[key] for key in KEYS if row.values.get(key)), None)
+    options_are_numbers = isinstance(listed, list) and all(isinstance(option, int | float) for option in listed)
+    answer_is_text = isinstance(row.values.get("answer"), str) and not row.from_spreadsheet
+    if re.fullmatch(r"\d{1,2}(\.0)?", said) and not (labels or options_are_numbers or answer_is_text):
         number = int(float(said))
-        if {number, number - 1} & set(range(len(options))) - {index}:
+        as_index = {number, number - 1} & set(range(len(options)))  # counted from 0, or from 1
+        if as_index - {index}:
             problem = f"the answer {answer} may be the text of option {LETTERS[index]}, or the number of another"
             raise UserError(f"{row.where}: {problem}. It must name exactly one option; write its letter")
     return LETTERS[index]

@@ -1,8 +1,9 @@
 """The pieces of prompts that several benchmarks share."""
 
-import re
 from collections.abc import Sequence
 from string import ascii_uppercase as LETTERS
+
+from topofuse.benchmarks import meaning
 
 CHOOSE = "Answer with the option's letter from the given choices directly."
 ONE_WORD = "Please answer the question using a single word or phrase."
@@ -19,12 +20,8 @@ def inline_options(question: str) -> tuple[str, ...]:
 
     The official scores do not depend on them: only chance and the lenient parser do.
     """
-    unknown = ("", "", "", "")
-    openings = list(re.finditer(r"(?<!\S)\(?A[.):]\s", question))
-    if not openings:
-        return unknown
-    listing = question[openings[-1].start() :]  # from the last "A.", since the question itself may contain one
-    options = re.split(r"(?<!\S)\(?[A-F][.):]\s", listing)[1:]
-    if len(options) < 2:
-        return unknown
-    return tuple(option.strip().split("\n")[0] for option in options)
+    # The list starts at the last "A.", since the question itself may contain one.
+    starts = [match.start() for match in meaning.OPTION_A.finditer(question)]
+    listing = question[max(starts, default=0) :]
+    first_line = listing.partition("\n")[0]  # It may hold them all, above an instruction.
+    return meaning.options_in(listing) or meaning.options_in(first_line) or ("", "", "", "")

@@ -21,10 +21,6 @@ TOLERANCES = (
     0.10000000000000009,
     0.050000000000000044,
 )
-WORDS = (
-    "zero one two three four five six seven eight nine ten "
-    "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty"
-)
 # The positive and the negative direction of each axis of a camera motion.
 MOTION_AXES = (
     ("move_right", "move_left"),
@@ -124,9 +120,8 @@ def _quoted_options(reply: str, options: Sequence[str]) -> tuple[set[int], str]:
     """
     quoted = set()
     for index in sorted(range(len(options)), key=lambda index: -len(options[index])):
-        words = re.split(
-            r"(?<=\w)[\s-]+(?=\w)", unicodedata.normalize("NFKC", options[index]).strip().removesuffix(".")
-        )
+        option = unicodedata.normalize("NFKC", options[index]).strip().removesuffix(".")
+        words = re.split(r"(?<=\w)[\s-]+(?=\w)", option)
         if not words[0]:
             continue
         text = r"[\s-]+".join(map(re.escape, words))
@@ -144,9 +139,8 @@ def lenient_letter(reply: str, options: Sequence[str]) -> str | None:
     reply = unicodedata.normalize("NFKC", reply)
 
     # The reply is an option's text to the letter, or a letter and nothing else: "(b)".
-    exact = [
-        index for index, text in enumerate(options) if len(text) > 1 and meaning.folded(text) == meaning.folded(reply)
-    ]
+    said = meaning.folded(reply)
+    exact = [index for index, text in enumerate(options) if len(text) > 1 and meaning.folded(text) == said]
     if len(exact) == 1:
         return letters[exact[0]]
     lone = re.fullmatch(rf"\W*([{letters}])\W*", reply.upper())
@@ -171,16 +165,3 @@ def lenient_letter(reply: str, options: Sequence[str]) -> str | None:
     same = {index for index, text in enumerate(options) if text and meaning.is_same(reply, text)}
     chosen = same or quoted
     return letters[chosen.pop()] if len(chosen) == 1 else None
-
-
-def lenient_number(reply: str) -> float | None:
-    """The rule for a folder of scenes: the first number anywhere, in digits or as an English word up to twenty."""
-    words = WORDS.split()
-    in_digits = r"-?(?:\d{1,3}(?:,\d{3})+|\d*\.\d+|\d+)"
-    in_words = rf"\b(?:{'|'.join(words)})\b"
-    match = re.search(f"{in_digits}|{in_words}", reply.lower())
-    if not match:
-        return None
-    if match[0] in words:
-        return float(words.index(match[0]))
-    return number(match[0].replace(",", ""))

@@ -4,6 +4,7 @@ A question with options is scored by the option that the reply names first, a nu
 accuracy, and any other answer by its words.
 """
 
+import re
 import statistics
 import zlib
 from collections import Counter, defaultdict
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from topofuse.benchmarks import replies
+from topofuse.benchmarks import meaning, replies
 from topofuse.benchmarks.base import MODELS_OWN, Benchmark, Found
 from topofuse.benchmarks.item import Item, Scored
 from topofuse.benchmarks.rows import Row
@@ -24,6 +25,8 @@ from topofuse.media.references import File, Media
 SHORT_REPLY = 16  # tokens
 REPLY_WITH_MAP = 512
 FOLDS = 5
+# `meaning` folds these into spaces and digits. It would then join "twenty" to a "One" below it, and find a 2 in "m²".
+ENDS_A_NUMBER = re.compile("[\n²³¼½¾]")
 
 
 def score(item: Item, reply: str) -> Scored:
@@ -32,7 +35,8 @@ def score(item: Item, reply: str) -> Scored:
         return float(named == answers.first_named(item.options, item.answer)), named is not None
     reply = answers.without_map(reply)
     if replies.number(item.answer) is not None:
-        return by_number(item, replies.lenient_number(reply))
+        quantity = meaning.first_quantity(ENDS_A_NUMBER.sub(";", reply))
+        return by_number(item, quantity.value if quantity else None)
     said = answers.words(reply) or reply.strip()
     return float(said == (answers.words(item.answer) or item.answer)), bool(said)
 
@@ -63,13 +67,13 @@ class _Prior:
             else:
                 self.offered.update(options)
                 self.right[options[chosen]] += 1
-        self.typical = {text: self._typical(given) for text, given in by_text.items()}
 
-    @staticmethod
-    def _typical(given: list[str]) -> str:
-        if all(replies.number(answer) is not None for answer in given):
-            return f"{statistics.median_low(map(float, given)):f}"
-        return statistics.mode(given)
+        self.typical: dict[str | None, str] = {}
+        for text, given in by_text.items():
+            if all(replies.number(answer) is not None for answer in given):
+                self.typical[text] = f"{statistics.median_low(map(float, given)):f}"
+            else:
+                self.typical[text] = statistics.mode(given)
 
     def guess(self, question: Question) -> str:
         options = answers.options(question)
@@ -153,6 +157,7 @@ BENCHMARK = Benchmark(
     splits=("val", "train", "all"),
     frames=None,
     system=MODELS_OWN,
+    version=2,
     clips_as=None,
     resize=None,
 )
