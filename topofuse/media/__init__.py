@@ -1,6 +1,5 @@
 """Images, frame folders and videos as lists of upright RGB frames."""
 
-import importlib.util
 from pathlib import Path
 
 from topofuse.common.errors import UserError
@@ -19,9 +18,7 @@ def open_frames(path: Path | Blob) -> Frames:
         if path.suffix.lower() in IMAGE_SUFFIXES:
             return Animation(path)
 
-    if not importlib.util.find_spec("av"):  # only a video needs it
-        raise UserError(f"reading the video {path} needs PyAV; `pip install av`")
-    from topofuse.media.video import open_video
+    from topofuse.media.video import open_video  # Only a video needs PyAV, which a GPU machine may lack.
 
     return open_video(path)
 

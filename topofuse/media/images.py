@@ -1,6 +1,5 @@
 """Decode image files, still or animated, into upright RGB frames that look as they do in a viewer."""
 
-import importlib.util
 import io
 import os
 import re
@@ -10,10 +9,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
 
 from topofuse.common import limits
 from topofuse.common.errors import UserError, warn
@@ -23,10 +22,11 @@ SOURCE = "topofuse.source"
 POINTS = "topofuse.points"
 
 UNREAD_SUFFIXES = {".dng", ".jxl", ".exr"}  # Pillow cannot decode these, or reads only a thumbnail
-HEIF_SUFFIXES = {".heic", ".heif", ".hif"}
 IMAGE_SUFFIXES = {
     *UNREAD_SUFFIXES,
-    *HEIF_SUFFIXES,
+    ".heic",
+    ".heif",
+    ".hif",
     ".png",
     ".apng",
     ".jpg",
@@ -44,7 +44,8 @@ IMAGE_SUFFIXES = {
     ".tga",
 }
 # Pillow may try only these decoders. None of them starts another program.
-FORMATS = ["PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000", "TGA"]
+FORMATS = ["PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000", "TGA", "HEIF"]
+HEIF_HEADER = re.compile(rb"(?s)....ftyp(?:he[iv][cxms]|m[is]f1)")
 # Words in the names of the files that scanning apps save beside the colour frames.
 OTHER_SERIES = re.compile(r"depth|(?<![a-z])(?:conf|confidence|mask|normal|label|seg)s?(?![a-z])")
 SRGB = ImageCms.createProfile("sRGB")
@@ -52,11 +53,13 @@ SRGB = ImageCms.createProfile("sRGB")
 Images = list[Image.Image]
 
 
-if importlib.util.find_spec("pi_heif"):  # only an iPhone's photos need it
-    import pi_heif
+def _open_heif(file: IO[bytes], name: str | bytes) -> ImageFile.ImageFile:
+    from pi_heif import HeifImageFile  # Only an iPhone's photos need it, and a GPU machine may lack it.
 
-    pi_heif.register_heif_opener()
-    FORMATS.append("HEIF")
+    return HeifImageFile(file, name)
+
+
+Image.register_open("HEIF", _open_heif, accept=lambda start: HEIF_HEADER.match(start) is not None)
 
 
 @dataclass(frozen=True)
@@ -124,8 +127,6 @@ def _opened(path: Path | Blob) -> Iterator[Image.Image]:
     suffix = Path(str(path)).suffix.lower()
     if suffix in UNREAD_SUFFIXES:
         raise UserError(f"cannot read the image {path}: {suffix} is not supported; export it as JPEG or PNG")
-    if suffix in HEIF_SUFFIXES and "HEIF" not in FORMATS:
-        raise UserError(f"reading the image {path} needs a plug-in; `pip install pi-heif`")
     try:
         with Image.open(readable(path), formats=FORMATS) as image:
             limits.check_image("it", image.size)
