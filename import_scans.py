@@ -94,17 +94,17 @@ def folder_of(out: Path, scan_id: str) -> Path:
 
 def write_clip(
     scan: Scan, frames: list[Frame], turns: int, folder: Path
-) -> tuple[Json, questions.Seen, list[checks.Sample]]:
+) -> tuple[Json, questions.Seen, list[checks.Preview]]:
     """Write frames, masks and depth. Returns the clip's cameras, what it shows, and its frames for the checks."""
     has_depth = any(frame.depth is not None for frame in scan.frames)
     seen = questions.Seen()
-    samples = []
+    previews = []
     intrinsics = []
     for number, frame in enumerate(frames):
         with reading():
             shot = shots.load(scan, frame)
-        samples.append(checks.sample_of(shot))
-        if shot.size != samples[0].image_size:
+        previews.append(checks.preview_of(shot))
+        if shot.size != previews[0].image_size:
             raise BadScan(f"{frame.image} and {frames[0].image} differ in size, and a clip's frames must not")
 
         shot = shots.turned(shot, turns)
@@ -121,7 +121,7 @@ def write_clip(
     cameras = {"intrinsics": intrinsics[0], "world_to_camera": np.stack(seen.cameras).tolist()}
     if any(matrix != intrinsics[0] for matrix in intrinsics):
         cameras["frame_intrinsics"] = intrinsics
-    return cameras, seen, samples
+    return cameras, seen, previews
 
 
 def write_scene(args: argparse.Namespace, scan: Scan, cut: list[list[Frame]], folder: Path) -> Json:
@@ -131,11 +131,11 @@ def write_scene(args: argparse.Namespace, scan: Scan, cut: list[list[Frame]], fo
     kinds = args.kinds or list(questions.KINDS)
     trajectories: list[Json] = []
     candidates = []
-    samples: list[checks.Sample] = []
+    previews: list[checks.Preview] = []
     for number, frames in enumerate(cut):
         clip_folder = folder / f"t{len(trajectories)}"
-        cameras, seen, clip_samples = write_clip(scan, frames, turns, clip_folder)
-        samples = (samples + clip_samples)[: checks.SAMPLES]
+        cameras, seen, clip_previews = write_clip(scan, frames, turns, clip_folder)
+        previews = (previews + clip_previews)[: checks.PREVIEWS]
 
         # Walls can hide all that a clip faces. Such a clip goes, unless the scan would be left with none.
         is_last_chance = not trajectories and number == len(cut) - 1
@@ -149,7 +149,7 @@ def write_scene(args: argparse.Namespace, scan: Scan, cut: list[list[Frame]], fo
     objects = [thing.as_json() for thing in scan.objects]
     scene = {"imported": args.layout, "group": scan.group, "objects": objects, "trajectories": trajectories}
     files.write_json(folder / "scene.json", scene)
-    warnings = [*checks.diagnose(scan, samples), *scan.warnings]
+    warnings = [*checks.diagnose(scan, previews), *scan.warnings]
     return {"warnings": warnings, "turned_clockwise": 90 * turns, "candidates": candidates}
 
 

@@ -56,8 +56,8 @@ PATH_ATTEMPTS = 40
 SWAP_ATTEMPTS = 1000
 SHEET_SCENES = 6
 
-# What a question must be: its relation, or None for a distance, and whether its first option is the right one.
-Plan = tuple[str | None, bool]
+# The form of a question: its relation, or None for a distance, and whether its first option is the right one.
+Form = tuple[str | None, bool]
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -284,23 +284,23 @@ def is_outside(cameras: np.ndarray, solids: list[Solid]) -> bool:
 # --- The paper's two kinds of question ---
 
 
-def planned(seed: int, slot: int) -> Plan:
-    """What the data set's question number `slot` must be.
+def form_of(seed: int, number: int) -> Form:
+    """The form that the data set's question with this number must have.
 
-    Of every four slots, two ask one relation and two ask a distance, and each pair has both answers. So any run of
-    slots is balanced to within a question or two, and nothing about a clip predicts its answers.
+    Of every four questions, two ask one relation and two ask a distance, and each pair has both answers. So any run
+    of them is balanced to within a question or two, and nothing about a clip predicts its answers.
     """
-    rng = np.random.default_rng([seed, 1, slot // 4])
+    rng = np.random.default_rng([seed, 1, number // 4])
     relation = str(rng.choice(list(RELATIONS)))
-    right_half = rng.integers(2, size=2)  # for each kind, the half of the four slots whose first option is right
-    asks_distance = slot % 2
-    half = slot // 2 % 2
+    right_half = rng.integers(2, size=2)  # for each kind, the half of the four whose first option is right
+    asks_distance = number % 2
+    half = number // 2 % 2
     first_is_right = bool(right_half[asks_distance] == half)
     return (None if asks_distance else relation), first_is_right
 
 
-def ask(rng: np.random.Generator, solids: list[Solid], camera: np.ndarray, plan: list[Plan]) -> list[Json] | None:
-    """Distinct questions about these objects that follow the plan, or None if the layout has too few."""
+def ask(rng: np.random.Generator, solids: list[Solid], camera: np.ndarray, forms: list[Form]) -> list[Json] | None:
+    """Distinct questions about these objects that have these forms, or None if the layout has too few."""
     if len(solids) < 3:
         return None
     world = positions(solids)
@@ -309,7 +309,7 @@ def ask(rng: np.random.Generator, solids: list[Solid], camera: np.ndarray, plan:
 
     questions = []
     asked = set()
-    for relation, first_is_right in plan:
+    for relation, first_is_right in forms:
         if relation:  # Where margin[a, b] is above 0, the answer is yes.
             axis, sign = RELATIONS[relation]
             margin = sign * (floor[:, None, axis] - floor[:, axis])
@@ -410,7 +410,8 @@ def draw_clip(
     args: argparse.Namespace, rng: np.random.Generator, solids: list[Solid], number: int, folder: Path
 ) -> tuple[np.ndarray, list[Json]] | None:
     """Film the data set's clip `number`. Returns its cameras and questions, or None if the scene allows too few."""
-    plan = [planned(args.seed, number * args.questions + slot) for slot in range(args.questions)]
+    first = number * args.questions
+    forms = [form_of(args.seed, first + index) for index in range(args.questions)]
     for _ in range(PATH_ATTEMPTS):
         if args.camera == "walk":
             cameras = walk(rng, solids, args.frames)
@@ -420,10 +421,10 @@ def draw_clip(
             continue
 
         # If all the objects together allow too few questions, that is known before any ray is cast.
-        if ask(rng, solids, cameras[0], plan) is None:
+        if ask(rng, solids, cameras[0], forms) is None:
             return None
         shown = film(args, solids, cameras, folder)
-        questions = ask(rng, shown, cameras[0], plan)
+        questions = ask(rng, shown, cameras[0], forms)
         if questions:
             return cameras, questions
     return None

@@ -78,7 +78,7 @@ def test_the_share_of_validation_scenes(tmp_path, share, held_out):
 
 def test_the_trajectory_does_not_predict_the_answer():
     for trajectory in range(4):
-        assert 0.4 < np.mean([render_scenes.planned(0, 4 * scene + trajectory)[1] for scene in range(300)]) < 0.6
+        assert 0.4 < np.mean([render_scenes.form_of(0, 4 * scene + trajectory)[1] for scene in range(300)]) < 0.6
 
 
 def test_every_answer_follows_from_scene_json(rendered):

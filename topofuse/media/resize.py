@@ -22,7 +22,7 @@ AREA = re.compile(r"area:(\d+)-(\d+)")
 HEIGHT_STEP = 14  # SpatialStack scales an image to a height that is a whole number of VGGT's patches
 
 Size = tuple[int, int]  # width and height
-Box = tuple[int, int, int, int]  # left, top, right and bottom
+Rectangle = tuple[int, int, int, int]  # left, top, right and bottom
 
 
 def check_rule(rule: str) -> str:
@@ -44,8 +44,8 @@ class Resize:
         match = AREA.fullmatch(self.rule)
         return (int(match[1]), int(match[2])) if match else None
 
-    def _plan(self, size: Size) -> tuple[Size, Box]:
-        """The size to scale an image to, and the box to keep of that."""
+    def _scale_and_crop(self, size: Size) -> tuple[Size, Rectangle]:
+        """The size to scale an image to, and the rectangle to keep of that."""
         crop = CROP.fullmatch(self.rule)
         if not crop:
             return size, (0, 0, *size)
@@ -61,7 +61,7 @@ class Resize:
 
     def size(self, size: Size) -> Size:
         """The size of the view of an image of this size."""
-        _, (left, top, right, bottom) = self._plan(size)
+        _, (left, top, right, bottom) = self._scale_and_crop(size)
         return right - left, bottom - top
 
     def __call__(
@@ -70,8 +70,8 @@ class Resize:
         """The views of one sample's images. Those of other sizes are brought to the first one's."""
         if not images:
             return []
-        scaled, box = self._plan(images[0].size)
+        scaled, rectangle = self._scale_and_crop(images[0].size)
         width, height = self.size(images[0].size)
         limits.check_image(f"after --resize {self.rule}, an image", scaled)
         limits.check_sample("the resized sample", len(images), len(images) * width * height)
-        return [image.resize(scaled, resample).crop(box) for image in images]
+        return [image.resize(scaled, resample).crop(rectangle) for image in images]

@@ -16,7 +16,7 @@ from topofuse.scans.masks import box_rays, crossing
 from topofuse.scans.scan import Scan, Thing, rescaled
 from topofuse.scans.shots import Shot
 
-SAMPLES = 32  # most frames of a scan that are looked at
+PREVIEWS = 32  # most frames of a scan that are looked at
 WIDTH = 64  # pixels along the longer side of a thinned-out frame
 LEAST_PIXELS = 12  # of those, for an object or an overlap to count
 LOW = 0.3  # A score below this always gets a warning.
@@ -29,7 +29,7 @@ OPENGL = np.diag([1.0, -1, -1, 1])
 
 
 @dataclass(frozen=True)
-class Sample:
+class Preview:
     """A frame as the files gave it, thinned out to (h, w) pixels."""
 
     image_size: tuple[int, int]  # (width, height) before thinning
@@ -41,13 +41,13 @@ class Sample:
     mask: np.ndarray | None
 
 
-Measure = Callable[[Sequence[Sample], Sequence[Thing]], float | None]  # None means that there is no evidence.
+Measure = Callable[[Sequence[Preview], Sequence[Thing]], float | None]  # None means that there is no evidence.
 
 
-def sample_of(shot: Shot) -> Sample:
+def preview_of(shot: Shot) -> Preview:
     scale = min(WIDTH / max(shot.size), 1)
     size = (max(round(shot.size[0] * scale), 1), max(round(shot.size[1] * scale), 1))
-    return Sample(
+    return Preview(
         image_size=shot.size,
         exif_turns=shot.turns,
         size=size,
@@ -58,10 +58,10 @@ def sample_of(shot: Shot) -> Sample:
     )
 
 
-def diagnose(scan: Scan, samples: Sequence[Sample]) -> list[str]:
+def diagnose(scan: Scan, previews: Sequence[Preview]) -> list[str]:
     """The warnings about one scan. One mistake upsets several checks, so only the first that fails speaks."""
     for check in CHECKS:
-        warning = check(scan, samples)
+        warning = check(scan, previews)
         if warning:
             return [warning]
     return []
@@ -70,42 +70,42 @@ def diagnose(scan: Scan, samples: Sequence[Sample]) -> list[str]:
 # --- Measures of fit ---
 
 
-def _depths_through(thing: Thing, sample: Sample, grown: float) -> tuple[np.ndarray, np.ndarray]:
+def _depths_through(thing: Thing, preview: Preview, grown: float) -> tuple[np.ndarray, np.ndarray]:
     """Where each pixel's ray enters and leaves the object's box, grown by this many metres: (h, w) twice."""
     assert thing.box is not None
-    x = np.arange(sample.size[0])[None] + 0.5
-    y = np.arange(sample.size[1])[:, None] + 0.5
-    eye, rays = box_rays(thing.box, x, y, sample.intrinsics, sample.world_to_camera)
+    x = np.arange(preview.size[0])[None] + 0.5
+    y = np.arange(preview.size[1])[:, None] + 0.5
+    eye, rays = box_rays(thing.box, x, y, preview.intrinsics, preview.world_to_camera)
     enter, leave = crossing(eye, rays, thing.box.size + 2 * grown)
     return np.maximum(enter, 0), leave
 
 
-def _sightings(samples: Sequence[Sample], objects: Sequence[Thing]) -> Iterator[tuple[Sample, Thing, np.ndarray]]:
+def _sightings(previews: Sequence[Preview], objects: Sequence[Thing]) -> Iterator[tuple[Preview, Thing, np.ndarray]]:
     """Each object in each given mask that shows it well, with its pixels (h, w)."""
-    for sample in samples:
-        if sample.mask is None:
+    for preview in previews:
+        if preview.mask is None:
             continue
-        pixels = np.bincount(sample.mask.ravel())[1:]
+        pixels = np.bincount(preview.mask.ravel())[1:]
         for index in np.flatnonzero(pixels >= LEAST_PIXELS).tolist():
-            yield sample, objects[index], sample.mask == index + 1
+            yield preview, objects[index], preview.mask == index + 1
 
 
-def _centres_on_masks(samples: Sequence[Sample], objects: Sequence[Thing]) -> float | None:
+def _centres_on_masks(previews: Sequence[Preview], objects: Sequence[Thing]) -> float | None:
     """How often an object projects onto its mask. The centre of a half-hidden one need not, so its box may do."""
     hits = []
-    for sample, thing, pixels in _sightings(samples, objects):
+    for preview, thing, pixels in _sightings(previews, objects):
         if thing.box is None:
-            hits.append(_centre_is_near(thing, sample, pixels))
+            hits.append(_centre_is_near(thing, preview, pixels))
         else:
-            enter, leave = _depths_through(thing, sample, grown=0.1)
+            enter, leave = _depths_through(thing, preview, grown=0.1)
             hits.append(bool((enter < leave)[pixels].mean() > 0.6))
     return float(np.mean(hits)) if hits else None
 
 
-def _centre_is_near(thing: Thing, sample: Sample, pixels: np.ndarray) -> bool:
-    if to_camera(thing.position, sample.world_to_camera)[2] <= 0:
+def _centre_is_near(thing: Thing, preview: Preview, pixels: np.ndarray) -> bool:
+    if to_camera(thing.position, preview.world_to_camera)[2] <= 0:
         return False
-    centre = project(thing.position[None], sample.intrinsics, sample.world_to_camera)[0, :2]
+    centre = project(thing.position[None], preview.intrinsics, preview.world_to_camera)[0, :2]
     places = np.argwhere(pixels)[:, ::-1]  # (m, 2), as x and y
     low = places.min(0)
     high = places.max(0) + 1
@@ -113,42 +113,42 @@ def _centre_is_near(thing: Thing, sample: Sample, pixels: np.ndarray) -> bool:
 
     # Where the frame cuts the object off, its centre may be anywhere beyond that edge.
     above_low = (centre > low - slack) | (low == 0)
-    below_high = (centre < high + slack) | (high == sample.size)
+    below_high = (centre < high + slack) | (high == preview.size)
     return bool((above_low & below_high).all())
 
 
-def _depth_in_boxes(samples: Sequence[Sample], objects: Sequence[Thing]) -> float | None:
+def _depth_in_boxes(previews: Sequence[Preview], objects: Sequence[Thing]) -> float | None:
     """The fraction of the boxes in view that hold a surface in some frame. It serves where no masks are given."""
-    with_depth = [sample for sample in samples if sample.depth is not None and sample.mask is None]
+    with_depth = [preview for preview in previews if preview.depth is not None and preview.mask is None]
     boxed = [thing for thing in objects if thing.box is not None]
     if not with_depth or not boxed:
         return None
     filled = []
     for thing in boxed[:: len(boxed) // 32 + 1]:
         fractions = []
-        for sample in with_depth:
-            assert sample.depth is not None
-            if to_camera(thing.position, sample.world_to_camera)[2] <= 0:
+        for preview in with_depth:
+            assert preview.depth is not None
+            if to_camera(thing.position, preview.world_to_camera)[2] <= 0:
                 continue
-            enter, leave = _depths_through(thing, sample, grown=0.03)
-            in_view = (enter < leave) & (sample.depth > 0)
+            enter, leave = _depths_through(thing, preview, grown=0.03)
+            in_view = (enter < leave) & (preview.depth > 0)
             if in_view.sum() >= LEAST_PIXELS:
-                inside = (enter <= sample.depth) & (sample.depth <= leave)
+                inside = (enter <= preview.depth) & (preview.depth <= leave)
                 fractions.append(inside[in_view].mean())
         if fractions:
             filled.append(max(fractions) > 0.1)  # Real objects fill little of their boxes, and hide each other.
     return float(np.mean(filled)) if filled else None
 
 
-def _depth_between_frames(samples: Sequence[Sample], objects: Sequence[Thing]) -> float | None:
+def _depth_between_frames(previews: Sequence[Preview], objects: Sequence[Thing]) -> float | None:
     """How often the next frame finds a surface where this frame put one. It needs no objects."""
-    with_depth = [sample for sample in samples if sample.depth is not None]
+    with_depth = [preview for preview in previews if preview.depth is not None]
     scores = []
-    for sample, following in itertools.pairwise(with_depth):
-        assert sample.depth is not None and following.depth is not None
-        rows, columns = np.nonzero(sample.depth)
+    for preview, following in itertools.pairwise(with_depth):
+        assert preview.depth is not None and following.depth is not None
+        rows, columns = np.nonzero(preview.depth)
         pixels = np.column_stack([columns, rows]) + 0.5
-        points = unproject(pixels, sample.depth[rows, columns], sample.intrinsics, sample.world_to_camera)
+        points = unproject(pixels, preview.depth[rows, columns], preview.intrinsics, preview.world_to_camera)
         points = points[to_camera(points, following.world_to_camera)[:, 2] > 1e-6]
         landed = project(points, following.intrinsics, following.world_to_camera)  # (m, 3)
         landed = landed[((landed[:, :2] >= 0) & (landed[:, :2] < following.size)).all(1)]
@@ -160,13 +160,13 @@ def _depth_between_frames(samples: Sequence[Sample], objects: Sequence[Thing]) -
     return float(np.mean(scores)) if scores else None
 
 
-def _anything_in_view(samples: Sequence[Sample], objects: Sequence[Thing]) -> float | None:
+def _anything_in_view(previews: Sequence[Preview], objects: Sequence[Thing]) -> float | None:
     """Whether any object is in front of any camera and inside its frame. Boxes alone allow no better test."""
-    if not objects or any(sample.mask is not None for sample in samples):
+    if not objects or any(preview.mask is not None for preview in previews):
         return None
     for thing in objects:
-        for sample in samples:
-            enter, leave = _depths_through(thing, sample, grown=0.1)
+        for preview in previews:
+            enter, leave = _depths_through(thing, preview, grown=0.1)
             if (enter < leave).any():
                 return 1.0
     return 0.0
@@ -183,23 +183,23 @@ MEASURES: dict[str, Measure] = {
 # --- The usual mistakes ---
 
 
-def _undone(scan: Scan, sample: Sample) -> dict[str, Sample]:
-    """The sample with each mistake undone, by a description of the mistake."""
-    pose = sample.world_to_camera
+def _undone(scan: Scan, preview: Preview) -> dict[str, Preview]:
+    """The preview with each mistake undone, by a description of the mistake."""
+    pose = preview.world_to_camera
     inverse = np.linalg.inv(pose @ scan.levelling) @ np.linalg.inv(scan.levelling)  # of the matrix in the file
     opposite = "the poses are inverted: camera_to_world and world_to_camera are swapped"
     opengl = "the cameras have OpenGL's axes: negate the second and third columns of camera_to_world"
     mended = {
-        opposite: replace(sample, world_to_camera=inverse),
-        opengl: replace(sample, world_to_camera=OPENGL @ pose),
-        f"{opposite}, and {opengl}": replace(sample, world_to_camera=OPENGL @ inverse),
+        opposite: replace(preview, world_to_camera=inverse),
+        opengl: replace(preview, world_to_camera=OPENGL @ pose),
+        f"{opposite}, and {opengl}": replace(preview, world_to_camera=OPENGL @ inverse),
     }
-    if sample.depth is not None:
+    if preview.depth is not None:
         for factor in DEPTH_FACTORS:
-            mended[_wrong_unit(scan, factor)] = replace(sample, depth=sample.depth * factor)
+            mended[_wrong_unit(scan, factor)] = replace(preview, depth=preview.depth * factor)
     for factor in (2, 0.5):
         cause = f"the focal length in the intrinsics should be about {factor:g} times as long"
-        mended[cause] = replace(sample, intrinsics=sample.intrinsics @ np.diag([factor, factor, 1]))
+        mended[cause] = replace(preview, intrinsics=preview.intrinsics @ np.diag([factor, factor, 1]))
     return mended
 
 
@@ -207,16 +207,16 @@ def _wrong_unit(scan: Scan, factor: float) -> str:
     return f"depth_unit should be about {scan.depth_unit * factor:.2g}, or poses and objects are not in metres"
 
 
-def _likely_cause(scan: Scan, samples: Sequence[Sample], measure: Measure, score: float) -> str:
+def _likely_cause(scan: Scan, previews: Sequence[Preview], measure: Measure, score: float) -> str:
     """The mistakes whose undoing mends this score, or an empty text."""
-    trials: dict[str, list[Sample]] = {}
-    for sample in samples:
-        for cause, mended in _undone(scan, sample).items():
+    trials: dict[str, list[Preview]] = {}
+    for preview in previews:
+        for cause, mended in _undone(scan, preview).items():
             trials.setdefault(cause, []).append(mended)
 
     scores = {}
-    for cause, mended_samples in trials.items():
-        mended_score = measure(mended_samples, scan.objects)
+    for cause, mended_previews in trials.items():
+        mended_score = measure(mended_previews, scan.objects)
         if mended_score is not None and mended_score > max(score + MENDED, 0.5):
             scores[cause] = mended_score
 
@@ -228,25 +228,25 @@ def _likely_cause(scan: Scan, samples: Sequence[Sample], measure: Measure, score
 # --- Checks, each of which returns a warning or None ---
 
 
-def _check_intrinsics(scan: Scan, samples: Sequence[Sample]) -> str | None:
-    sample = samples[0]
-    place = sample.intrinsics[:2, 2] / sample.size  # The middle of the image is (0.5, 0.5).
+def _check_intrinsics(scan: Scan, previews: Sequence[Preview]) -> str | None:
+    preview = previews[0]
+    place = preview.intrinsics[:2, 2] / preview.size  # The middle of the image is (0.5, 0.5).
     if np.abs(place - 0.5).max() < 0.15:
         return None
-    width, height = sample.image_size
-    meant_width, meant_height = 2 * place * sample.image_size
+    width, height = preview.image_size
+    meant_width, meant_height = 2 * place * preview.image_size
     return (
         f"the principal point is far from the middle of the image. Likely cause: the intrinsics are for about "
         f"{meant_width:.0f} x {meant_height:.0f} pixels, and the image has {width} x {height}"
     )
 
 
-def _check_lengths(scan: Scan, samples: Sequence[Sample]) -> str | None:
+def _check_lengths(scan: Scan, previews: Sequence[Preview]) -> str | None:
     sizes = [thing.box.size.max() for thing in scan.objects if thing.box is not None]
     if sizes and not USUAL_SIZE[0] <= np.median(sizes) <= USUAL_SIZE[1]:
         return f"a typical box is {np.median(sizes):.3g} m long. Likely cause: poses and objects are not in metres"
 
-    depths = [sample.depth[sample.depth > 0] for sample in samples if sample.depth is not None]
+    depths = [preview.depth[preview.depth > 0] for preview in previews if preview.depth is not None]
     if not depths:
         return None
     known = np.concatenate(depths)
@@ -260,34 +260,34 @@ def _check_lengths(scan: Scan, samples: Sequence[Sample]) -> str | None:
     return None
 
 
-def _check_usual_mistakes(scan: Scan, samples: Sequence[Sample]) -> str | None:
+def _check_usual_mistakes(scan: Scan, previews: Sequence[Preview]) -> str | None:
     for symptom, measure in MEASURES.items():
-        score = measure(samples, scan.objects)
+        score = measure(previews, scan.objects)
         if score is not None and score < SUSPECT:
-            cause = _likely_cause(scan, samples, measure, score)
+            cause = _likely_cause(scan, previews, measure, score)
             if cause:
                 return f"{symptom}. Likely cause: {cause}"
     return None
 
 
-def _check_fit(scan: Scan, samples: Sequence[Sample]) -> str | None:
+def _check_fit(scan: Scan, previews: Sequence[Preview]) -> str | None:
     for symptom, measure in MEASURES.items():
-        score = measure(samples, scan.objects)
+        score = measure(previews, scan.objects)
         if score is not None and score < LOW:
             return f"{symptom}. No usual mistake explains it: check that poses, objects and files belong together"
     return None
 
 
-def _check_depth_scale(scan: Scan, samples: Sequence[Sample]) -> str | None:
+def _check_depth_scale(scan: Scan, previews: Sequence[Preview]) -> str | None:
     """Compares the depth under each given mask with how far away its object is."""
     factors = []
-    for sample, thing, pixels in _sightings(samples, scan.objects):
-        if sample.depth is None or not sample.depth[pixels].any():
+    for preview, thing, pixels in _sightings(previews, scan.objects):
+        if preview.depth is None or not preview.depth[pixels].any():
             continue
-        measured = np.median(sample.depth[pixels & (sample.depth > 0)])
-        expected = to_camera(thing.position, sample.world_to_camera)[2]
+        measured = np.median(preview.depth[pixels & (preview.depth > 0)])
+        expected = to_camera(thing.position, preview.world_to_camera)[2]
         if thing.box is not None:  # The surface may be anywhere within the box.
-            corners = to_camera(thing.box.corners(), sample.world_to_camera)[:, 2]
+            corners = to_camera(thing.box.corners(), preview.world_to_camera)[:, 2]
             expected = np.clip(measured, corners.min(), corners.max())
         factors.append(expected / measured)
     if not factors or 0.7 < np.median(factors) < 1.45:
@@ -296,16 +296,16 @@ def _check_depth_scale(scan: Scan, samples: Sequence[Sample]) -> str | None:
     return f"the depth under the masks does not match the objects' distances. Likely cause: {cause}"
 
 
-def _check_box_sizes(scan: Scan, samples: Sequence[Sample]) -> str | None:
+def _check_box_sizes(scan: Scan, previews: Sequence[Preview]) -> str | None:
     """Some tools give half of a box's lengths. Its mask then reaches far beyond it."""
     as_given: list[float] = []
     doubled: list[float] = []
-    for sample, thing, pixels in _sightings(samples, scan.objects):
+    for preview, thing, pixels in _sightings(previews, scan.objects):
         if thing.box is None:
             continue
         larger = replace(thing, box=replace(thing.box, size=2 * thing.box.size))
         for covered, version in ((as_given, thing), (doubled, larger)):
-            enter, leave = _depths_through(version, sample, grown=0)
+            enter, leave = _depths_through(version, preview, grown=0)
             covered.append((enter < leave)[pixels].mean())
     if as_given and np.median(as_given) < 0.5 and np.median(doubled) > 0.85:
         return (
@@ -314,12 +314,12 @@ def _check_box_sizes(scan: Scan, samples: Sequence[Sample]) -> str | None:
     return None
 
 
-def _check_up(scan: Scan, samples: Sequence[Sample]) -> str | None:
+def _check_up(scan: Scan, previews: Sequence[Preview]) -> str | None:
     """Geometry alone cannot tell a sideways camera from a sideways world, so both readings are offered."""
     if scan.up_is_known:
         return None
     poses = np.stack([frame.world_to_camera for frame in scan.frames])  # (n, 4, 4)
-    turns = (samples[0].exif_turns + shots.turns_to_upright(scan.frames)) % 4
+    turns = (previews[0].exif_turns + shots.turns_to_upright(scan.frames)) % 4
     if np.median(np.abs(poses[:, 2, 2])) > shots.STEEP:
         symptom = "the cameras look straight up or down. If they did not"
     elif turns:

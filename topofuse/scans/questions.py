@@ -22,7 +22,7 @@ from topofuse.scans import boxes, rooms
 from topofuse.scans.boxes import Box
 from topofuse.scans.rooms import Room
 
-Item = TypeVar("Item")
+T = TypeVar("T")
 
 LEAST_DISTANCE = 0.2  # metres, for a distance to be asked
 GAP_MARGIN = 0.15  # metres between any two of the gaps that a relative distance compares
@@ -66,7 +66,7 @@ class Candidate:
     options: Sequence[str] = ()
 
 
-def _draws(rng: Generator, items: Sequence[Item], count: int) -> Iterator[list[Item]]:
+def _draws(rng: Generator, items: Sequence[T], count: int) -> Iterator[list[T]]:
     """Ordered choices of `count` items, in a random order. They are all there are, if that is at most DRAWS."""
     if math.perm(len(items), count) <= DRAWS:
         choices = list(itertools.permutations(items, count))
