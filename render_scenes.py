@@ -38,7 +38,6 @@ from topofuse.scans.questions import KINDS, Balance, Seen, candidates
 from topofuse.scans.raycast import Solid, intrinsics, render
 from topofuse.scans.rooms import Room
 from topofuse.scans.scan import Thing
-from topofuse.scans.sheets import top_view
 
 # --- Settings ---
 
@@ -64,12 +63,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     add = parser.add_argument
     add("--out", type=Path, required=True, help="folder to write")
-    add(
-        "--scenes",
-        type=cli.number(int, 2, limits.SCENES),
-        default=1000,
-        help="how many",
-    )
+    add("--scenes", type=cli.number(int, 2, limits.SCENES), default=1000, help="how many")
     add(
         "--val-share", type=cli.FRACTION, default=0.1, help="the last ones are validation; each split gets at least one"
     )
@@ -564,12 +558,6 @@ def true_answer(question: str, solids: list[Solid], camera: np.ndarray) -> tuple
     return f"the {first if margin > 0 else second}", abs(margin)
 
 
-def renamed(question: str, before: list[Solid], after: list[Solid]) -> str:
-    """The question about the same objects under their new names."""
-    new_names = {old.name: new.name for old, new in zip(before, after, strict=True)}
-    return re.sub("|".join(new_names), lambda match: new_names[match[0]], question)
-
-
 def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[Json]:
     """Four rows for each usable question about the scene's first clip, or none if the scene allows no swap."""
     solids, paths, questions = read_scene(folder)
@@ -599,14 +587,17 @@ def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[Json]:
         if margin >= NEAR_TIE:
             fair.append(row)
 
-    # Ask each fair question about each variant.
+    # Ask each fair question about each variant. With colours swapped, it is also asked about the same objects under
+    # their new names.
+    new_names = {old.name: new.name for old, new in zip(solids, recolored, strict=True)}
+    old_name = re.compile("|".join(new_names))
     rows = []
     for variant, changed in variants.items():
         clip = describe(changed, f"{places[variant]}/t0/frames")
         for row in fair:
             wordings = {variant: row["question"]}
             if variant == "color_swap":
-                wordings["color_swap_remapped"] = renamed(row["question"], solids, recolored)
+                wordings["color_swap_remapped"] = old_name.sub(lambda match: new_names[match[0]], row["question"])
             for name, text in wordings.items():
                 answer, _ = true_answer(text, changed, cameras[0])
                 ids = {"id": f"{row['id']}_{name}", "original_id": row["id"], "variant": name}
@@ -636,7 +627,9 @@ def write_counterfactuals(args: argparse.Namespace, scenes: list[Path], each: Ca
 
 def contact_sheet(scenes: list[Path], rows: list[Json], path: Path) -> None:
     """The first clip of each scene, under up to five of the `rows` that ask about it."""
-    from topofuse.reports import plots  # Matplotlib is too slow to import for --help.
+    # Both of these import Matplotlib, which is too slow for --help.
+    from topofuse.reports import plots
+    from topofuse.scans.sheets import top_view
 
     entries = []
     for folder in scenes:
@@ -663,7 +656,9 @@ def main(argv: list[str] | None = None) -> None:
         scenes = list(tqdm(folders, "rendering", args.scenes, unit="scene"))
         write_counterfactuals(args, scenes, each)
 
-    held_out = min(max(1, math.floor(round(args.scenes * args.val_share, 6))), args.scenes - 1)
+    # The last scenes are held out, and each split gets at least one. Rounding keeps 100 * 0.29 from becoming 28.
+    held_out = math.floor(round(args.scenes * args.val_share, 6))
+    held_out = min(max(held_out, 1), args.scenes - 1)
     splits = {"train": scenes[:-held_out], "val": scenes[-held_out:]}
     first_rows = [*split_rows(args, splits["train"][:SHEET_SCENES]), *split_rows(args, splits["val"][:1])]
     contact_sheet(scenes[:SHEET_SCENES], first_rows, args.out / "contact_sheet.png")

@@ -22,7 +22,7 @@ LONGEST_PATH = 4096
 
 
 def _unpack_cells(row: Row) -> None:
-    """In a spreadsheet, a list is text. An answer such as [1, 2] may be meant as one, so there only words count."""
+    """Turn the lists that cells hold as text into lists. An answer such as [1, 2] may be one point, and stays text."""
     for key in ("media", *IMAGE_KEYS, *VIDEO_KEYS, *options.KEYS):
         if key in row.values:
             row.values[key] = spreadsheets.unpacked(row.values[key])
@@ -63,7 +63,7 @@ def _media(row: Row, folder: Path) -> tuple[Media, str]:
 
 
 def _answers(row: Row, has_options: bool) -> list[str]:
-    """Any one of them is right."""
+    """The row's answers. A reply is right if it is any one of them."""
     given = row.texts("answer") or [None]
     answers = [str(json_files.scalar(answer, f"{row.where}: 'answer'")).strip() for answer in given]
     if has_options and len(answers) > 1:
@@ -111,9 +111,8 @@ def read_custom(path: Path, split: str) -> Found:
         )
         yield row, item
     if without_options:
-        problem = (
-            f"{len(without_options)} rows, such as {without_options[0]}, have a letter for an answer and no options"
-        )
+        some_rows = f"{len(without_options)} rows, such as {without_options[0]},"
+        problem = f"{some_rows} have a letter for an answer and no options"
         warn(f"{problem}. Options are read from 'options', 'choices', or the columns A, B and so on")
 
 

@@ -25,15 +25,13 @@ def reply(row: Row) -> str:
 def _logged_id(row: Row, items: Mapping[str, Item]) -> str | None:
     """Older logs hold the benchmark's row as `doc`, and many tasks put its id into their metrics."""
     for entry in (row.values.get("doc"), *row.values.values()):
-        if isinstance(entry, dict) and (own := entry.get("id", entry.get("idx"))) is not None:
-            with_half = f"{entry.get('type')}-{as_id(own)}"  # CV-Bench's
+        if not isinstance(entry, dict):
+            continue
+        own = entry.get("id", entry.get("idx"))
+        if own is not None:
+            with_half = f"{entry.get('type')}-{as_id(own)}"  # CV-Bench's ids may start with "2D" or "3D".
             return with_half if with_half in items else as_id(own)
     return None
-
-
-def _agrees(item: Item, target: str) -> bool:
-    is_list = target.startswith("[") and item.answer in target
-    return is_list or target == item.answer or score_leniently(item, target)[0] == 1
 
 
 def item_id(row: Row, items: Mapping[str, Item], in_order: Sequence[Item]) -> str:
@@ -47,7 +45,10 @@ def item_id(row: Row, items: Mapping[str, Item], in_order: Sequence[Item]) -> st
 
     item = items.get(name)
     target = str(row.values.get("target") or "")
-    if item and target and not _agrees(item, target):
+    if item is None or not target:
+        return name
+    is_listed = target.startswith("[") and item.answer in target
+    if not (is_listed or target == item.answer or score_leniently(item, target)[0] == 1):
         problem = f"its target is {target!r}, and the answer of item {name} is {item.answer!r}"
         raise UserError(f"{row.where}: {problem}; the log is of another task, split or order")
     return name

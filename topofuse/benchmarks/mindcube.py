@@ -21,22 +21,8 @@ MINDCUBE_PROMPT = (
     "'A. Above B. Under C. Front D. Behind', your response should **only** be '<answer>A. Above</answer>'.\n\n"
     "[Question]\n{question}"
 )
+TASKS = ("around", "rotation", "translation", "among")
 COUNTED = "counted"  # the label of the items in the overall score, which are all but those of translation
-
-
-def _task(name: str) -> str:
-    """An item's task is a word in its id."""
-    for task in ("around", "rotation", "translation", "among"):
-        if task in name.lower():
-            return task
-    return "other"
-
-
-def _scene(name: str, paths: tuple[str, ...]) -> str:
-    """An item's scene is the folder of its images."""
-    if not paths:
-        return name
-    return str(PurePosixPath(paths[0].replace("\\", "/")).parent)
 
 
 def read_mindcube(root: Path, split: str) -> Found:
@@ -45,7 +31,7 @@ def read_mindcube(root: Path, split: str) -> Found:
     table_name = "raw/MindCube.jsonl" if split == "full" else "raw/MindCube_tinybench.jsonl"
     prefix = "" if (root / "raw").is_dir() else "data/"  # `root` may be the unpacked data/ itself
     table = File.find(root, prefix + table_name, "data.zip")
-    if table.stamp() is None:
+    if not table.exists():
         raise UserError(f"--data {root} holds no data/{table_name}, unpacked or in data.zip")
 
     for line, values in json_files.read_rows(table.source()):
@@ -54,11 +40,17 @@ def read_mindcube(root: Path, split: str) -> Found:
         question = row.text("question")
         paths = row.texts("images")
         images = tuple(File.find(root, prefix + path, "data.zip") for path in paths)
-        task = _task(name)
+
+        # An item's task is a word in its id, and its scene is the folder of its images.
+        task = next((task for task in TASKS if task in name.lower()), "other")
+        scene = name
+        if paths:
+            scene = str(PurePosixPath(paths[0].replace("\\", "/")).parent)
+
         item = Item(
             id=name,
             task=task,
-            scene=_scene(name, paths),
+            scene=scene,
             prompt=MINDCUBE_PROMPT.format(question=question),
             answer=row.text("gt_answer"),
             media=Media(images),

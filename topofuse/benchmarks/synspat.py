@@ -131,7 +131,7 @@ def as_item(question: Question, guesser: BlindGuesser) -> Item:
 
 
 def _training_questions(root: Path) -> list[Question]:
-    """They serve only the blind floor, so a folder of test scenes may lack them, or their frames."""
+    """The training questions serve only the blind floor, so a folder of test scenes may lack them or their frames."""
     questions: dict[str, Question] = {}
     if (root / "train.jsonl").is_file():
         try:

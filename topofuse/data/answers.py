@@ -24,7 +24,7 @@ def words(text: str) -> str:
 
 
 def without_map(reply: str) -> str:
-    """A model that was trained to write a cognitive map puts that ahead of its answer."""
+    """The reply without the cognitive map, which a model that was trained to write one puts ahead of its answer."""
     return MAP_LINE.sub("", reply)
 
 
@@ -37,7 +37,7 @@ def final_reply(text: str, writes_map: bool) -> str:
 
 
 def options(question: Question) -> tuple[str, ...]:
-    """Those that its row lists, or that its kind implies. A number or free text has none."""
+    """The options that its row lists, or that its kind implies. A number or free text has none."""
     if question.options:
         return question.options
     if question.kind == "distance_order" and (match := DISTANCE_QUESTION.fullmatch(question.text)):

@@ -25,6 +25,7 @@ COLORS = {
     "purple": (130, 70, 180),
 }
 SOLIDS = ("cube", "sphere", "cylinder")
+SOLID_NAMES = {f"{color} {shape}" for color in COLORS for shape in SOLIDS}
 VISIBLE = 2e-4  # the fraction of a frame that an object must fill to count as shown
 
 Camera = tuple[np.ndarray, np.ndarray]  # the 3x3 intrinsics and the 4x4 world-to-camera matrix
@@ -33,11 +34,6 @@ Camera = tuple[np.ndarray, np.ndarray]  # the 3x3 intrinsics and the 4x4 world-t
 def shown_in(mask: np.ndarray, objects: int) -> np.ndarray:
     """Which objects a mask shows: bool (objects,)."""
     return np.bincount(mask[mask > 0], minlength=objects + 1)[1:] > VISIBLE * mask.size
-
-
-def _is_solid(name: str) -> bool:
-    color, _, shape = name.partition(" ")
-    return color in COLORS and shape in SOLIDS
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ class Clip:
 
     @property
     def place(self) -> str:
-        """Nothing is fitted on one clip of a place and scored on another."""
+        """The room or street that it shows. Nothing is fitted on one clip of a place and scored on another."""
         return self.group or self.scene_id
 
     @property
@@ -80,7 +76,7 @@ class Clip:
         return load_frames(self.folder, count)
 
     def masks(self, count: int | None) -> list[Image.Image]:
-        """A value is an object's index + 1, and 0 the background."""
+        """A mask's value is an object's index + 1, and 0 the background."""
         frames = frame_files(self.folder)
         paths = [self.folder.parent / "masks" / f"{frames[index].stem}.png" for index in spaced(len(frames), count)]
         masks = open_images(paths)
@@ -97,7 +93,7 @@ class Clip:
         return [self.depth_of(frames[index]) for index in spaced(len(frames), count)]
 
     def depth_of(self, frame: Path) -> np.ndarray:
-        """One of `depths`, by the file of its frame."""
+        """The depth map of the frame in this file, as `depths` gives it."""
         path = self.folder.parent / "depth" / f"{frame.stem}.png"
         (image,) = open_images([path])
         if image.mode != "I;16":
@@ -142,7 +138,7 @@ class Clip:
         described = json_files.read_json(self.scene_file).get("objects")
         if not isinstance(described, list) or len(described) != len(self.names):
             described = [{}] * len(self.names)
-        all_solids = all(map(_is_solid, self.names))
+        all_solids = SOLID_NAMES.issuperset(self.names)
 
         labels = []
         for name, entry in zip(self.names, described, strict=True):
@@ -249,17 +245,6 @@ def check_apart(root: Path, questions: Iterable[Question]) -> None:
             raise UserError(f"--data {root}: {what} {min(train & val)} is in both train.jsonl and val.jsonl")
 
 
-def _check_clips_agree(root: Path, questions: Iterable[Question]) -> None:
-    first_of: dict[str, Question] = {}
-    for question in questions:
-        first = first_of.setdefault(question.clip.id, question)
-        if first.clip != question.clip:
-            raise UserError(
-                f"--data {root}: {first.id} and {question.id} have one scene_id and trajectory, but other frames or "
-                "objects; give each clip of a scene its own trajectory"
-            )
-
-
 def read_questions(root: Path, split: str, may_be_empty: bool = False) -> list[Question]:
     """The rows of 'train', 'val' or 'all', in file order."""
     if (root / "dataset.json").exists():
@@ -270,7 +255,16 @@ def read_questions(root: Path, split: str, may_be_empty: bool = False) -> list[Q
     if not questions and not may_be_empty:
         raise UserError(f"--data {root} has no questions in the split {split!r}")
     check_apart(root, questions.values())
-    _check_clips_agree(root, questions.values())
+
+    # The rows about one clip must all describe it alike.
+    first_of: dict[str, Question] = {}
+    for question in questions.values():
+        first = first_of.setdefault(question.clip.id, question)
+        if first.clip != question.clip:
+            raise UserError(
+                f"--data {root}: {first.id} and {question.id} have one scene_id and trajectory, but other frames or "
+                "objects; give each clip of a scene its own trajectory"
+            )
     return list(questions.values())
 
 

@@ -143,15 +143,6 @@ def _marks(info: dict[str, Any]) -> list[Mark]:
     return marks
 
 
-def _check(mark: Mark, images: int) -> None:
-    if not 0 <= mark.image < images:
-        raise ValueError(f"a mark on image {mark.image} of {images}")
-    coordinates = 2 if _is_dot(mark.style) else 4
-    in_range = all(abs(value) < 1e4 for value in mark.place)
-    if len(mark.place) != coordinates or not in_range:
-        raise ValueError(f"a {mark.style} at {list(mark.place)}")
-
-
 def info_of(record: dict[str, Any]) -> Any:
     """What `parse` takes, if the row has marks. SpatialStack's files keep them in `spar_info`, and SPAR-7M's beside
     the row's other keys."""
@@ -171,7 +162,12 @@ def parse(spar_info: Any, images: int) -> tuple[str, list[Mark]]:
             raise ValueError(f"unknown type {info['type']!r}")
         marks = _marks(info)
         for mark in marks:
-            _check(mark, images)
+            if not 0 <= mark.image < images:
+                raise ValueError(f"a mark on image {mark.image} of {images}")
+            coordinates = 2 if _is_dot(mark.style) else 4
+            in_range = all(abs(value) < 1e4 for value in mark.place)
+            if len(mark.place) != coordinates or not in_range:
+                raise ValueError(f"a {mark.style} at {list(mark.place)}")
     except KeyError as error:
         raise UserError(f"bad spar_info: no entry {error}") from error
     except (ValueError, LookupError, TypeError) as error:

@@ -93,13 +93,6 @@ def _natural_order(path: Path) -> tuple[list[int | str], Path]:
     return [int(piece) if piece.isdecimal() else piece for piece in pieces], path
 
 
-def _same_series(a: Path, b: Path) -> bool:
-    """Whether two files can be frames of one clip. 0.jpg and 0.png cannot, and nor can 0.png and 0_depth.png."""
-    if a.stem == b.stem:
-        return False
-    return OTHER_SERIES.findall(a.name.lower()) == OTHER_SERIES.findall(b.name.lower())
-
-
 def frame_files(folder: Path) -> list[Path]:
     """A folder's images in natural order: 2.png comes before 10.png."""
     return list(_frames_among(folder, tuple(os.listdir(folder))))
@@ -113,8 +106,10 @@ def _frames_among(folder: Path, names: tuple[str, ...]) -> list[Path]:
     if not files:
         raise UserError(f"{folder} holds no images")
     files.sort(key=_natural_order)
+
+    # 0.jpg and 0.png cannot be frames of one clip, and nor can 0.png and 0_depth.png.
     for a, b in pairwise(files):
-        if not _same_series(a, b):
+        if a.stem == b.stem or OTHER_SERIES.findall(a.name.lower()) != OTHER_SERIES.findall(b.name.lower()):
             raise UserError(
                 f"{folder} mixes series such as {a.name} and {b.name}; give the frames a folder of their own"
             )

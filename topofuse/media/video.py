@@ -176,10 +176,12 @@ class Video:
         except av.FFmpegError as error:
             raise UserError(f"cannot read the video {self.path}: {error.strerror}") from error
 
-    def _shown(self, frame: av.VideoFrame, stream: av.VideoStream, converter: VideoReformatter, of: int) -> Image.Image:
-        """One of this many frames of a sample."""
+    def _shown(
+        self, frame: av.VideoFrame, stream: av.VideoStream, converter: VideoReformatter, count: int
+    ) -> Image.Image:
+        """The frame as a player shows it. It is refused if a sample of `count` such frames would be too large."""
         image = _as_shown(frame, stream, converter)
-        limits.check_sample(str(self.path), of, of * image.width * image.height)
+        limits.check_sample(str(self.path), count, count * image.width * image.height)
         return image
 
     def _runs(self, wanted: set[int]) -> dict[int, int]:

@@ -1,7 +1,8 @@
 """Questions whose answers follow from geometry, by VSI-Bench's definitions, and two kinds for single views.
 
 Each kind is a function that yields the fair questions about one clip, in a random order. A fair question names only
-objects that are unambiguous and shown, and is no near-tie. `balance.py` then picks among them.
+objects that are unambiguous and shown, and is no near-tie. `candidates` gathers them for a clip, and
+`Balance` picks among those, so that no kind and no answer takes over a split.
 """
 
 import itertools
@@ -32,6 +33,8 @@ VIEW_MARGIN = 0.3  # metres sideways, or in distance from the camera
 VIEW_ANGLE = 5  # degrees between two objects in the image
 ANSWER_CHARACTERS = 100  # so that a short reply can hold the answer
 DRAWS = 240  # most combinations of objects that are tried for one kind in one clip
+LEAD = 2  # An option stops being picked as the right one once it leads its kind's rarest by this many questions.
+NO_QUESTION = {"question": None, "answer": None, "kind": None}
 
 DIRECTION_CHOICES = {
     "easy": "to my left or to my right?",
@@ -256,6 +259,9 @@ KINDS: dict[str, Callable[[Room, Seen, Generator], Iterator[Candidate]]] = {
 }
 
 
+# --- Choosing what to ask ---
+
+
 def candidates(room: Room, seen: Seen, kinds: Collection[str], most: int, seed: Sequence[int]) -> list[Json]:
     """Fair questions about one clip: of each kind, up to `most` for each option that can be the right one."""
     rows = []
@@ -280,22 +286,16 @@ def candidates(room: Room, seen: Seen, kinds: Collection[str], most: int, seed: 
     return rows
 
 
-# --- Picking the questions of a split, so that no kind and no answer takes over ---
-#
-# A clip often cannot offer every answer: few rooms have something behind each object. So the clips are taken in turn,
-# and each makes up for what the earlier ones lacked.
-
-
-LEAD = 2  # Within a kind, no option is the right one more than this many times more often than another.
-NO_QUESTION = {"question": None, "answer": None, "kind": None}
-
-
 class Balance:
-    """The tallies of one split."""
+    """Picks the questions of one split, so that its kinds and its right answers are spread evenly.
+
+    A clip often cannot offer every answer: few rooms have something behind each object. So the clips are taken in
+    turn, and each makes up for what the earlier ones lacked.
+    """
 
     def __init__(self) -> None:
         self.kinds: Counter[str] = Counter()
-        self.places: Counter[tuple[str, int]] = Counter()  # by kind, and by the right option's place in the list
+        self.right_options: Counter[tuple[str, int]] = Counter()  # by kind, and by the right option's index
         self.answers: Counter[tuple[str, str]] = Counter()  # by kind, and by the answer's text
 
     def rows(self, clip: Json, candidates: list[Json], most: int) -> list[Json]:
@@ -303,7 +303,8 @@ class Balance:
         rows = []
         for number, question in enumerate(self._pick(candidates, most) or [NO_QUESTION]):
             fields = {key: value for key, value in question.items() if key != "about"}
-            rows.append({"id": f"{clip['scene_id']}_t{clip['trajectory']}_q{number}"} | fields | clip)
+            row_id = f"{clip['scene_id']}_t{clip['trajectory']}_q{number}"
+            rows.append({"id": row_id} | fields | clip)
         return rows
 
     def _pick(self, candidates: list[Json], most: int) -> list[Json]:
@@ -315,29 +316,26 @@ class Balance:
             kinds_here = Counter(question["kind"] for question in picked)
             best = min(allowed, key=partial(self._commonness, kinds_here))
             picked.append(best)
-            self._count(best)
-            candidates = [question for question in candidates if _topic(question) != _topic(best)]
+
+            kind = best["kind"]
+            self.kinds[kind] += 1
+            self.answers[kind, best["answer"]] += 1
+            if "options" in best:
+                self.right_options[kind, best["options"].index(best["answer"])] += 1
+
+            # The same thing is not asked twice about one clip.
+            candidates = [other for other in candidates if (other["kind"], other["about"]) != (kind, best["about"])]
         return picked
 
     def _lead(self, question: Json) -> int:
         """How much more often its right option has been right than the rarest one. A number has no options."""
         if "options" not in question:
             return 0
-        tallies = [self.places[question["kind"], place] for place in range(len(question["options"]))]
-        return tallies[question["options"].index(question["answer"])] - min(tallies)
+        options = question["options"]
+        counts = [self.right_options[question["kind"], index] for index in range(len(options))]
+        return counts[options.index(question["answer"])] - min(counts)
 
     def _commonness(self, kinds_here: Counter[str], question: Json) -> tuple[int, int, int, int]:
         """Kinds that this clip lacks come first, then those that the split lacks, then the rarest answers."""
         kind = question["kind"]
         return kinds_here[kind], self.kinds[kind], self._lead(question), self.answers[kind, question["answer"]]
-
-    def _count(self, question: Json) -> None:
-        kind = question["kind"]
-        self.kinds[kind] += 1
-        self.answers[kind, question["answer"]] += 1
-        if "options" in question:
-            self.places[kind, question["options"].index(question["answer"])] += 1
-
-
-def _topic(question: Json) -> tuple[str, str]:
-    return question["kind"], question["about"]

@@ -77,11 +77,6 @@ def shade(solid: Solid, points: np.ndarray) -> np.ndarray:
     return colors.clip(0, 255).astype(np.uint8)
 
 
-def window(corners: np.ndarray, camera: np.ndarray, size: int) -> tuple[slice, slice]:
-    """The rows and columns in which the hull of these points can appear."""
-    return image_window(corners, intrinsics(size), camera, size, size)
-
-
 def render(solids: list[Solid], camera: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """One frame (size, size, 3), its mask, and its depth along the camera's axis, which is inf above the horizon.
 
@@ -103,9 +98,9 @@ def render(solids: list[Solid], camera: np.ndarray, size: int) -> tuple[np.ndarr
 
     # A point of the floor is in shadow if its way to the sun leads through a solid.
     to_sun = LIGHT.astype(np.float32)[:, None, None]
-    for solid, box in zip(solids, corners, strict=True):
-        shadow_of_box = box - box[:, 2:] * LIGHT / LIGHT[2]
-        area = window(shadow_of_box, camera, size)
+    for solid, hull in zip(solids, corners, strict=True):
+        shadow_of_hull = hull - hull[:, 2:] * LIGHT / LIGHT[2]
+        area = image_window(shadow_of_hull, intrinsics(size), camera, size, size)
         direction = rays(*area)
         on_floor = eye - direction * eye[2] / np.minimum(direction[2], -LEVEL)
         dark = np.isfinite(intersect(solid, on_floor, to_sun)) & (direction[2] < -LEVEL)
@@ -113,7 +108,7 @@ def render(solids: list[Solid], camera: np.ndarray, size: int) -> tuple[np.ndarr
 
     # Each solid takes the pixels at which it is the nearest so far.
     for index, solid in enumerate(solids):
-        area = window(corners[index], camera, size)
+        area = image_window(corners[index], intrinsics(size), camera, size, size)
         direction = rays(*area)
         t = intersect(solid, eye, direction)
         nearest = t < depth[area]

@@ -21,24 +21,13 @@ SECTORS = {
 }
 
 
-def _words(name: str) -> str:
-    """Names that differ only in case or punctuation are one name, to a reader and to the scorer."""
-    return " ".join(re.findall(r"[^\W_]+", name.casefold()))
-
-
-def _distinct(objects: Sequence[Thing]) -> dict[int, Thing]:
-    """By index. Published scans list some objects twice, with the same name and box, and those count once."""
-    first: dict[str, int] = {}
-    for index, thing in enumerate(objects):
-        first.setdefault(repr(thing.as_json()) if thing.box else str(index), index)
-    return {index: objects[index] for index in first.values()}
-
-
 def _instances(names: dict[int, str]) -> dict[str, list[int]]:
     """The objects that have each name, for the names that are clear. "chair" is not, beside an "office chair"."""
     by_words: dict[str, list[int]] = {}
     for index, name in names.items():
-        by_words.setdefault(_words(name), []).append(index)
+        # Names that differ only in case or punctuation are one name, to a reader and to the scorer.
+        words = " ".join(re.findall(r"[^\W_]+", name.casefold()))
+        by_words.setdefault(words, []).append(index)
     endings: set[str] = set()
     for words in by_words:
         parts = words.split()
@@ -57,7 +46,14 @@ class Room:
     def __init__(self, objects: Sequence[Thing], complete: bool = True) -> None:
         self.objects = objects
         self.complete = complete
-        distinct = _distinct(objects)
+
+        # Published scans list some objects twice, with the same name and box, and those count once.
+        first: dict[str, int] = {}
+        for index, thing in enumerate(objects):
+            identity = repr(thing.as_json()) if thing.box else str(index)
+            first.setdefault(identity, index)
+        distinct = {index: objects[index] for index in first.values()}
+
         self.instances = _instances({index: thing.name for index, thing in distinct.items()})
         self.categories = _instances({index: thing.category or thing.name for index, thing in distinct.items()})
         self.unique = [indices[0] for indices in self.instances.values() if len(indices) == 1]

@@ -9,8 +9,6 @@ from topofuse.data.cameras import to_camera
 from topofuse.media.images import spaced
 from topofuse.scans.scan import Frame, Scan
 
-# --- Clips ---
-
 
 def cut(scan: Scan, frames: int, clips: int) -> list[list[Frame]]:
     """Up to `clips` clips that share no frame. Each is spread evenly over one stretch of the scan."""
@@ -30,7 +28,15 @@ def _facing_objects(scan: Scan, at_least: int) -> np.ndarray:
     if not scan.objects:
         return everything
     centres = np.stack([thing.position for thing in scan.objects])  # (n, 3)
-    facing = np.flatnonzero([_has_in_view(frame, centres) for frame in scan.frames])
+
+    # The principal point stands in for half the image's size, which only the image file knows.
+    has_in_view = []
+    for frame in scan.frames:
+        in_camera = to_camera(centres, frame.world_to_camera)  # (n, 3)
+        half_view = frame.intrinsics[:2, 2] / np.diag(frame.intrinsics)[:2]  # the tangents of the two half-angles
+        inside = np.abs(in_camera[:, :2]) < in_camera[:, 2:] * half_view
+        has_in_view.append(inside.all(1).any())
+    facing = np.flatnonzero(has_in_view)
     if len(facing) >= at_least:
         return facing
     if not len(facing):
@@ -41,17 +47,6 @@ def _facing_objects(scan: Scan, at_least: int) -> np.ndarray:
     for number in facing:
         away = np.minimum(away, np.abs(everything - number))
     return np.sort(np.argsort(away, kind="stable")[:at_least])
-
-
-def _has_in_view(frame: Frame, points: np.ndarray) -> bool:
-    """The principal point stands in for half the image's size, which only the image file knows."""
-    in_camera = to_camera(points, frame.world_to_camera)  # (n, 3)
-    half_view = frame.intrinsics[:2, 2] / np.diag(frame.intrinsics)[:2]  # the tangents of the two half-angles
-    inside = np.abs(in_camera[:, :2]) < in_camera[:, 2:] * half_view
-    return bool(inside.all(1).any())
-
-
-# --- Splits ---
 
 
 def validation_places(places: Collection[str], held_out: Collection[str], share: float, seed: int) -> set[str]:

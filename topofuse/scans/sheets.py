@@ -1,4 +1,8 @@
-"""The pictures of a contact sheet. They are drawn from the written files, so they show what the other scripts read."""
+"""Pictures for checking a folder of scenes by eye: the contact sheet of an import, and a rendered scene from above.
+
+The sheet is drawn from the written files, so it shows what the other scripts read. Each scan on it has a view from
+above, in metres, and a few frames with masks, boxes, names and projected centres.
+"""
 
 import itertools
 import math
@@ -25,11 +29,6 @@ from topofuse.scans.raycast import Solid
 from topofuse.scans.scan import rescaled
 from topofuse.scans.shots import resized
 
-# --- An import ---
-#
-# Each scan has a view from above, in metres, and a few frames with masks, boxes, names and projected centres.
-
-
 SCANS = 8  # on one sheet
 FRAMES = 3  # of each scan's first clip
 NAMES = 24  # in one panel
@@ -39,6 +38,9 @@ CAPTION_LINES = 6
 THINNING = 7  # pixels between the depth points of a top view; Matplotlib draws each on its own
 SIDE = 400  # most pixels along a drawn frame
 COLOURS = np.delete(colormaps["tab10"](np.arange(10))[:, :3], 7, axis=0)  # Grey would not show as a mask.
+
+
+# --- The contact sheet of an import ---
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,20 @@ def draw(entries: Sequence[tuple[Path, Sequence[str]]], path: Path) -> None:
 
     def panel(left: float, top: float, inset: float = 0.05) -> Axes:
         bottom = top - CAPTION - PANEL[1]
-        box = ((left + inset) / width, bottom / height, (PANEL[0] - inset - 0.05) / width, PANEL[1] / height)
-        return figure.add_axes(box)
+        panel_width = PANEL[0] - inset - 0.05
+        return figure.add_axes(((left + inset) / width, bottom / height, panel_width / width, PANEL[1] / height))
 
     for number, (folder, caption) in enumerate(entries):
         left = number % across * panels * PANEL[0]
         top = height - number // across * row_height
-        text = _wrapped(caption, columns=int(15 * panels * PANEL[0]))
+
+        # The caption keeps as many of its entries as fit whole.
+        lines: list[str] = []
+        for entry in caption:
+            wrapped = textwrap.wrap(entry, width=int(15 * panels * PANEL[0]), max_lines=3)
+            if len(lines) + len(wrapped) <= CAPTION_LINES:
+                lines += wrapped
+        text = "\n".join(lines)
         figure.text((left + 0.1) / width, (top - 0.1) / height, text, va="top", fontsize=8, parse_math=False)
 
         scene = scenes[number]
@@ -80,16 +89,6 @@ def draw(entries: Sequence[tuple[Path, Sequence[str]]], path: Path) -> None:
         for column, view in enumerate(views, 1):
             _frame(panel(left + column * PANEL[0], top), scene["objects"], view)
     plots.save(figure, path)
-
-
-def _wrapped(caption: Sequence[str], columns: int) -> str:
-    """As many of the caption's entries as fit whole."""
-    lines: list[str] = []
-    for entry in caption:
-        wrapped = textwrap.wrap(entry, columns, max_lines=3)
-        if len(lines) + len(wrapped) <= CAPTION_LINES:
-            lines += wrapped
-    return "\n".join(lines)
 
 
 def _views(clip: Path, cameras: Json) -> list[View]:
@@ -107,9 +106,8 @@ def _views(clip: Path, cameras: Json) -> list[View]:
 
         intrinsics = cameras["frame_intrinsics"][number] if "frame_intrinsics" in cameras else cameras["intrinsics"]
         intrinsics = rescaled(np.array(intrinsics), full_size, picture.size)
-        views.append(
-            View(np.asarray(picture) / 255, mask, depth, intrinsics, np.array(cameras["world_to_camera"][number]))
-        )
+        world_to_camera = np.array(cameras["world_to_camera"][number])
+        views.append(View(np.asarray(picture) / 255, mask, depth, intrinsics, world_to_camera))
     return views
 
 

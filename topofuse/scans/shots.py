@@ -48,7 +48,9 @@ def load(scan: Scan, frame: Frame) -> Shot:
     picture = open_images([frame.image], to_rgb)[0]
     shot = Shot(frame.image, picture, _exif_turns(frame, picture.size), frame.intrinsics, frame.world_to_camera)
     if frame.depth is not None:
-        depth = _metres(_channel(frame.depth, "depth"), scan.depth_unit)
+        values = _channel(frame.depth, "depth")
+        known = np.isfinite(values) & (values > 0) & (values != MISSING)
+        depth = np.where(known, values, 0).astype(np.float32) * np.float32(scan.depth_unit)  # metres
         if frame.depth_intrinsics is None:
             _check_proportions(frame.depth, depth, shot.size)
         else:
@@ -79,11 +81,6 @@ def _channel(path: Path | zipfile.Path, what: str) -> np.ndarray:
     if len(image.getbands()) != 1 or (what == "depth" and image.mode in ("P", "1")):
         raise UserError(f"the {what} {path} has the colour mode {image.mode}; save its values as one grey channel")
     return np.asarray(image)
-
-
-def _metres(values: np.ndarray, unit: float) -> np.ndarray:
-    known = np.isfinite(values) & (values > 0) & (values != MISSING)
-    return np.where(known, values, 0).astype(np.float32) * np.float32(unit)
 
 
 def _indices(path: Path | zipfile.Path, scan: Scan) -> np.ndarray:

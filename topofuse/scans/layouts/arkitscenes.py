@@ -78,8 +78,10 @@ def _frames(folder: Path) -> list[Frame]:
         pincam = _nearest(pincam_times, _time(image), INTRINSICS_WITHIN)
         if pincam is None:
             raise UserError(f"{folder / 'lowres_wide_intrinsics'} has no .pincam for {image.name}")
+        fx, fy, cx, cy = numbers_in(pincams[pincam], (6,))[2:]  # The first two are the width and the height.
+        intrinsics = scan.checked_intrinsics(np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]]), str(pincams[pincam]))
         depth = folder / "lowres_depth" / f"{image.stem}.png" if has_depth else None
-        frames.append(Frame(image, _intrinsics(pincams[pincam]), poses[pose], depth))
+        frames.append(Frame(image, intrinsics, poses[pose], depth))
     return frames
 
 
@@ -98,11 +100,6 @@ def read_trajectory(path: Path) -> tuple[np.ndarray, list[np.ndarray]]:
             times.append(values[0])
             poses.append(pose)
     return np.array(times), poses
-
-
-def _intrinsics(pincam: Path) -> np.ndarray:
-    fx, fy, cx, cy = numbers_in(pincam, (6,))[2:]
-    return scan.checked_intrinsics(np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]]), str(pincam))
 
 
 def _time(path: Path) -> float:

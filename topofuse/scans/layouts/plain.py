@@ -76,9 +76,8 @@ def _given(row: Json, known: tuple[str, ...], what: str) -> Json:
         if key in known:
             continue
         absent = [name for name in known if name not in row]
-        meant = difflib.get_close_matches(
-            re.sub(r"_(path|file|filename)$", "", key.strip().lower()), absent, n=1, cutoff=0.83
-        )
+        bare = re.sub(r"_(path|file|filename)$", "", key.strip().lower())
+        meant = difflib.get_close_matches(bare, absent, n=1, cutoff=0.83)
         if meant:
             raise UserError(f"{what} has the key {key!r}; write it as {meant[0]!r}")
     return {key: value for key, value in row.items() if value not in (None, "")}

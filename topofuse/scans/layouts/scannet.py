@@ -17,21 +17,29 @@ from topofuse.scans.scan import Frame, Scan, Source, Thing
 
 EXPECTED = "a folder such as scans/, with scene0000_00/color/, depth/, pose/ and intrinsic/ in it"
 SCAN_NAME = re.compile(r"(scene\d{4})_\d\d")  # the room, and then the number of the rescan
+PLY_TYPES = {"float": "<f4", "float32": "<f4", "double": "<f8", "float64": "<f8", "uchar": "u1", "uint8": "u1"}
+PLY_HEADER_BYTES = 65_536
 
 
 def find(path: Path) -> list[Source]:
-    folders = scan_folders(path.resolve(), _is_scan, levels=2)
+    def is_scan(folder: Path) -> bool:
+        return bool(SCAN_NAME.fullmatch(folder.name)) or (folder / "pose").is_dir()
+
+    folders = scan_folders(path.resolve(), is_scan, levels=2)
     return [Source(folder.name, folder) for folder in folders]
-
-
-def _is_scan(folder: Path) -> bool:
-    return bool(SCAN_NAME.fullmatch(folder.name)) or (folder / "pose").is_dir()
 
 
 def read(source: Source) -> Scan:
     if not (source.path / "color").is_dir():
         raise UserError(f"{source.path} has no color/; export its .sens with ScanNet's SensReader")
-    settings = _settings(source.path / f"{source.id}.txt")
+
+    # A scan may have a file of `key = values` lines, with its cameras' sizes and the turn that levels it.
+    settings = {}
+    settings_path = source.path / f"{source.id}.txt"
+    if settings_path.exists():
+        for line in json_files.lines(settings_path):
+            key, _, values = line.text.partition("=")
+            settings[key.strip()] = values.split()
     alignment = np.eye(4)
     if "axisAlignment" in settings:
         what = f"axisAlignment in {source.id}.txt"
@@ -48,16 +56,6 @@ def read(source: Source) -> Scan:
         mask_values=mask_values,
         levelling=alignment,
     )
-
-
-def _settings(path: Path) -> dict[str, list[str]]:
-    """The `key = values` lines of a file that a scan need not have."""
-    settings = {}
-    if path.exists():
-        for line in json_files.lines(path):
-            key, _, values = line.text.partition("=")
-            settings[key.strip()] = values.split()
-    return settings
 
 
 # --- Frames ---
@@ -123,9 +121,8 @@ def _frames(
         if number in poses:
             camera_to_world = scan.checked_pose(numbers_in(poses[number], (4, 4), finite=False), str(poses[number]))
             world_to_camera = scan.inverted(alignment @ camera_to_world)
-        frames.append(
-            Frame(image, intrinsics, world_to_camera, depths.get(number), masks.get(number), depth_intrinsics)
-        )
+        frame = Frame(image, intrinsics, world_to_camera, depths.get(number), masks.get(number), depth_intrinsics)
+        frames.append(frame)
     return frames
 
 
@@ -146,7 +143,7 @@ def _objects(source: Source, alignment: np.ndarray) -> tuple[list[Thing], dict[i
     groups = records(json_files.read_json(path).get("segGroups"), f"{path}: 'segGroups'")
     scan.check_counts(0, len(groups))
 
-    vertices = read_vertices(source.path / f"{source.id}_vh_clean_2.ply")  # (n, 3)
+    vertices = _vertices(source.path / f"{source.id}_vh_clean_2.ply")  # (n, 3)
     vertices = vertices @ alignment[:3, :3].T + alignment[:3, 3]
     segments_path = source.path / f"{source.id}_vh_clean_2.0.010000.segs.json"
     segment_of = _whole_numbers(json_files.read_json(segments_path).get("segIndices"), f"{segments_path}: 'segIndices'")
@@ -162,38 +159,41 @@ def _objects(source: Source, alignment: np.ndarray) -> tuple[list[Thing], dict[i
         segments = _whole_numbers(group.get("segments"), f"{what}.segments")
         identity = (name, np.sort(segments).tobytes())
         if identity not in value_of:  # scene0217_00 lists every object twice.
-            objects.append(_thing(name, vertices[np.isin(segment_of, segments)]))
+            own_vertices = vertices[np.isin(segment_of, segments)]
+            if len(own_vertices):
+                box = fit_upright(own_vertices)
+                objects.append(Thing(name, box.centre, box))
+            else:  # Masks and depth have to place it.
+                objects.append(Thing(name, None))
             value_of[identity] = len(objects)
         object_id = int(numbers(group.get("objectId"), (), f"{what}.objectId"))
         mask_values[object_id + 1] = value_of[identity]
     return objects, mask_values
 
 
-def _thing(name: str, vertices: np.ndarray) -> Thing:
-    if not len(vertices):
-        return Thing(name, None)
-    box = fit_upright(vertices)
-    return Thing(name, box.centre, box)
+# --- The mesh ---
 
 
-# --- The vertices of a little-endian binary PLY file, which is how ScanNet stores its meshes ---
-
-
-TYPES = {"float": "<f4", "float32": "<f4", "double": "<f8", "float64": "<f8", "uchar": "u1", "uint8": "u1"}
-HEADER_BYTES = 65_536
-
-
-def read_vertices(path: Path) -> np.ndarray:
-    """The positions, (n, 3)."""
+def _vertices(path: Path) -> np.ndarray:
+    """The vertices (n, 3) of a little-endian binary PLY file, which is how ScanNet stores its meshes."""
     with path.open("rb") as file:
-        start = file.read(HEADER_BYTES)
+        start = file.read(PLY_HEADER_BYTES)
     header, end, _ = start.partition(b"end_header\n")
     lines = [line.split() for line in header.decode("latin-1").splitlines()]
     if not end or ["format", "binary_little_endian", "1.0"] not in lines:
         raise UserError(f"{path} is not a little-endian binary PLY file")
 
+    # The header's first element says how many vertices there are, and its properties say how each is stored.
+    elements = []
+    fields = []
     try:
-        count, vertex = _vertex_element(lines)
+        for words in lines:
+            if words[:1] == ["element"]:
+                elements.append(words)
+            elif words[:1] == ["property"] and len(elements) == 1:
+                fields.append((words[2], PLY_TYPES[words[1]]))
+        count = int(elements[0][2])
+        vertex = np.dtype(fields)
         positions = vertex[["x", "y", "z"]]
     except (LookupError, ValueError) as error:
         raise UserError(f"{path} must start with vertices that have x, y and z, and only floats and bytes") from error
@@ -206,15 +206,3 @@ def read_vertices(path: Path) -> np.ndarray:
     if not np.isfinite(vertices).all():
         raise UserError(f"{path} has a vertex that is not finite")
     return vertices
-
-
-def _vertex_element(lines: list[list[str]]) -> tuple[int, np.dtype]:
-    """How many vertices there are, and how each is stored. They must be the header's first element."""
-    elements = []
-    fields = []
-    for words in lines:
-        if words[:1] == ["element"]:
-            elements.append(words)
-        elif words[:1] == ["property"] and len(elements) == 1:
-            fields.append((words[2], TYPES[words[1]]))
-    return int(elements[0][2]), np.dtype(fields)
