@@ -33,10 +33,9 @@ from scan_files import (
 )
 from topofuse.common import limits
 from topofuse.common.errors import UserError
-from topofuse.data import layouts
 from topofuse.data.scenes import by_clip, read_questions
 from topofuse.data.vsibench_rooms import room_in
-from topofuse.scans import boxes, raycast, sheets, shots
+from topofuse.scans import boxes, layouts, raycast, sheets, shots
 from topofuse.scans.layouts import arkitscenes
 from topofuse.scans.scan import Frame
 from topofuse.scans.selection import validation_places
