@@ -38,7 +38,6 @@ from topofuse.scans.questions import KINDS, Balance, Seen, candidates
 from topofuse.scans.raycast import Solid, intrinsics, render
 from topofuse.scans.rooms import Room
 from topofuse.scans.scan import Thing
-from topofuse.scans.sheets import top_view
 
 # --- Settings ---
 
@@ -56,20 +55,15 @@ PATH_ATTEMPTS = 40
 SWAP_ATTEMPTS = 1000
 SHEET_SCENES = 6
 
-# What a question must be: its relation, or None for a distance, and whether its first option is the right one.
-Plan = tuple[str | None, bool]
+# The form of a question: its relation, or None for a distance, and whether its first option is the right one.
+Form = tuple[str | None, bool]
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     add = parser.add_argument
     add("--out", type=Path, required=True, help="folder to write")
-    add(
-        "--scenes",
-        type=cli.number(int, 2, limits.SCENES),
-        default=1000,
-        help="how many",
-    )
+    add("--scenes", type=cli.number(int, 2, limits.SCENES), default=1000, help="how many")
     add(
         "--val-share", type=cli.FRACTION, default=0.1, help="the last ones are validation; each split gets at least one"
     )
@@ -284,23 +278,23 @@ def is_outside(cameras: np.ndarray, solids: list[Solid]) -> bool:
 # --- The paper's two kinds of question ---
 
 
-def planned(seed: int, slot: int) -> Plan:
-    """What the data set's question number `slot` must be.
+def form_of(seed: int, number: int) -> Form:
+    """The form that the data set's question with this number must have.
 
-    Of every four slots, two ask one relation and two ask a distance, and each pair has both answers. So any run of
-    slots is balanced to within a question or two, and nothing about a clip predicts its answers.
+    Of every four questions, two ask one relation and two ask a distance, and each pair has both answers. So any run
+    of them is balanced to within a question or two, and nothing about a clip predicts its answers.
     """
-    rng = np.random.default_rng([seed, 1, slot // 4])
+    rng = np.random.default_rng([seed, 1, number // 4])
     relation = str(rng.choice(list(RELATIONS)))
-    right_half = rng.integers(2, size=2)  # for each kind, the half of the four slots whose first option is right
-    asks_distance = slot % 2
-    half = slot // 2 % 2
+    right_half = rng.integers(2, size=2)  # for each kind, the half of the four whose first option is right
+    asks_distance = number % 2
+    half = number // 2 % 2
     first_is_right = bool(right_half[asks_distance] == half)
     return (None if asks_distance else relation), first_is_right
 
 
-def ask(rng: np.random.Generator, solids: list[Solid], camera: np.ndarray, plan: list[Plan]) -> list[Json] | None:
-    """Distinct questions about these objects that follow the plan, or None if the layout has too few."""
+def ask(rng: np.random.Generator, solids: list[Solid], camera: np.ndarray, forms: list[Form]) -> list[Json] | None:
+    """Distinct questions about these objects that have these forms, or None if the layout has too few."""
     if len(solids) < 3:
         return None
     world = positions(solids)
@@ -309,7 +303,7 @@ def ask(rng: np.random.Generator, solids: list[Solid], camera: np.ndarray, plan:
 
     questions = []
     asked = set()
-    for relation, first_is_right in plan:
+    for relation, first_is_right in forms:
         if relation:  # Where margin[a, b] is above 0, the answer is yes.
             axis, sign = RELATIONS[relation]
             margin = sign * (floor[:, None, axis] - floor[:, axis])
@@ -410,7 +404,8 @@ def draw_clip(
     args: argparse.Namespace, rng: np.random.Generator, solids: list[Solid], number: int, folder: Path
 ) -> tuple[np.ndarray, list[Json]] | None:
     """Film the data set's clip `number`. Returns its cameras and questions, or None if the scene allows too few."""
-    plan = [planned(args.seed, number * args.questions + slot) for slot in range(args.questions)]
+    first = number * args.questions
+    forms = [form_of(args.seed, first + index) for index in range(args.questions)]
     for _ in range(PATH_ATTEMPTS):
         if args.camera == "walk":
             cameras = walk(rng, solids, args.frames)
@@ -420,10 +415,10 @@ def draw_clip(
             continue
 
         # If all the objects together allow too few questions, that is known before any ray is cast.
-        if ask(rng, solids, cameras[0], plan) is None:
+        if ask(rng, solids, cameras[0], forms) is None:
             return None
         shown = film(args, solids, cameras, folder)
-        questions = ask(rng, shown, cameras[0], plan)
+        questions = ask(rng, shown, cameras[0], forms)
         if questions:
             return cameras, questions
     return None
@@ -563,12 +558,6 @@ def true_answer(question: str, solids: list[Solid], camera: np.ndarray) -> tuple
     return f"the {first if margin > 0 else second}", abs(margin)
 
 
-def renamed(question: str, before: list[Solid], after: list[Solid]) -> str:
-    """The question about the same objects under their new names."""
-    new_names = {old.name: new.name for old, new in zip(before, after, strict=True)}
-    return re.sub("|".join(new_names), lambda match: new_names[match[0]], question)
-
-
 def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[Json]:
     """Four rows for each usable question about the scene's first clip, or none if the scene allows no swap."""
     solids, paths, questions = read_scene(folder)
@@ -598,14 +587,17 @@ def make_counterfactual(args: argparse.Namespace, folder: Path) -> list[Json]:
         if margin >= NEAR_TIE:
             fair.append(row)
 
-    # Ask each fair question about each variant.
+    # Ask each fair question about each variant. With colours swapped, it is also asked about the same objects under
+    # their new names.
+    new_names = {old.name: new.name for old, new in zip(solids, recolored, strict=True)}
+    old_name = re.compile("|".join(new_names))
     rows = []
     for variant, changed in variants.items():
         clip = describe(changed, f"{places[variant]}/t0/frames")
         for row in fair:
             wordings = {variant: row["question"]}
             if variant == "color_swap":
-                wordings["color_swap_remapped"] = renamed(row["question"], solids, recolored)
+                wordings["color_swap_remapped"] = old_name.sub(lambda match: new_names[match[0]], row["question"])
             for name, text in wordings.items():
                 answer, _ = true_answer(text, changed, cameras[0])
                 ids = {"id": f"{row['id']}_{name}", "original_id": row["id"], "variant": name}
@@ -635,7 +627,9 @@ def write_counterfactuals(args: argparse.Namespace, scenes: list[Path], each: Ca
 
 def contact_sheet(scenes: list[Path], rows: list[Json], path: Path) -> None:
     """The first clip of each scene, under up to five of the `rows` that ask about it."""
-    from topofuse.reports import plots  # Matplotlib is too slow to import for --help.
+    # Both of these import Matplotlib, which is too slow for --help.
+    from topofuse.reports import plots
+    from topofuse.scans.sheets import top_view
 
     entries = []
     for folder in scenes:
@@ -662,7 +656,9 @@ def main(argv: list[str] | None = None) -> None:
         scenes = list(tqdm(folders, "rendering", args.scenes, unit="scene"))
         write_counterfactuals(args, scenes, each)
 
-    held_out = min(max(1, math.floor(round(args.scenes * args.val_share, 6))), args.scenes - 1)
+    # The last scenes are held out, and each split gets at least one. Rounding keeps 100 * 0.29 from becoming 28.
+    held_out = math.floor(round(args.scenes * args.val_share, 6))
+    held_out = min(max(held_out, 1), args.scenes - 1)
     splits = {"train": scenes[:-held_out], "val": scenes[-held_out:]}
     first_rows = [*split_rows(args, splits["train"][:SHEET_SCENES]), *split_rows(args, splits["val"][:1])]
     contact_sheet(scenes[:SHEET_SCENES], first_rows, args.out / "contact_sheet.png")

@@ -10,7 +10,7 @@ from topofuse.benchmarks.item import Item
 from topofuse.benchmarks.prompts import CHOOSE, ONE_WORD, lettered
 from topofuse.benchmarks.rows import Row, read_rows
 from topofuse.benchmarks.scoring import score_leniently
-from topofuse.common import spreadsheets
+from topofuse.common import json_files, spreadsheets
 from topofuse.common.errors import UserError, warn
 from topofuse.media.references import File, Media, local_path, user_media
 
@@ -22,7 +22,7 @@ LONGEST_PATH = 4096
 
 
 def _unpack_cells(row: Row) -> None:
-    """In a spreadsheet, a list is text. An answer such as [1, 2] may be meant as one, so there only words count."""
+    """Turn the lists that cells hold as text into lists. An answer such as [1, 2] may be one point, and stays text."""
     for key in ("media", *IMAGE_KEYS, *VIDEO_KEYS, *options.KEYS):
         if key in row.values:
             row.values[key] = spreadsheets.unpacked(row.values[key])
@@ -63,10 +63,9 @@ def _media(row: Row, folder: Path) -> tuple[Media, str]:
 
 
 def _answers(row: Row, has_options: bool) -> list[str]:
-    """Any one of them is right."""
-    answers = [answer.strip() for answer in row.texts("answer")]
-    if not answers or not all(answers):
-        raise UserError(f"{row.where}: 'answer' is missing, or is not text or a number")
+    """The row's answers. A reply is right if it is any one of them."""
+    given = row.texts("answer") or [None]
+    answers = [str(json_files.scalar(answer, f"{row.where}: 'answer'")).strip() for answer in given]
     if has_options and len(answers) > 1:
         raise UserError(f"{row.where}: the answer {answers} must be the letter or the text of exactly one option")
     if len(answers) > 1 and not any(isinstance(entry, str) for entry in row.values["answer"]):
@@ -95,7 +94,7 @@ def read_custom(path: Path, split: str) -> Found:
         else:
             prompt = f"{question}\n{ONE_WORD}"
             if re.fullmatch("[A-H]", answer) and not also_right:
-                offered = options.in_question(question)
+                offered = meaning.options_in(question)
                 if not offered:
                     without_options.append(row.where)
 
@@ -112,9 +111,8 @@ def read_custom(path: Path, split: str) -> Found:
         )
         yield row, item
     if without_options:
-        problem = (
-            f"{len(without_options)} rows, such as {without_options[0]}, have a letter for an answer and no options"
-        )
+        some_rows = f"{len(without_options)} rows, such as {without_options[0]},"
+        problem = f"{some_rows} have a letter for an answer and no options"
         warn(f"{problem}. Options are read from 'options', 'choices', or the columns A, B and so on")
 
 
