@@ -3,41 +3,38 @@
 from topofuse.common.json_files import Json
 from topofuse.reports import tables
 
-ROWS = {  # name: (title, target on two cores, target on an H100)
-    "evaluation": ("Evaluation, 18 questions a clip", "10x", "12x"),
-    "dirichlet": ("Dirichlet training, warm", "6x", "1.8x"),
-    "packed": ("The same, packed five to a clip", "20x", "7x"),
-    "fusion": ("Fusion training, warm", "3x", "1.5x"),
-    "first_epoch": ("Fusion, first epoch, one question a clip", "1.0x", "1.3x"),
-    "ten_questions": ("The same, ten questions a clip, shuffled", "2.2x", "none"),
-    "long_sample": ("LoRA on Qwen3.5, 32 frames", None, "3x"),
-    "linear_attention": ("A linear-attention layer, 6,400 tokens, both passes", "2x", "none"),
-    "pixels": ("Pixel work in the process that feeds the GPU", "10x", None),
-    "lmms_eval": ("The evaluation command, beside lmms-eval", "10x", None),
-    "trl": ("The command for two epochs of LoRA, beside TRL", "6x", None),
-    "paper_run": ("A cold, packed run over 2,000 samples", None, "300 s, 40 GB"),
-    "vggt": ("VGGT at 32 frames", None, "a third of the memory"),
-    "window_merge": ("window_merge", None, "85% of a copy, 1x compiled"),
-    "masked_scatter_add": ("masked_scatter_add", None, "85% of a copy, 1x compiled"),
-    "pooled_dirichlet_ratio": ("pooled_dirichlet_ratio", None, "5x, 1.5x compiled"),
+ROWS = {
+    "evaluation": "Evaluation, 18 questions a clip",
+    "dirichlet": "Dirichlet training, warm",
+    "packed": "The same, packed five to a clip",
+    "fusion": "Fusion training, warm",
+    "first_epoch": "Fusion, first epoch, one question a clip",
+    "ten_questions": "The same, ten questions a clip, shuffled",
+    "long_sample": "LoRA on Qwen3.5, 32 frames",
+    "linear_attention": "A linear-attention layer, 6,400 tokens, both passes",
+    "pixels": "Pixel work in the process that feeds the GPU",
+    "lmms_eval": "The evaluation command, beside lmms-eval",
+    "trl": "The command for two epochs of LoRA, beside TRL",
+    "paper_run": "A cold, packed run over 2,000 samples",
+    "vggt": "VGGT at 32 frames",
+    "window_merge": "window_merge",
+    "masked_scatter_add": "masked_scatter_add",
+    "pooled_dirichlet_ratio": "pooled_dirichlet_ratio",
 }
-GROWTH = {  # name: (title, beside, the most that it may cost)
-    "linear_attention_growth": ("That linear-attention layer at 6,400 tokens", "1,600 tokens", "5x"),
-    "lengths": ("Qwen3.5, 18 questions of 28 to 62 tokens", "18 of 45 tokens", "1.3x"),
-    "prefix_memory_qwen35": ("Memory that 18 questions add, Qwen3.5-4B", "32 frames' keys and values", "2x"),
-    "prefix_memory_qwen25-7B": ("The same, Qwen2.5-VL-7B", "the same", "2x"),
-    "long_video": ("Eight frames of a 20-minute video", "of a 2-minute one", "3x"),
-    "large_folder": ("50 questions about a folder of 5,000 frames", "of 4 frames", "1.5x"),
-    "large_file": ("A file of 590,000 rows, through the first step", "json.load", "4x"),
+GROWTH = {  # name: (title, beside)
+    "linear_attention_growth": ("That linear-attention layer at 6,400 tokens", "1,600 tokens"),
+    "lengths": ("Qwen3.5, 18 questions of 28 to 62 tokens", "18 of 45 tokens"),
+    "prefix_memory_qwen35": ("Memory that 18 questions add, Qwen3.5-4B", "32 frames' keys and values"),
+    "prefix_memory_qwen25-7B": ("The same, Qwen2.5-VL-7B", "the same"),
+    "long_video": ("Eight frames of a 20-minute video", "of a 2-minute one"),
+    "large_folder": ("50 questions about a folder of 5,000 frames", "of 4 frames"),
+    "large_file": ("A file of 590,000 rows, through the first step", "json.load"),
 }
 SCALING = {"render": "Rendering", "probe": "Probing", "train": "Dirichlet training", "evaluate": "Evaluation"}
 
 
 def seconds(timed: Json) -> str:
-    text = f"{timed['median']:.3g}"
-    if timed["runs"] > 1:
-        text += f" ({timed['p20']:.3g}-{timed['p80']:.3g})"
-    return text
+    return f"{timed['median']:.3g}"
 
 
 def cells(row: Json) -> list[str]:
@@ -54,22 +51,21 @@ def cells(row: Json) -> list[str]:
         more.append(f"{row['share_of_copy']:.0%} of a copy")
     if "compiled" in row:
         more.append(f"{row['ratio_to_compiled']:.2f}x compiled")
-    peaks = f"{ours['peak_gb']:.1f} / {baseline['peak_gb']:.1f}"
+    peaks = f"{ours['peak_gb']:.1f}/{baseline['peak_gb']:.1f}"
     return [f"{row['ratio']:.1f}x", seconds(ours), seconds(baseline), peaks, ", ".join(more)]
 
 
-def speed_table(setting: str, rows: Json) -> list[list[str]]:
-    table = [["Work", "Target", "Measured", "Seconds", "Baseline's seconds", "Peak GB, ours / baseline", "Also"]]
-    for name, (title, on_cpu, on_gpu) in ROWS.items():
-        target = on_cpu if setting == "cpu" else on_gpu
-        if target and name in rows:
-            table.append([title, target, *cells(rows[name])])
+def speed_table(rows: Json) -> list[list[str]]:
+    table = [["Work", "Speed-up", "Seconds", "Baseline's", "Peak GB, ours/baseline's", "Also"]]
+    for name, title in ROWS.items():
+        if name in rows:
+            table.append([title, *cells(rows[name])])
     return table
 
 
 def growth_table(rows: Json) -> list[list[str]]:
-    table = [["Work", "Beside", "At most", "Measured", "Each"]]
-    for name, (title, beside, most) in GROWTH.items():
+    table = [["Work", "Beside", "Ratio", "Each"]]
+    for name, (title, beside) in GROWTH.items():
         if name not in rows:
             continue
         row = rows[name]
@@ -79,7 +75,7 @@ def growth_table(rows: Json) -> list[list[str]]:
         else:
             growth = 1 / row["ratio"]
             each = f"{row['ours']['median']:.3g} s, {row['baseline']['median']:.3g} s"
-        table.append([title, beside, most, f"{growth:.2f}x", each])
+        table.append([title, beside, f"{growth:.2f}x", each])
     return table
 
 
@@ -101,7 +97,9 @@ def markdown(setting: str, results: Json) -> str:
     rows = results.get("rows")
     if not rows:
         return ""
-    all_three = (speed_table(setting, rows), growth_table(rows), scaling_table(rows))
+    all_three = (speed_table(rows), growth_table(rows), scaling_table(rows))
     parts = [tables.markdown(table) for table in all_three if len(table) > 1]
-    versions = ", ".join(f"{name} {results['versions'][name]}" for name in ("torch", "transformers", "peft"))
-    return "\n".join([*parts, f"{results['hardware']}; {versions}.\n"])
+    libraries = ("topofuse", "torch", "transformers", "peft")
+    versions = ", ".join(f"{name} {results['versions'][name]}" for name in libraries)
+    source = f"`bench/results/{setting}.json` has each timing's spread."
+    return "\n".join([*parts, f"{results['hardware']}; {versions}. {source}\n"])

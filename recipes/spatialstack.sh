@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# SpatialStack at the paper's scale, one stage at a time. docs/scale.md explains each.
+# SpatialStack at the paper's scale, one stage at a time. docs/gpu.md explains each.
 #   bash recipes/spatialstack.sh download|check|train|score|table        variables: DATA, OUT, MODEL, LAUNCH, RANKS
 set -euo pipefail
 root=$(dirname "$0")/..

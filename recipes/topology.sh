@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The topology paper at its own scale, one stage at a time. docs/scale.md explains each.
+# The topology paper at its own scale, one stage at a time. docs/gpu.md explains each.
 #   bash recipes/topology.sh download|render|probe|sweep|train|score|table
 # Variables: DATA, OUT, MODEL, LAUNCH, LAMBDAS, SEEDS, BENCHMARKS, and from `train` on the LAMBDA that you chose.
 set -euo pipefail

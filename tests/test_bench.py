@@ -14,7 +14,7 @@ def test_every_row_runs_and_agrees_with_its_baseline(tmp_path):
     run.main(["--tiny", "--in-process", "--out", str(tmp_path), "--parts", *parts])
     results = json.loads((tmp_path / "tiny.json").read_text())
     assert results["rows"].keys() == (report.ROWS | report.GROWTH).keys() - run.PEERS.keys()
-    assert len(report.speed_table("gpu", results["rows"])) == 1 + sum(bool(gpu) for *_, gpu in report.ROWS.values())
+    assert len(report.speed_table(results["rows"])) == 1 + len(report.ROWS.keys() - run.PEERS.keys())
     assert len(report.growth_table(results["rows"])) == 1 + len(report.GROWTH)
 
 
