@@ -1,8 +1,11 @@
-"""The 3D points under a frame of a scene folder, from the depth and cameras that lie beside it: `--geometry depth`.
+"""The 3D points under a frame of a scene folder, from the depth and the cameras that lie beside it.
 
-They travel in the view's `info`, so they go wherever the view goes.
+The frame's pixels are sampled in one of two ways, and then measured alike:
 
-Axes: K samples along each side of a view.
+attach          an even grid over the whole view, for `--geometry depth`
+measure_tokens  an even grid over the pixels that feed each visual token, for `--pool tokens`
+
+Axes: K samples along one side of a view, k along one side of a token.
 """
 
 import re
@@ -10,16 +13,29 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL.Image import Image
+from torch import Tensor
 
+from topofuse.backbones.base import Backbone, Layout
 from topofuse.common import files
 from topofuse.common.errors import UserError
 from topofuse.data.cameras import to_camera, unproject
 from topofuse.data.scenes import Camera, Clip
 from topofuse.media.images import POINTS, SOURCE, frame_files
 
-SIDE = 256  # K
+VIEW_SIDE = 256  # K
+TOKEN_SIDE = 24  # k
+
+# The channels of a pixel's measurement, and of a token's.
+WORLD = slice(0, 3)
+DEPTH = 3
+IMAGE = slice(4, 6)  # x and y, as fractions of the frame's longer side
+
 ADVICE = "--geometry depth takes frames of a folder from import_scans.py, or from render_scenes.py --depth"
+
+
+# --- Finding a frame's depth and camera ---
 
 
 def _clip_with_depth(frames: Path) -> Clip | None:
@@ -55,9 +71,8 @@ def locate(frames: Sequence[object]) -> list[tuple[Clip, Path, Camera]]:
     for path in frames:
         clip = _clip_with_depth(path.parent) if isinstance(path, Path) else None
         if not isinstance(path, Path) or not clip:
-            raise UserError(
-                f"the model needs depth, and {path if isinstance(path, Path) else 'this media'} has none; {ADVICE}"
-            )
+            what = path if isinstance(path, Path) else "this media"
+            raise UserError(f"the model needs depth, and {what} has none; {ADVICE}")
         if path not in cameras:
             of_clip = clip.cameras(None)
             if of_clip is None:
@@ -70,29 +85,79 @@ def locate(frames: Sequence[object]) -> list[tuple[Clip, Path, Camera]]:
     return found
 
 
+# --- Measuring pixels ---
+
+
+def _measure(source: np.ndarray, size: tuple[int, int], depth_map: np.ndarray, camera: Camera) -> np.ndarray:
+    """The channels (..., 6) of some pixels of a frame of this (width, height), with NaN for what is unknown.
+
+    `source` (...) has the pixels' flat indices, and -1 for padding.
+    """
+    width, height = size
+    y, x = np.divmod(source, width)
+    centres = np.stack([x, y], -1) + 0.5
+
+    # The depth map may have another resolution than the frame.
+    depth_rows = (centres[..., 1] * depth_map.shape[0] / height).astype(int)
+    depth_columns = (centres[..., 0] * depth_map.shape[1] / width).astype(int)
+    depth = depth_map[depth_rows, depth_columns]
+
+    world = unproject(centres, depth, *camera)
+    measured = np.concatenate([world, depth[..., None], centres / max(size)], -1)
+    measured[source < 0] = np.nan
+    return measured
+
+
 def attach(images: Sequence[Image], views: Sequence[Image], numbered_views: Sequence[Image]) -> None:
     """Give each view its points (K, K, 3) in the first image's camera, with NaN where depth is missing.
 
-    A numbered view says which pixel of the image each of the view's came from, counting from 1, and is 0 in padding.
+    The points are kept in the view's `info`, so they go wherever the view goes. A numbered view says which pixel of the
+    image each of the view's came from, counting from 1, and is 0 in padding.
     """
     located = locate([image.info.get(SOURCE) for image in images])
     _, _, (_, first_pose) = located[0]
-    spots = (np.arange(SIDE) + 0.5) / SIDE
+    spots = (np.arange(VIEW_SIDE) + 0.5) / VIEW_SIDE
     for image, view, numbered, (clip, path, camera) in zip(images, views, numbered_views, located, strict=True):
         rows = (spots * view.height).astype(int)
         columns = (spots * view.width).astype(int)
         source = np.asarray(numbered)[rows[:, None], columns] - 1  # (K, K)
-        pixels, depth = depth_at(source, image.size, clip.depth_of(path))
-        points = to_camera(unproject(pixels, depth, *camera), first_pose)
-        points[source < 0] = np.nan
-        view.info[POINTS] = points.astype(np.float32)
+        measured = _measure(source, image.size, clip.depth_of(path), camera)
+        view.info[POINTS] = to_camera(measured[..., WORLD], first_pose).astype(np.float32)
 
 
-def depth_at(source: np.ndarray, size: tuple[int, int], depth_map: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For flat indices (...) into a frame of this size: the pixels' centres (..., 2), and their depth (...)."""
-    width, height = size
-    y, x = np.divmod(source, width)
-    pixels = np.stack([x, y], -1) + 0.5
-    depth_rows = (pixels[..., 1] * depth_map.shape[0] / height).astype(int)
-    depth_columns = (pixels[..., 0] * depth_map.shape[1] / width).astype(int)
-    return pixels, depth_map[depth_rows, depth_columns]
+def _feeding_pixels(backbone: Backbone, layout: Layout, axis: int, pixels: int) -> np.ndarray:
+    """For each row (axis 0) or column of tokens, evenly spread rows or columns of the view that feed it: (cells, k)."""
+    reached = backbone.footprint(layout, axis, pixels).double().cumsum(1).numpy()
+    quantiles = (np.arange(TOKEN_SIDE) + 0.5) / TOKEN_SIDE
+    return np.stack([np.searchsorted(row, quantiles * row[-1]) for row in reached])
+
+
+def measure_tokens(
+    backbone: Backbone, clip: Clip, frames: int | None, sizes: Sequence[tuple[int, int]], layout: Layout
+) -> Tensor:
+    """Each token's median over its pixels: (slots, rows, columns, 6). A token whose depth is mostly missing is NaN.
+
+    `sizes` has the (width, height) of each of `clip.frames(frames)`.
+    """
+    depth_maps = clip.depths(frames)
+    cameras = clip.cameras(frames)
+    if cameras is None:
+        raise UserError(f"{clip.scene_file} needs a world_to_camera for every frame of trajectory {clip.trajectory}")
+
+    # For each frame, the flat indices of the pixels that feed each token: (rows, columns, k*k).
+    numbered_views = backbone.numbered_views(sizes, layout.video)
+    rows = _feeding_pixels(backbone, layout, 0, numbered_views[0].height)[:, None, :, None]
+    columns = _feeding_pixels(backbone, layout, 1, numbered_views[0].width)[None, :, None, :]
+    sources = [np.asarray(numbered)[rows, columns].reshape(*layout.grid, -1) - 1 for numbered in numbered_views]
+
+    # Where several frames share a slot, a token takes its pixels from them all.
+    slots = []
+    for first in range(0, layout.frames, layout.stride):
+        members = range(first, min(first + layout.stride, layout.frames))
+        by_frame = [_measure(sources[i], sizes[i], depth_maps[i], cameras[i]) for i in members]
+        pixels = torch.from_numpy(np.concatenate(by_frame, 2))  # (rows, columns, pixels, 6)
+        tokens = pixels.nanmedian(2).values
+        missing = pixels[..., DEPTH].isnan().double().mean(2)
+        tokens[missing > 0.5] = torch.nan
+        slots.append(tokens)
+    return torch.stack(slots).float()

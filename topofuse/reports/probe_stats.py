@@ -10,9 +10,9 @@ from safetensors.numpy import load_file as load_arrays
 
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
+from topofuse.data.points import DEPTH
 from topofuse.data.scenes import VISIBLE
 from topofuse.reports import stats
-from topofuse.topology import token_points
 from topofuse.topology.controls import Controls
 from topofuse.topology.pooling import NO_OBJECT, PooledObjects
 from topofuse.topology.probes import GroundTruth
@@ -60,7 +60,7 @@ def valid_fraction(objects: Sequence[PooledObjects], controls: Controls, truth: 
 
     A scan lists the objects of its whole room, so there only those count that a clip shows.
     """
-    grids = [found.token_grid[..., token_points.DEPTH] for found in objects if found.token_grid is not None]
+    grids = [found.token_grid[..., DEPTH] for found in objects if found.token_grid is not None]
     if grids:
         return sum(int(grid.isfinite().sum()) for grid in grids) / sum(grid.numel() for grid in grids)
     if truth.rendered:

@@ -22,8 +22,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from topofuse.data.cameras import to_camera
+from topofuse.data.points import DEPTH, IMAGE, WORLD
 from topofuse.data.scenes import VISIBLE, Clip
-from topofuse.topology import token_points
 from topofuse.topology.basis import remove_basis
 from topofuse.topology.maps import centred_ranks, cosines, map_metrics, per_clip_tally, valid_pairs
 from topofuse.topology.pooling import NO_OBJECT, PooledObjects
@@ -80,9 +80,8 @@ def _token_cues(grid: Tensor, index: Tensor) -> Tensor:
     """The same five columns for tokens, which are all equally large."""
     tokens = grid.flatten(0, 2)[index]
     slot = index // (grid.shape[1] * grid.shape[2])
-    return torch.column_stack(
-        [tokens[:, token_points.IMAGE], slot, torch.ones(len(index)), tokens[:, token_points.DEPTH]]
-    )
+    area = torch.ones(len(index))
+    return torch.column_stack([tokens[:, IMAGE], slot, area, tokens[:, DEPTH]])
 
 
 def _same_tokens(objects: PooledObjects, other: PooledObjects | None) -> Tensor:
@@ -95,7 +94,7 @@ def _same_tokens(objects: PooledObjects, other: PooledObjects | None) -> Tensor:
         torch.unravel_index(objects.index, own_shape), own_shape, other.token_grid.shape, strict=False
     ):
         places.append(((place + 0.5) * theirs / own).long())
-    return other.token_grid[tuple(places)][:, token_points.WORLD]
+    return other.token_grid[tuple(places)][:, WORLD]
 
 
 def _other_rooms(clips: Sequence[Clip], objects: Sequence[PooledObjects]) -> list[Tensor]:

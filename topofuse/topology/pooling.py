@@ -21,11 +21,11 @@ from torch import Tensor
 from topofuse.backbones.base import Backbone, Layout
 from topofuse.common import files
 from topofuse.common.errors import UserError
+from topofuse.data.points import DEPTH, WORLD, measure_tokens
 from topofuse.data.scenes import Clip
 from topofuse.kernels.dirichlet import MAX_OBJECTS, MIN_OBJECTS
 from topofuse.model.inputs import Objects, Sample, about_clip, ask_again, tokens_at
 from topofuse.model.vlm import Vlm
-from topofuse.topology import token_points
 
 NO_OBJECT = -1  # the index of a row that only fills a place
 
@@ -44,14 +44,14 @@ class PooledObjects:
 
     valid: Tensor  # bool (n,)
     index: Tensor  # (n,) into the scene's objects, or into `token_grid`
-    token_grid: Tensor | None = None  # only where tokens are the objects: see `token_points.measure`
+    token_grid: Tensor | None = None  # only where tokens are the objects: see `measure_tokens`
 
     def coords(self, clip: Clip) -> np.ndarray:
         """Where each row is in the world: (n, 3)."""
         if self.token_grid is None:
             places = np.array(clip.coords).reshape(-1, 3)
         else:
-            places = self.token_grid.flatten(0, 2)[:, token_points.WORLD].double().numpy()
+            places = self.token_grid.flatten(0, 2)[:, WORLD].double().numpy()
         return np.vstack([places, np.zeros(3)])[self.index.numpy()]  # NO_OBJECT takes the row of zeros
 
 
@@ -91,14 +91,6 @@ def mask_weights(covered: Tensor, threshold: float) -> Tensor:
     return (covered / totals.clamp(min=1e-12) / slots_passed.clamp(min=1)).flatten(1)
 
 
-def _largest_objects(masks: Sequence[Image.Image], count: int) -> list[int]:
-    """All the objects or, where the kernel cannot take so many, those that fill most of the frames."""
-    if count <= MAX_OBJECTS:
-        return list(range(count))
-    pixels = np.sum([np.bincount(np.asarray(mask).ravel(), minlength=count + 1)[1:] for mask in masks], 0)
-    return sorted(np.argsort(-pixels, kind="stable")[:MAX_OBJECTS].tolist())
-
-
 # --- Names ---
 
 
@@ -116,6 +108,21 @@ def name_list(clip: Clip, shown: Sequence[int]) -> tuple[str, dict[int, int]]:
         if uses[name] == 1:
             ends[index_of[name]] = len(text) - 1
     return text + ".\n", ends
+
+
+# --- Tokens ---
+
+
+def _draw_tokens(grid: Tensor, rng: np.random.Generator) -> Tensor:
+    """The flat indices of tokens that have a point: as many as the kernel takes, spread evenly over the slots."""
+    has_point = grid[..., DEPTH].isfinite().flatten(1).numpy()  # (slots, cells)
+    # The slots take turns, each giving its tokens in a random order. A random fraction settles who goes first.
+    turn = np.full(has_point.shape, np.inf)
+    for slot, cells in enumerate(has_point):
+        turn[slot, cells] = rng.permutation(cells.sum()) + rng.random(cells.sum())
+    count = min(MAX_OBJECTS, has_point.sum())
+    chosen = np.argsort(turn.ravel(), kind="stable")[:count]
+    return torch.from_numpy(np.sort(chosen))
 
 
 # --- A clip as a sample ---
@@ -139,21 +146,28 @@ def _show(backbone: Backbone, clip: Clip, pooling: Pooling) -> _Shown:
     visual_tokens = sample.layout.slots * sample.layout.cells
 
     if pooling.pool == "tokens":
-        grid = token_points.measure(backbone, clip, pooling.frames, [frame.size for frame in frames], sample.layout)
+        grid = measure_tokens(backbone, clip, pooling.frames, [frame.size for frame in frames], sample.layout)
         rng = np.random.default_rng([pooling.seed, zlib.crc32(clip.id.encode())])
-        chosen = token_points.draw(grid, MAX_OBJECTS, rng)
+        chosen = _draw_tokens(grid, rng)
         if len(chosen):
             objects = PooledObjects(torch.ones(len(chosen), dtype=torch.bool), chosen, grid)
             return _Shown(sample, objects, torch.nn.functional.one_hot(chosen, visual_tokens).float())
     if pooling.pool == "tokens" or not clip.names:
         return _Shown(sample, no_objects(), torch.zeros(1, visual_tokens))
 
+    # Where the kernel cannot take so many objects, those that fill most of the frames are kept.
     masks = clip.masks(pooling.frames)
-    kept = _largest_objects(masks, len(clip.names))
+    kept = list(range(len(clip.names)))
+    if len(kept) > MAX_OBJECTS:
+        by_frame = [np.bincount(np.asarray(mask).ravel(), minlength=len(kept) + 1)[1:] for mask in masks]
+        largest_first = np.argsort(-np.sum(by_frame, 0), kind="stable")
+        kept = sorted(largest_first[:MAX_OBJECTS].tolist())
+
     if pooling.pool == "names":
         listing, ends = name_list(clip, clip.shown(masks))
         objects = PooledObjects(torch.tensor([index in ends for index in kept]), torch.tensor(kept))
-        return _Shown(sample, objects, None, listing, tuple(ends[index] for index in kept if index in ends))
+        name_ends = tuple(ends[index] for index in kept if index in ends)
+        return _Shown(sample, objects, listing=listing, name_ends=name_ends)
     weights = mask_weights(coverage(backbone, masks, kept, sample.layout), pooling.threshold)
     return _Shown(sample, PooledObjects(weights.any(1), torch.tensor(kept)), weights)
 
