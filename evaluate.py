@@ -509,23 +509,18 @@ def changed_pairs(arms: dict[str, list[Path]], rows: dict[Path, dict[str, Json]]
     return [(first[number % len(first)], run) for seeds in later for number, run in enumerate(seeds)]
 
 
-def differing_settings(arms: dict[str, list[Path]], results: dict[Path, Json]) -> dict[str, Json]:
-    """For the table: each arm's number of seeds, and the parts of its protocol that not all arms share."""
-    protocols = {arm: results[seeds[0]]["protocol"] for arm, seeds in arms.items()}
-    settings: dict[str, Json] = {arm: {"seeds": len(seeds)} for arm, seeds in arms.items()}
-    for key in dict.fromkeys(key for protocol in protocols.values() for key in protocol):
-        if len({str(protocol.get(key)) for protocol in protocols.values()}) > 1:
-            for arm, protocol in protocols.items():
-                settings[arm][key] = protocol.get(key) or "none"
-    return settings
-
-
 def compare(args: argparse.Namespace) -> None:
     arms = cli.arms(args.arms)
     results = read_results(arms)
     first_folder, first = next(iter(results.items()))
     if first["benchmark"] not in BENCHMARKS:
         raise UserError(f"{first_folder} is a run of the benchmark {first['benchmark']}, which this program lacks")
+
+    # The table shows each arm's number of seeds, and the parts of its protocol that not all arms share.
+    protocols = {folder: result["protocol"] for folder, result in results.items()}
+    settings: dict[str, Json] = {}
+    for arm, differing in comparison.differing_settings(arms, protocols).items():
+        settings[arm] = {"seeds": len(arms[arm])} | {key: value or "none" for key, value in differing.items()}
 
     # Each run's figures, on the same resamples of the scenes.
     rows = read_answers(results)
@@ -548,10 +543,8 @@ def compare(args: argparse.Namespace) -> None:
             counted = len(scenes_of.get(name, ())) or scenes  # a task may be asked in only a few
             ours = np.stack([resampled[folder][name] for folder in seeds])  # (seeds, draws)
             theirs = np.stack([resampled[folder][name] for folder in first_seeds])
-            summary[arm][name] = scores.credible(stats.interval(ours.mean(0), counted), least=0) | {
-                "two_se": stats.over_seeds(ours[:, 0])["two_se"],
-                "difference": scores.credible(stats.paired(ours, theirs, counted), least=-100),
-            }
+            mean, difference = stats.compare(ours, theirs, counted, bounds=(0, 100))
+            summary[arm][name] = scores.credible(mean) | {"difference": scores.credible(difference)}
 
     content = files.digest(list(arms), *(folder / "predictions.jsonl" for folder in results))
     args.out = args.out or first_folder.resolve().parent / f"compare-{content[:8]}"
@@ -560,7 +553,7 @@ def compare(args: argparse.Namespace) -> None:
     files.write_json(args.out / "comparison.json", manifest | compared)
     name = f"{first['benchmark']} (partial)" if first["partial"] else first["benchmark"]
     title = f"{name}: {first['count']} items in {scenes} scenes"
-    comparison.comparison(args.out, title, summary, differing_settings(arms, results))
+    comparison.comparison(args.out, title, summary, settings)
     item_pages.changes_page(args.out, title, changed_pairs(arms, rows))
 
 

@@ -761,7 +761,7 @@ def compare(args: argparse.Namespace) -> None:
         "view": args.view,
         "layers": chosen,
         "scenes": int(in_split.sum()),
-        "chance": first.get("chance", {}),
+        "chance": first["chance"],
         "warnings": warnings,
         "arms": probe_stats.compare_arms(arms, args.view, metrics, chosen, in_split),
     }

@@ -42,20 +42,19 @@ def load(run: Path, cache: Path) -> Vlm:
     return checkpoint.load(checkpoint.find(run), pick_device("auto"), dtype, TensorCache(cache))
 
 
-def accuracies(out: Path, arm: str) -> Tallies:
-    folders = {"accuracy": out / f"eval-{arm}", "rooms": out / f"rooms-{arm}"}
-    return {name: answer_tallies(folder)["accuracy"] for name, folder in folders.items() if folder.exists()}
-
-
 def level(name: str, tally: np.ndarray) -> Json:
     result = stats.estimate(tally)
-    return scores.credible(result, 0) if name in ANSWERS else stats.within(result, *probe_stats.range_of(name))
+    if name in ANSWERS:
+        return scores.credible(stats.within(result, 0, 100))
+    return stats.within(result, *probe_stats.range_of(name))
 
 
 def difference(name: str, ours: np.ndarray, theirs: np.ndarray) -> Json:
     draws = stats.resamples(len(ours))
     result = stats.interval(stats.quotients(ours, draws) - stats.quotients(theirs, draws), len(ours))
-    return scores.credible(result, -100) if name in ANSWERS else result
+    if name in ANSWERS:
+        return scores.credible(stats.within(result, -100, 100))
+    return result
 
 
 def summarise(tallies: dict[str, Tallies], layers: list[int]) -> Json:
@@ -74,12 +73,14 @@ def table(summary: Json) -> list[list[object]]:
     names = [name for name in METRICS if name in summary["plain"]]
 
     def cells(results: Json, sign: str) -> list[str]:
-        return [
-            stats.show(results[name], 1 if "%" in METRICS[name] else 3, sign) if name in results else ""
-            for name in names
-        ]
+        texts = []
+        for name in names:
+            digits = 1 if name in ANSWERS else 3
+            texts.append(stats.show(results[name], digits, sign) if name in results else "")
+        return texts
 
-    rows: list[list[object]] = [["", *(METRICS[name] for name in names)], [ARMS["plain"], *cells(summary["plain"], "")]]
+    rows: list[list[object]] = [["", *(METRICS[name] for name in names)]]
+    rows.append([ARMS["plain"], *cells(summary["plain"], "")])
     for arm, title in ARMS.items():
         if arm != "plain":
             rows.append([f"{title}: change", *cells(summary[f"{arm}_minus_plain"], "+")])
@@ -87,7 +88,7 @@ def table(summary: Json) -> list[list[object]]:
 
 
 def findings(summary: Json) -> list[str]:
-    """Each sentence follows from an interval."""
+    """What each arm changed, in words. A change counts only if its interval excludes zero."""
 
     def change(arm: str, name: str, lower: str, higher: str) -> str:
         result = summary[f"{arm}_minus_plain"][name]
@@ -100,9 +101,8 @@ def findings(summary: Json) -> list[str]:
     said = [f"Without the image, the answers are {change('blind', 'accuracy', 'worse, so the model sees', 'better')}."]
     for arm, method in {"dirichlet": "the Dirichlet loss", "fusion": "fusion"}.items():
         the_map = change(arm, "ratio", "sharper", "more blurred")
-        said.append(
-            f"With {method}, the map is {the_map}, and the answers are {change(arm, 'accuracy', 'worse', 'better')}."
-        )
+        the_answers = change(arm, "accuracy", "worse", "better")
+        said.append(f"With {method}, the map is {the_map}, and the answers are {the_answers}.")
         beyond_flat = change(arm, "partial_rsa", "more blurred", "sharper")
         said.append(f"Apart from what a flat picture explains, that map is {beyond_flat}.")
     return said
@@ -130,14 +130,6 @@ class Stage(NamedTuple):
     title: str
     vectors: Tensor  # (L, C, n, D)
     ratios: np.ndarray  # (C,)
-
-
-def typical_scene(maps: Maps, before: Stage, after: Stage) -> int:
-    """Of the held-out scenes that show the most objects, the one whose ratio changed by the median amount."""
-    change = after.ratios - before.ratios
-    counts = maps.truth.valid.sum(1).numpy()
-    candidates = sorted(np.flatnonzero(counts == counts.max()), key=lambda index: change[index])
-    return int(candidates[len(candidates) // 2])
 
 
 def draw(maps: Maps, index: int, stages: list[Stage], path: Path) -> Path:
@@ -181,27 +173,39 @@ def main() -> None:
     probe = out / "probe-base"
     clips = list(by_clip(read_questions(out / "data", "val")))
     maps = Maps(checkpoint.find(out / "plain").backbone, clips, probe, layers)
-    tallies = {arm: accuracies(out, arm) for arm in ARMS}
-    vectors = {arm: maps.vectors(load(out / arm, out / "cache")) for arm in ARMS if arm != "blind"}
-    for arm, pooled in vectors.items():
-        tallies[arm] |= maps.tallies(pooled)
+
+    # Each arm's answers and, if it sees the image, its map.
+    tallies: dict[str, Tallies] = {}
+    vectors = {}
+    for arm in ARMS:
+        folders = {"accuracy": out / f"eval-{arm}", "rooms": out / f"rooms-{arm}"}
+        tallies[arm] = {name: answer_tallies(folder)["accuracy"] for name, folder in folders.items() if folder.exists()}
+        if arm != "blind":
+            vectors[arm] = maps.vectors(load(out / arm, out / "cache"))
+            tallies[arm] |= maps.tallies(vectors[arm])
     summary = summarise(tallies, layers)
     files.write_json(out / "summary.json", summary)
 
-    legend = (
-        f"{summary['questions']} questions about {summary['scenes']} held-out scenes, with 95% intervals. "
-        "Chance is 50%, a ratio of 1 (lower is sharper) and an RSA of 0."
-    )
+    # One scene's map, before and after the Dirichlet loss.
     probed = torch.stack([activations.read_layer(probe, clips, layer) for layer in layers])
     before = Stage("Its map before", probed, maps.tallies(probed)["ratio"][:, 0])
     after = Stage("After the Dirichlet loss", vectors["dirichlet"], tallies["dirichlet"]["ratio"][:, 0])
-    scene = typical_scene(maps, before, after)
+    change = after.ratios - before.ratios
+    counts = maps.truth.valid.sum(1).numpy()
+    fullest = sorted(np.flatnonzero(counts == counts.max()), key=lambda index: change[index])
+    scene = int(fullest[len(fullest) // 2])
     picture = draw(maps, scene, [before, after], out / "scene.png")
     layer = layers[len(layers) // 2]
     caption = (
         f"A map is the first two principal components of the objects' vectors at layer {layer}, turned and scaled to "
         "fit. Grey lines lead to the true places. Of the held-out scenes with the most objects, this is the one whose "
         "ratio changed by the median amount."
+    )
+
+    # The page, and its first section again for the terminal.
+    legend = (
+        f"{summary['questions']} questions about {summary['scenes']} held-out scenes, with 95% intervals. "
+        "Chance is 50%, a ratio of 1 (lower is sharper) and an RSA of 0."
     )
     figures = table(summary)
     verdicts = findings(summary)

@@ -19,7 +19,7 @@ from topofuse.common import files, json_files
 from topofuse.common.devices import pick_device
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
-from topofuse.data.scenes import Clip, by_clip, read_questions
+from topofuse.data.scenes import by_clip, read_questions
 from topofuse.model import checkpoint
 from topofuse.reports import plots, stats, tables
 
@@ -63,7 +63,7 @@ MAPS = {
     "partial_rsa": "partial RSA",
     "depth_gain_r2": "depth R² gained",
     "effective_rank": "effective rank",
-    "position_r2": "position R²",  # only in the files of releases up to 0.3
+    "position_r2": "position R²",  # shown where a result file has it; `map` does not measure it
     "names_ratio": "ratio of the names",
 }
 TRAINING = ("steps", "batch_size", "lr", "lambda_dir", "distill", "read_out", "pairs", "lora_layers", "seed", "dtype")
@@ -75,21 +75,21 @@ Results = dict[str, dict[int, Draws]]  # by arm and seed
 # --- One arm and seed ---
 
 
-def by_scene(clips: list[Clip], tally: np.ndarray) -> np.ndarray:
-    """(clips, 2) -> (scenes, 2), in the order of the scenes' ids."""
-    _, scene = np.unique([clip.scene_id for clip in clips], return_inverse=True)
-    return np.stack([np.bincount(scene, column) for column in tally.T], 1)
-
-
 def measure_map(measured: Path, run: Path, layers: list[int], probe: Path, out: Path) -> None:
-    """With the dtype and the geometry control of the arm's answers."""
+    """Measure the map with the dtype and the geometry control that the arm answered with."""
     flags = files.read_stored(measured / "eval/results.json")["flags"]
     model = checkpoint.load(checkpoint.find(run), pick_device("auto"), flags["dtype"], TensorCache(out / "cache"))
     clips = list(by_clip(read_questions(out / "test", "all")))
     maps = Maps(model.backbone, clips, probe, layers)
     tallies = maps.tallies(maps.vectors(model, other_geometry=flags["geometry_control"] == "other"))
+
+    # The clips' tallies are summed by scene, in the order of the scenes' ids.
+    _, scene_of = np.unique([clip.scene_id for clip in clips], return_inverse=True)
     prefix = "names_" if maps.pooling.pool == "names" else ""
-    kept = {prefix + name: by_scene(clips, tally).tolist() for name, tally in tallies.items() if prefix + name in MAPS}
+    kept = {}
+    for name, tally in tallies.items():
+        if prefix + name in MAPS:
+            kept[prefix + name] = np.stack([np.bincount(scene_of, column) for column in tally.T], 1).tolist()
     files.write_json(measured / f"{prefix}map.json", {"format": files.FORMAT, "tallies": kept})
 
 
@@ -138,7 +138,7 @@ def read(folder: Path) -> tuple[Results, dict[str, int]]:
     }
     if len({(result["questions"], *result["layers"]) for result in stored.values()}) != 1:
         raise UserError(f"{folder} must hold results on one set of questions and layers")
-    trained = [each["training"] for (arm, _), each in stored.items() if each.get("training") and arm not in UNMATCHED]
+    trained = [each["training"] for (arm, _), each in stored.items() if each["training"] and arm not in UNMATCHED]
     if len({(each["steps"], each["lr"], each["batch_size"]) for each in trained}) > 1:
         raise UserError(f"{folder} must hold arms that trained for the same steps, at one rate and batch size")
     rooms = {str(np.array(each["tallies"]["rooms"])[:, 1]) for each in stored.values() if "rooms" in each["tallies"]}
@@ -160,17 +160,16 @@ def _by_seed(seeds: dict[int, Draws], name: str) -> dict[int, np.ndarray]:
 
 
 def _cell(result: Json, name: str, sign: str = "") -> str:
-    digits = 1 if name in ANSWERS else 2 if name == "effective_rank" else 3
-    spread = "" if result["two_se"] is None else f" ± {result['two_se']:.{digits}f}"
-    return stats.show(result, digits, sign) + spread
+    if name in ANSWERS:
+        return stats.show_with_seeds(result, 1, sign)
+    return stats.show_with_seeds(result, 2 if name == "effective_rank" else 3, sign)
 
 
 def _level(seeds: dict[int, Draws], name: str) -> str:
-    values = [draws[0] for draws in _by_seed(seeds, name).values()]
-    if not values:
+    values = np.array([draws[0] for draws in _by_seed(seeds, name).values()])
+    if not len(values):
         return ""
-    mean = stats.over_seeds(np.array(values))
-    return _cell(mean | {"value": mean["mean"], "low": None, "high": None}, name)
+    return _cell({"value": stats.finite(values.mean()), "low": None, "two_se": stats.two_se(values)}, name)
 
 
 def _paired(results: Results, ours: str, theirs: str, name: str) -> tuple[np.ndarray, np.ndarray] | None:
@@ -189,8 +188,9 @@ def _difference(results: Results, ours: str, theirs: str, name: str, scenes: int
     pair = _paired(results, ours, theirs, name)
     if not pair:
         return ""
-    change = stats.paired(*pair, scenes)
-    return _cell(stats.within(change, -100, 100) if name in ANSWERS else change, name, "+")
+    bounds = (0, 100) if name in ANSWERS else stats.UNBOUNDED
+    _, change = stats.compare(*pair, scenes, bounds)
+    return _cell(change, name, "+")
 
 
 def _tables(results: Results, titles: dict[str, str], scenes: dict[str, int]) -> list[str]:
@@ -203,7 +203,8 @@ def _tables(results: Results, titles: dict[str, str], scenes: dict[str, int]) ->
             levels.append([ARMS[arm], len(seeds), *cells])
 
     differences: list[list[object]] = [["difference", *(titles[name] for name in names)]]
-    for ours, theirs in [*((arm, "plain") for arm in ARMS if arm != "plain"), *SECOND_COMPARISONS]:
+    against_plain = [(arm, "plain") for arm in ARMS if arm != "plain"]
+    for ours, theirs in against_plain + SECOND_COMPARISONS:
         if ours in results and theirs in results:
             cells = [_difference(results, ours, theirs, name, scenes[name]) for name in names]
             if any(cells):
@@ -228,11 +229,11 @@ def figure(folder: Path) -> None:
         axes.axvline(0, color="grey", lw=0.8)
         for y, arm in enumerate(arms):
             if pair := _paired(results, arm, "plain", name):
-                change = pair[0] - pair[1]  # (seeds, draws)
-                mean = stats.interval(change.mean(0), scenes[name])
-                axes.plot([mean["low"], mean["high"]], [y, y], color=f"C{y}")
-                axes.plot(mean["value"], y, "o", color=f"C{y}")
-                axes.plot(change[:, 0], [y] * len(change), "|", color="black")
+                ours, plain = pair
+                _, change = stats.compare(ours, plain, scenes[name])
+                axes.plot([change["low"], change["high"]], [y, y], color=f"C{y}")
+                axes.plot(change["value"], y, "o", color=f"C{y}")
+                axes.plot(ours[:, 0] - plain[:, 0], [y] * len(ours), "|", color="black")
         axes.set(title=title, ylim=(len(arms) - 0.5, -0.5), yticks=range(len(arms)))
         axes.set_yticklabels(ARMS[arm] for arm in arms)
     drawn.supxlabel("Change from plain LoRA, with its 95% interval over scenes. A tick is one seed.", size=10)

@@ -1,4 +1,4 @@
-"""What evaluate.py records of each item, its controls and its pages, and the comparisons that it refuses."""
+"""What evaluate.py records of each item, its controls and its pages, and the comparisons that are refused."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from test_formats import commands
 from topofuse import benchmarks
 from topofuse.common.errors import UserError
 from topofuse.model import checkpoint, decoding
-from topofuse.reports import comparison, probe_stats
+from topofuse.reports import comparison, item_pages, probe_stats
 
 HOSTILE = '<script>alert("é")</script>'
 
@@ -189,3 +189,41 @@ def test_one_run_is_not_two_seeds(tmp_path, capsys):
         script(f"evaluate compare {one} twice={other},{other}/../11")
     script(f"evaluate compare {one} copied={other},{shutil.copytree(other, tmp_path / 'copy')}")
     assert "some runs of copied are of one and the same model" in capsys.readouterr().err
+
+
+def test_a_control_probe_is_no_seed_of_a_real_one(probed, tmp_path, capsys):
+    for name, control in {"real": "none", "control": "other"}.items():
+        folder = shutil.copytree(probed, tmp_path / name)
+        report = stored(folder, "report.json")
+        report["flags"]["geometry_control"] = control
+        (folder / "report.json").write_text(json.dumps(report))
+    real, control = tmp_path / "real", tmp_path / "control"
+    with pytest.raises(UserError, match="runs of mixed differ in their geometry_control, so they are not seeds"):
+        script(f"probe compare {real} mixed={real},{control}", out=tmp_path / "refused")
+
+    difference = "control differs from the first probe in having geometry_control other"
+    assert stored(script(f"probe compare {real} {control}", out=tmp_path / "out"))["warnings"] == [difference]
+    assert difference in capsys.readouterr().err
+
+
+# --- What a run did not record ---
+
+
+def test_a_changed_answer_shows_the_question_of_whichever_run_has_it(tmp_path):
+    def run(reply, question):
+        row = dict(prediction=reply, score=0, task="", question=question, answer=question and "yes")
+        return item_pages.Answers(reply, tmp_path, {"1": row})
+
+    known, unknown, also_unknown = run("a", "Why \ud83d?"), run("b", None), run("c", None)
+    item_pages.changes_page(tmp_path, "", [(known, unknown), (unknown, known), (unknown, also_unknown)])
+    page = Page(tmp_path / "changes.html")
+    assert len(page.all("article", "class")) == 3
+    assert page.texts.count("question") == page.texts.count("Why \\ud83d?") == 2
+
+
+def test_without_the_unpushed_margin_no_swing_of_the_answer_is_measured():
+    row = dict(scene_id="a", size=1, readout=np.zeros((2, 2, 1, 3)), margin=[[-1, 1], [0, 0]], unpushed_margin=0.5)
+    effects = probe_stats.steering_effects([row], [-1, 1], 0)["effects"]["axis"]
+    assert effects["answer_swing"]["value"] == 1
+    without = probe_stats.steering_effects([row | {"unpushed_margin": None}], [-1, 1], 0)["effects"]["axis"]
+    assert without == effects | {"answer_swing": None}

@@ -13,7 +13,8 @@ from topofuse.common.errors import UserError
 
 def write(folder, name, right, **more):
     tally = np.stack([100 * np.array(right), np.full(len(right), 4)], 1).tolist()
-    result = {"format": 1, "questions": 4 * len(right), "layers": [1], "tallies": {"accuracy": tally, **more}}
+    result = {"format": 1, "questions": 4 * len(right), "layers": [1], "training": {}}
+    result["tallies"] = {"accuracy": tally, **more}
     (folder / f"{name}.json").write_text(json.dumps(result))
 
 

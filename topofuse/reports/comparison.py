@@ -1,4 +1,8 @@
-"""Comparing evaluation runs: whether they can be compared, and the result as Markdown, LaTeX, CSV and a plot."""
+"""Whether runs can be compared, and a comparison of evaluation runs as Markdown, LaTeX, CSV and a plot.
+
+An arm is one run, or several seeds of one. A figure is one of a benchmark's averages, or a task's score. A summary has
+a result for each arm and figure: its value, low, high and two_se, and the same for its difference from the first arm.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import combinations
@@ -14,26 +18,48 @@ from topofuse.common.json_files import Json
 from topofuse.reports import plots, stats, tables
 from topofuse.reports.tables import Table
 
-# --- The same questions and scorer, about the same pictures ---
+NOTE = (
+    "Differences are from the first run, with 95% intervals from resampling the same scenes in both. "
+    "A figure has none if it rests on one scene, or if all its scenes agree. "
+    "± is twice the standard error over seeds."
+)
 
 
-ADVICE = {"scorer": "; the command of the older run scores its stored replies anew"}
+# --- What can be compared ---
+
+
+def differing_settings(arms: Mapping[str, Sequence[Path]], settings: Mapping[Path, Json]) -> dict[str, Json]:
+    """For each arm, its values of the settings that not all arms share. The seeds of one arm must share them all.
+
+    A run may lack a setting, as `evaluate.py score` lacks most of a protocol. Its value is then None.
+    """
+    differing: dict[str, Json] = {arm: {} for arm in arms}
+    for name in dict.fromkeys(name for own in settings.values() for name in own):
+        values = {}
+        for arm, seeds in arms.items():
+            values[arm], *others = (settings[folder].get(name) for folder in seeds)
+            if any(other != values[arm] for other in others):
+                raise UserError(f"the runs of {arm} differ in their {name}, so they are not seeds of one arm")
+        if len({str(value) for value in values.values()}) > 1:
+            for arm, value in values.items():
+                differing[arm][name] = value
+    return differing
 
 
 def check_results(arms: Mapping[str, Sequence[Path]], results: Mapping[Path, Json]) -> None:
-    """The runs must have answered the same questions, and an arm's by the same protocol."""
+    """The runs must have answered the same questions, and have had the same scorer."""
     first_folder, first = next(iter(results.items()))
     for folder, result in results.items():
         for key in ("scorer", "items", "prompts"):
-            if key not in result or result[key] != first[key]:
+            if result[key] != first[key]:
                 problem = f"{folder} and {first_folder} differ in their {key}, so their scores cannot be compared"
-                raise UserError(problem + ADVICE.get(key, ""))
-    for name, seeds in arms.items():
-        if any(results[folder]["protocol"] != results[seeds[0]]["protocol"] for folder in seeds):
-            raise UserError(f"the runs of {name} differ in their protocol, so they are not seeds of one arm")
-        sources = [str(results[folder].get("inputs")) for folder in seeds]
-        if len(set(sources)) < len(seeds):
-            warn(f"some runs of {name} are of one and the same model, so its ± understates the spread over seeds")
+                if key == "scorer":
+                    problem += "; the command of the older run scores its stored replies anew"
+                raise UserError(problem)
+    for arm, seeds in arms.items():
+        sources = {str(results[folder]["inputs"]) for folder in seeds}
+        if len(sources) < len(seeds):
+            warn(f"some runs of {arm} are of one and the same model, so its ± understates the spread over seeds")
 
 
 def _same_media(one: Json, other: Json) -> bool:
@@ -47,7 +73,7 @@ def _same_media(one: Json, other: Json) -> bool:
 
 
 def check_pictures(results: Mapping[Path, Json], rows: Mapping[Path, Mapping[str, Json]]) -> None:
-    """`rows` has each run's predictions by id. A blind run saw no pictures, so it goes with any."""
+    """The runs must have seen the same pictures, unless they were blind. `rows` has each run's predictions by id."""
     sighted = [folder for folder, result in results.items() if result["protocol"].get("control") != "blind"]
     for one, other in combinations(sighted, 2):
         differing = [name for name, row in rows[one].items() if not _same_media(row, rows[other][name])]
@@ -57,17 +83,6 @@ def check_pictures(results: Mapping[Path, Json], rows: Mapping[Path, Mapping[str
 
 
 # --- The tables and the plot ---
-#
-# An arm is one run, or several seeds of one. A figure is one of a benchmark's averages, or a task's score. The summary
-# has a result for each arm and figure: its value, low, high and two_se, and the same for its difference from the first
-# arm.
-
-
-NOTE = (
-    "Differences are from the first run, with 95% intervals from resampling the same scenes in both. "
-    "A figure has none if it rests on one scene, or if all its scenes agree. "
-    "± is twice the standard error over seeds."
-)
 
 
 def _plot_points(axes: Axes, results: list[Json], y: np.ndarray, arm: str, colour: str) -> None:
@@ -106,33 +121,16 @@ def _plot(path: Path, title: str, summary: dict[str, Json]) -> None:
     plots.save(figure, path)
 
 
-def _spread(result: Json) -> str:
-    """Twice the standard error over seeds, if there is one."""
-    if result["two_se"] is None:
-        return ""
-    return f" ± {result['two_se']:.1f}"
-
-
-def _score_cell(result: Json) -> str:
-    without_interval = result | {"low": None}
-    return stats.show(without_interval, digits=1) + _spread(result)
-
-
-def _difference_cell(result: Json) -> str:
-    difference = result["difference"]
-    return stats.show(difference, digits=1, sign="+") + _spread(difference)
-
-
 def _wide_table(summary: dict[str, Json], settings: dict[str, Json]) -> Table:
     """The table for people: a row of scores for each arm, and under all but the first a row of differences."""
     first_arm = next(iter(summary))
     table = [["run", *settings[first_arm], *summary[first_arm]]]
     for arm, row in summary.items():
-        scores = [_score_cell(result) for result in row.values()]
+        scores = [stats.show_with_seeds(result | {"low": None}, digits=1) for result in row.values()]
         table.append([arm, *settings[arm].values(), *scores])
         if arm != first_arm:
             blanks = [""] * len(settings[arm])
-            differences = [_difference_cell(result) for result in row.values()]
+            differences = [stats.show_with_seeds(result["difference"], digits=1, sign="+") for result in row.values()]
             table.append([f"{arm}: difference", *blanks, *differences])
     return table
 

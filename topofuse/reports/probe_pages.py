@@ -13,7 +13,7 @@ VIEWS = {"raw": "raw", "spatial": "identity removed", "other": "the other probe'
 OF_THE_MAP = (*MAP_METRICS, *FLAT_METRICS, *ROOM_METRICS)
 
 
-def finish(out: Path, heading: str, findings: list[str], warnings: list[str], sections: dict[str, list]) -> None:
+def _finish(out: Path, heading: str, findings: list[str], warnings: list[str], sections: dict[str, list]) -> None:
     """Write the page, and print what it starts with."""
     notes = [f"Warning: {warning}." for warning in warnings]
     pages.page(out / "index.html", heading, {"What was found": [*findings, *notes], **sections})
@@ -33,32 +33,35 @@ def _shown(summary: Json) -> dict[str, str]:
 # --- layers ---
 
 
-def _basis_advice(report: Json) -> str:
-    if report["rendered"]:
-        return "use more scenes, and keep --basis-rank at most 9, the directions that colour and shape span"
-    if report["flags"]["basis"] != "adjusted":
-        return "in real rooms, use --basis adjusted"
-    return "use more scans, or a lower --basis-rank"
+def _valid_share(report: Json) -> str:
+    things = "tokens have depth" if report["extraction"]["pool"] == "tokens" else "objects could be pooled"
+    return f"{report['valid_share']:.0%} of the {things}"
 
 
 def layers_warnings(report: Json) -> list[str]:
     warnings = [f"left out {name}: {reason}" for name, reason in report["skipped"].items()]
     if report["valid_share"] < 0.7:
-        pool = report["extraction"]["pool"]
-        things = "tokens have depth" if pool == "tokens" else "objects could be pooled"
-        advice = {
+        remedies = {
             "mask": "; lower --threshold, or use --pool tokens",
             "names": "; a name that several objects share stands for none",
+            "tokens": "",
         }
-        warnings.append(f"only {report['valid_share']:.0%} of the {things}{advice.get(pool, '')}")
+        warnings.append(f"only {_valid_share(report)}{remedies[report['extraction']['pool']]}")
 
     before = report["summary"]["all"]["raw"]["position_r2"]["value"]
     after = report["summary"]["all"]["spatial"]["position_r2"]["value"]
     if before is not None and after is not None and before > 0 and after < before - 0.01:
+        if report["rendered"]:
+            advice = "use more scenes, and keep --basis-rank at most 9, the directions that colour and shape span"
+        elif report["flags"]["basis"] != "adjusted":
+            advice = "in real rooms, use --basis adjusted"
+        else:
+            advice = "use more scans, or a lower --basis-rank"
         warnings.append(
             f"removing the basis lowers position R² from {before:.2f} to {after:.2f}, so it may erase position too; "
-            + _basis_advice(report)
+            + advice
         )
+
     for split, views in report["summary"].items():
         lacking = [name for name, result in views["spatial"].items() if result["value"] is None]
         if lacking and report["scenes"][split]:
@@ -72,7 +75,7 @@ def _verdict(summary: Json) -> str:
         return "cannot be held against chance, as one scene gives no interval"
     if ratio["high"] >= 1 or not _is_above(summary["rsa"], 0):
         return "hold no map that can be told from chance"
-    if "partial_rsa" in summary and not _is_above(summary["partial_rsa"], 0):
+    if not _is_above(summary["partial_rsa"], 0):
         return "hold a map, which cannot be told from a flat picture"
     return "hold a faint map" if ratio["value"] > 0.9 else "hold a clear map"
 
@@ -100,8 +103,6 @@ def _map_finding(report: Json, summary: Json) -> str:
 
 
 def _control_findings(summary: Json) -> list[str]:
-    if "partial_rsa" not in summary:
-        return []
     shown = _shown(summary)
     text = (
         f"By distance in the picture, the ratio is {shown['image_ratio']} and RSA {shown['image_rsa']}. With that "
@@ -118,7 +119,8 @@ def _control_findings(summary: Json) -> list[str]:
         text += " So the map's distances cannot be told from a flat picture's."
     findings = [text]
 
-    if summary.get("own_room_rsa", {}).get("value") is not None:
+    # Only a probe of tokens is held against another room.
+    if "own_room_rsa" in summary and summary["own_room_rsa"]["value"] is not None:
         verdict = "some of the map is" if _is_above(summary["own_room_rsa"], 0) else "none of the map is shown to be"
         findings.append(
             f"Against another room's depth the ratio is {shown['other_room_ratio']} and the partial RSA "
@@ -138,11 +140,12 @@ def _probe_findings(report: Json, summary: Json) -> list[str]:
     sentences = []
     for metric in (name for name in raw if name.endswith("_knn")):
         label = label_of(metric).capitalize()
-        sentence = f"{label} is read with accuracy {raw[metric]}, and after the removal {spatial[metric]}"
-        if metric in report.get("chance", {}):
-            sentence += f"; always guessing the most common gives {report['chance'][metric]:.2f}"
-        sentences.append(sentence + ".")
-    return [" ".join([*sentences, f"Position R² goes from {raw['position_r2']} to {spatial['position_r2']}."])]
+        sentences.append(
+            f"{label} is read with accuracy {raw[metric]}, and after the removal {spatial[metric]}; "
+            f"always guessing the most common gives {report['chance'][metric]:.2f}."
+        )
+    sentences.append(f"Position R² goes from {raw['position_r2']} to {spatial['position_r2']}.")
+    return [" ".join(sentences)]
 
 
 def _layers_findings(report: Json) -> list[str]:
@@ -166,14 +169,13 @@ def _layers_findings(report: Json) -> list[str]:
     loss = report["loss_layers"]
     if not lora:
         return [*findings, "No band of layers is proposed."]
-    things = "tokens have depth" if report["extraction"]["pool"] == "tokens" else "objects could be pooled"
     proposal = f"--lora-layers {lora[0]}-{lora[-1]} --loss-layers {loss[0]}-{loss[-1]}"
-    return [*findings, f"{report['valid_share']:.0%} of the {things}. By the lowest ratio, the proposal is {proposal}."]
+    return [*findings, f"{_valid_share(report)}. By the lowest ratio, the proposal is {proposal}."]
 
 
 def _layers_sections(out: Path, report: Json, scene_figures: dict[str, Path]) -> dict[str, list]:
     metrics = report["metrics"][report["split"]]
-    chance = report.get("chance", {})
+    chance = report["chance"]
     band = report["lora_layers"]
     views = [view for view in metrics if view != "spatial" or report["basis_rank"]]
     lines = {VIEWS[view]: metrics[view] for view in views}
@@ -192,7 +194,8 @@ def _layers_sections(out: Path, report: Json, scene_figures: dict[str, Path]) ->
         curves(lines, of_probes, chance, out / "probes.png", band),
     ]
     if sweep := report["rank_sweep"]:
-        shown = ["ratio", "rsa", *[name for name in of_probes if name.endswith("_knn")][:1], "position_r2"]
+        of_labels = [name for name in of_probes if name.endswith("_knn")]
+        shown = ["ratio", "rsa", *of_labels[:1], "position_r2"]
         figure = curves({VIEWS["spatial"]: sweep["metrics"]}, shown, chance, out / "ranks.png", ranks=sweep["ranks"])
         sections[f"How many directions to remove, at layer {sweep['layer']}"] = [figure]
     for scene, figure in scene_figures.items():
@@ -213,7 +216,7 @@ def _layers_sections(out: Path, report: Json, scene_figures: dict[str, Path]) ->
 def layers_page(out: Path, report: Json, scene_figures: dict[str, Path]) -> None:
     sections = _layers_sections(out, report, scene_figures) if report["lora_layers"] else {}
     heading = f"Latent scene topology of {report['extraction']['model']}"
-    finish(out, heading, _layers_findings(report), report["warnings"], sections)
+    _finish(out, heading, _layers_findings(report), report["warnings"], sections)
 
 
 # --- compare ---
@@ -246,9 +249,9 @@ def compare_page(out: Path, results: Json) -> None:
         for metric, change in arms[name]["difference"].items():
             if change["low"] is not None and change["low"] * change["high"] > 0:
                 moved.append(f"{title(metric).partition(' (')[0]} {change['value']:+.3f}")
-        outcome = (
-            f"the interval excludes zero for {'; '.join(moved)}" if moved else "no difference can be told from zero"
-        )
+        outcome = "no difference can be told from zero"
+        if moved:
+            outcome = f"the interval excludes zero for {'; '.join(moved)}"
         seeds = arms[name]["seeds"]
         findings.append(f"{name} ({seeds} seed{'' if seeds == 1 else 's'}) against {base}: {outcome}.")
 
@@ -258,15 +261,10 @@ def compare_page(out: Path, results: Json) -> None:
     )
     table = _comparison_table(arms)
     lines = {name: arm["curves"] for name, arm in arms.items()}
-    figure = curves(lines, list(arms[base]["summary"]), results.get("chance", {}), out / "compare.png")
+    figure = curves(lines, list(arms[base]["summary"]), results["chance"], out / "compare.png")
     print(tables.text_table(table))
-    finish(
-        out,
-        "Probes compared",
-        findings,
-        results["warnings"],
-        {"Paired differences": [note, table], "Every layer": [figure]},
-    )
+    sections: dict[str, list] = {"Paired differences": [note, table], "Every layer": [figure]}
+    _finish(out, "Probes compared", findings, results["warnings"], sections)
 
 
 # --- steer ---
@@ -293,10 +291,10 @@ def steer_page(out: Path, results: Json) -> None:
         f"The answer's logit margin moves by {against(along['margin_slope'], control['margin_slope'])}: {verdict}.",
         f"The largest push is typically {results['largest_push']:.0%} as long as the object's own vector.",
     ]
-    if "answer_swing" in along:
+    if along["answer_swing"] is not None:
         swing = against(along["answer_swing"], control["answer_swing"])
         findings.append(f"From the lowest alpha to the highest, the fraction of answers that are yes rises by {swing}.")
-    if results.get("direction", "probe") == "probe":
+    if results["direction"] == "probe":
         findings.append("`--direction displacement` pushes as far as a real move would.")
 
     warnings = []
@@ -313,7 +311,8 @@ def steer_page(out: Path, results: Json) -> None:
     table = [["per unit of push", "along the axis", "control"]]
     for key, text in titles.items():
         table.append([text, stats.show(along[key]), stats.show(control[key])])
-    finish(out, "Steering", findings, warnings, {"Effects": [probe_plots.steering(results, out / "steer.png"), table]})
+    figure = probe_plots.steering(results, out / "steer.png")
+    _finish(out, "Steering", findings, warnings, {"Effects": [figure, table]})
 
 
 # --- counterfactual ---
@@ -355,4 +354,4 @@ def counterfactual_page(out: Path, results: Json) -> None:
             "others with another --seed"
         )
     print(tables.text_table(table))
-    finish(out, "Counterfactual scenes", findings, warnings, {"Rates, with 95% intervals over scenes": [table]})
+    _finish(out, "Counterfactual scenes", findings, warnings, {"Rates, with 95% intervals over scenes": [table]})

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file as load_arrays
 
-from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.data.points import DEPTH
 from topofuse.data.scenes import VISIBLE
-from topofuse.reports import stats
+from topofuse.reports import comparison, stats
 from topofuse.topology.controls import Controls
 from topofuse.topology.pooling import NO_OBJECT, PooledObjects
 from topofuse.topology.probes import GroundTruth
@@ -29,13 +28,10 @@ RANGES = {
 
 
 def range_of(metric: str) -> tuple[float, float]:
-    return next((bounds for names, bounds in RANGES.items() if re.fullmatch(names, metric)), (-math.inf, math.inf))
-
-
-def _possible(metric: str, described: Json | list[Json]) -> Json | list[Json]:
-    if isinstance(described, list):
-        return [stats.within(result, *range_of(metric)) for result in described]
-    return stats.within(described, *range_of(metric))
+    for names, bounds in RANGES.items():
+        if re.fullmatch(names, metric):
+            return bounds
+    return stats.UNBOUNDED
 
 
 # --- Layers ---
@@ -49,9 +45,14 @@ def for_each(
     for split, members in splits.items():
         described[split] = {}
         for view, metrics in tallies.items():
-            described[split][view] = {
-                name: _possible(name, describe(tally[:, members])) for name, tally in metrics.items()
-            }
+            described[split][view] = {}
+            for name, tally in metrics.items():
+                found = describe(tally[:, members])
+                bounds = range_of(name)
+                if isinstance(found, list):
+                    described[split][view][name] = [stats.within(result, *bounds) for result in found]
+                else:
+                    described[split][view][name] = stats.within(found, *bounds)
     return described
 
 
@@ -78,6 +79,7 @@ def steering_effects(rows: Sequence[Json], alphas: Sequence[float], axis: int) -
     scenes = [row["scene_id"] for row in rows]
     readouts = np.array([row["readout"] for row in rows])  # (trials, 2, A, layers, 3)
     margins = np.array([row["margin"] for row in rows])  # (trials, 2, A)
+    unpushed = [row["unpushed_margin"] for row in rows]  # None where it was not measured
     sizes = np.array(alphas)
 
     def mean(values: np.ndarray) -> Json:
@@ -97,9 +99,10 @@ def steering_effects(rows: Sequence[Json], alphas: Sequence[float], axis: int) -
             "off_axis_slope": slope(readouts[:, number, :, 0, 1 - axis]),
             "sign_share": stats.within(mean((on_axis[..., 0] * sizes > 0).mean(1)), 0, 1),
             "margin_slope": slope(margins[:, number]),
+            "answer_swing": None,
         }
-        if all("unpushed_margin" in row for row in rows):  # those of earlier releases have none
-            says_yes = margins[:, number] + np.array([[row["unpushed_margin"]] for row in rows]) > 0  # (trials, A)
+        if None not in unpushed:
+            says_yes = margins[:, number] + np.array(unpushed)[:, None] > 0  # (trials, A)
             swing = says_yes[:, sizes.argmax()].astype(float) - says_yes[:, sizes.argmin()]
             effects[direction]["answer_swing"] = stats.within(mean(swing), -1, 1)
     return {
@@ -130,27 +133,25 @@ def rates_by_kind(events: Sequence[Mapping[str, bool]], scenes: Sequence[str], k
 # --- Comparing probes ---
 
 
-def _settings(report: Json) -> Json:
-    pooling = {name: report["extraction"][name] for name in POOLING_SETTINGS}
-    return pooling | {name: report["flags"][name] for name in ("basis", "basis_rank")}
-
-
 def setting_differences(arms: Mapping[str, Sequence[Path]], reports: Mapping[Path, Json]) -> list[str]:
-    """How each arm's settings differ from the first probe's. Within an arm they must be the same."""
-    first = _settings(next(iter(reports.values())))
-    differences = []
-    for arm, seeds in arms.items():
-        own = _settings(reports[seeds[0]])
-        if any(_settings(reports[folder]) != own for folder in seeds):
-            raise UserError(f"the probes of {arm} were made with different settings, so they are not seeds of one arm")
+    """A sentence for each setting in which an arm differs from the first. The seeds of one arm must not differ."""
+    settings = {}
+    for folder, report in reports.items():
+        settings[folder] = {name: report["extraction"][name] for name in POOLING_SETTINGS}
+        settings[folder] |= {name: report["flags"][name] for name in ("basis", "basis_rank", "geometry_control")}
+    differing = comparison.differing_settings(arms, settings)
+
+    first = next(iter(differing.values()))
+    sentences = []
+    for arm, own in differing.items():
         for name in sorted(own):
             if own[name] != first[name]:
-                differences.append(f"{arm} differs from the first probe in having {name} {own[name]}")
-    return differences
+                sentences.append(f"{arm} differs from the first probe in having {name} {own[name]}")
+    return sentences
 
 
 def shared_metrics(reports: Sequence[Json]) -> list[str]:
-    """Those that every probe has, apart from the ones for single trajectories."""
+    """The metrics that every probe has, apart from the ones for single trajectories."""
     lists = [report["summary"]["all"]["raw"] for report in reports]
     return [name for name in lists[0] if all(name in names for names in lists) and not name.startswith("world_r2_t")]
 
@@ -168,13 +169,15 @@ def compare_arms(
         arm: Json = {"seeds": len(seeds), "curves": {}, "summary": {}, "difference": {}}
         for metric in metrics:
             tally = np.stack([arrays[f"{view}/{metric}"][:, scenes] for arrays in stored])  # (seeds, L, scenes, 2)
-            values = stats.quotients(tally[:, layers], draws).mean(1)  # (seeds, draws)
-            first.setdefault(metric, values)
-            arm["curves"][metric] = _possible(metric, [stats.estimate(layer) for layer in tally.swapaxes(0, 1)])
-            arm["summary"][metric] = _possible(metric, stats.estimate(tally[:, layers]))
-            least, most = range_of(metric)
-            arm["difference"][metric] = stats.within(
-                stats.paired(values, first[metric], count), least - most, most - least
-            )
+            bounds = range_of(metric)
+            by_layer = [stats.estimate(layer) for layer in tally.swapaxes(0, 1)]
+            arm["curves"][metric] = [stats.within(result, *bounds) for result in by_layer]
+
+            ours = stats.quotients(tally[:, layers], draws).mean(1)  # (seeds, draws)
+            theirs = first.setdefault(metric, ours)
+            counted = int(np.count_nonzero(tally[0, layers[0], :, 1]))  # a scene with too few objects has no value
+            mean, difference = stats.compare(ours, theirs, count, bounds, counted)
+            arm["summary"][metric] = {key: mean[key] for key in ("value", "low", "high")}
+            arm["difference"][metric] = difference
         results[name] = arm
     return results

@@ -17,7 +17,7 @@ COLUMNS = ("score", "lenient", "chance", "blind_floor")
 
 
 def prediction_row(benchmark: Benchmark, item: Item, reply: str) -> Json:
-    """It has all that a comparison needs, so that the benchmark's files are not."""
+    """A row of predictions.jsonl. It holds enough for runs to be compared without the benchmark's files."""
     score, parsed = benchmark.score(item, reply)
     row = {
         "id": item.id,
@@ -57,26 +57,14 @@ def figures(
     return {name: value for name, value in (averages | tasks).items() if name == "overall" or np.isfinite(value[0])}
 
 
-def credible(result: Json, least: float) -> Json:
-    """A score or a difference of scores, with its interval cut to between `least` and 100.
+def credible(result: Json) -> Json:
+    """A score or a difference of scores, without its interval if that has no width.
 
-    Where all scenes score alike, resampling them shows no spread, though there is some. Then it has no interval.
+    Where all scenes score alike, resampling them shows no spread, though there is some.
     """
     if result["low"] is not None and result["high"] - result["low"] < 1e-9:
         return result | {"low": None, "high": None}
-    return stats.within(result, least, 100)
-
-
-def _item_scores(benchmark: Benchmark, items: Sequence[Item], replies: Sequence[str]) -> dict[str, list[float]]:
-    """For each column of the table, each item's score."""
-    columns = {
-        "score": [benchmark.score(item, reply)[0] for item, reply in zip(items, replies, strict=True)],
-        "lenient": [benchmark.lenient(item, reply)[0] for item, reply in zip(items, replies, strict=True)],
-        "chance": chance(items),
-    }
-    if any(item.blind_guess is not None for item in items):
-        columns["blind_floor"] = [benchmark.score(item, item.blind_guess or "")[0] for item in items]
-    return columns
+    return result
 
 
 def results(name: str, benchmark: Benchmark, everything: Sequence[Item], predictions: dict[str, str]) -> Json:
@@ -85,9 +73,18 @@ def results(name: str, benchmark: Benchmark, everything: Sequence[Item], predict
     replies = [predictions[item.id] for item in items]
     rows = [prediction_row(benchmark, item, reply) for item, reply in zip(items, replies, strict=True)]
 
+    # For each column of the table, each item's score.
+    columns = {
+        "score": [row["score"] for row in rows],
+        "lenient": [benchmark.lenient(item, reply)[0] for item, reply in zip(items, replies, strict=True)],
+        "chance": chance(items),
+    }
+    if any(item.blind_guess is not None for item in items):
+        columns["blind_floor"] = [benchmark.score(item, item.blind_guess or "")[0] for item in items]
+
     # A line for each average and each task.
     table: dict[str, Json] = {}
-    for column, values in _item_scores(benchmark, items, replies).items():
+    for column, values in columns.items():
         for line, value in figures(benchmark, rows, values).items():
             table.setdefault(line, {})[column] = stats.finite(value[0])
     tasks = {item.task for item in items}
@@ -96,6 +93,7 @@ def results(name: str, benchmark: Benchmark, everything: Sequence[Item], predict
         table[line] |= {"count": len(parsed), "unparsed_share": 1 - sum(parsed) / len(parsed)}
 
     overall = table.pop("overall")
+    answer_key = sorted((item.id, item.answer, item.scene, item.labels, *item.also_right) for item in items)
     return {
         "partial": len(items) < len(everything),
         "overall": overall.pop("score"),
@@ -103,9 +101,7 @@ def results(name: str, benchmark: Benchmark, everything: Sequence[Item], predict
         "of": len(everything),
         "averaging": benchmark.averaging,
         "scorer": f"{name}/{benchmark.version}",
-        "items": files.digest(
-            sorted((item.id, item.answer, item.scene, item.labels, *item.also_right) for item in items)
-        ),
+        "items": files.digest(answer_key),
         "prompts": files.digest(sorted((item.id, item.prompt) for item in items)),
         "averages": {line: values for line, values in table.items() if line not in tasks},
         "tasks": {line: values for line, values in table.items() if line in tasks},
@@ -116,9 +112,8 @@ def as_text(results: Json) -> str:
     """The table of a results.json."""
     lines = {"overall": results | {"score": results["overall"]}} | results["averages"] | results["tasks"]
     columns = [column for column in COLUMNS if column in lines["overall"]]
-    table: list[list[object]] = [
-        [results["benchmark"], *(name.replace("_", " ") for name in columns), "unparsed", "items"]
-    ]
+    headings = [column.replace("_", " ") for column in columns]
+    table: list[list[object]] = [[results["benchmark"], *headings, "unparsed", "items"]]
     for name, values in lines.items():
         row: list[object] = [name]
         for column in columns:
@@ -127,7 +122,7 @@ def as_text(results: Json) -> str:
         table.append(row)
 
     text = f"{tables.text_table(table)}\noverall is the {results['averaging']}."
-    if results.get("squashed"):
+    if results["squashed"]:
         text += f"\n{results['squashed']} items have images of different shapes, which a fused model sees squashed."
     if results["partial"]:
         text += f"\nPARTIAL: {results['count']} of the benchmark's {results['of']} items."

@@ -13,7 +13,10 @@ import numpy as np
 from scipy.stats import norm
 from scipy.stats import t as student
 
+from topofuse.common.json_files import Json
+
 RESAMPLES = 1000
+UNBOUNDED = (-math.inf, math.inf)
 
 
 @lru_cache(maxsize=8)
@@ -80,26 +83,37 @@ def estimate(tallies: np.ndarray) -> dict[str, float | None]:
     return interval(values, counted_scenes)
 
 
-def over_seeds(values: np.ndarray) -> dict[str, float | None]:
-    """The mean of one value for each seed, and twice its standard error."""
-    seeds = len(values)
-    two_se = math.nan
-    if seeds > 1:
-        two_se = 2 * np.std(values, ddof=1) / math.sqrt(seeds)
-    return {"mean": finite(np.mean(values)), "two_se": finite(two_se), "seeds": seeds}
+def two_se(values: np.ndarray) -> float | None:
+    """Twice the standard error of the mean, from one value for each seed. One seed gives none."""
+    if len(values) < 2:
+        return None
+    return finite(2 * np.std(values, ddof=1) / math.sqrt(len(values)))
 
 
-def paired(ours: np.ndarray, theirs: np.ndarray, scenes: int) -> dict[str, float | None]:
-    """The difference of two arms of an experiment, each (seeds, draws) on the same draws of scenes.
+def compare(
+    ours: np.ndarray,
+    theirs: np.ndarray,
+    scenes: int,
+    bounds: tuple[float, float] = UNBOUNDED,
+    counted: int | None = None,
+) -> tuple[Json, Json]:
+    """An arm's mean over its seeds, and its paired difference from another arm: each a value, low, high and two_se.
 
-    The interval is over scenes, for the mean over seeds. The standard error is over seeds, paired in order, and needs
-    as many seeds in both arms or one in theirs.
+    Both arms are (seeds, draws), on the same draws of `scenes` scenes. Intervals are over scenes, and are cut to what a
+    metric within `bounds` allows. If our arm has the metric in only some scenes, `counted` says how many, which widens
+    the interval of its mean.
     """
+    mean = interval(ours.mean(0), scenes if counted is None else counted)
+    mean["two_se"] = two_se(ours[:, 0])
+
+    # Seeds are paired in order, which needs as many in both arms, or one in theirs.
     difference = interval(ours.mean(0) - theirs.mean(0), scenes)
-    two_se = None
+    difference["two_se"] = None
     if len(theirs) in (1, len(ours)):
-        two_se = over_seeds(ours[:, 0] - theirs[:, 0])["two_se"]
-    return difference | {"two_se": two_se}
+        difference["two_se"] = two_se(ours[:, 0] - theirs[:, 0])
+
+    least, most = bounds
+    return within(mean, least, most), within(difference, least - most, most - least)
 
 
 def within(result: dict[str, float | None], least: float, most: float) -> dict[str, float | None]:
@@ -111,16 +125,19 @@ def within(result: dict[str, float | None], least: float, most: float) -> dict[s
     return result | {"low": min(max(low, least), most), "high": max(min(high, most), least)}
 
 
-def show(result: dict[str, float | None], digits: int = 3, sign: str = "") -> str:
+def show(result: Json, digits: int = 3, sign: str = "") -> str:
     """A result as "value [low, high]", or as its value alone if it has no interval. `sign="+"` signs every number."""
-
-    def formatted(key: str) -> str | None:
-        if result[key] is None:
-            return None
-        return f"{result[key]:{sign}z.{digits}f}"  # "z" prints -0.0 as 0.0
-
+    style = f"{sign}z.{digits}f"  # "z" prints -0.0 as 0.0
     if result["value"] is None:
         return "n/a"
     if result["low"] is None:
-        return f"{formatted('value')}"
-    return f"{formatted('value')} [{formatted('low')}, {formatted('high')}]"
+        return f"{result['value']:{style}}"
+    return f"{result['value']:{style}} [{result['low']:{style}}, {result['high']:{style}}]"
+
+
+def show_with_seeds(result: Json, digits: int, sign: str = "") -> str:
+    """As `show`, followed by ± twice the standard error over seeds, if there is one."""
+    text = show(result, digits, sign)
+    if result["two_se"] is not None:
+        text += f" ± {result['two_se']:.{digits}f}"
+    return text
