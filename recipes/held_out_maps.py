@@ -55,21 +55,20 @@ class Maps:
                 pooled.append(object_vectors(model, sample, self.layers).transpose(0, 1))  # (n, L, D)
         return pad_sequence(pooled, batch_first=True).permute(2, 0, 1, 3)
 
-    def _depth_gain(self, z: Tensor) -> Tensor:
-        """Each half of the clips is scored by a probe that was fitted on the other."""
+    def _score(self, pooled: Tensor, basis: Tensor) -> dict[str, Tensor]:
         valid = self.truth.valid
+        in_scene = (pooled, self.truth.coords, valid)
+        scores = map_metrics(*in_scene, basis) | controls.map_controls(*in_scene, self.cues, basis)
+
+        # Each half of the clips is scored by a probe of depth that was fitted on the other.
+        z = remove_basis(pooled, basis)
         even = (torch.arange(len(valid)) % 2 == 0)[:, None]
         first = controls.depth_probe(z, self.truth, self.cues, fit=valid & even, test=valid & ~even)
         second = controls.depth_probe(z, self.truth, self.cues, fit=valid & ~even, test=valid & even)
-        return first["depth_gain_r2"] + second["depth_gain_r2"]
-
-    def _score(self, pooled: Tensor, basis: Tensor) -> dict[str, Tensor]:
-        in_scene = (pooled, self.truth.coords, self.truth.valid)
-        scores = map_metrics(*in_scene, basis) | controls.map_controls(*in_scene, self.cues, basis)
-        scores["depth_gain_r2"] = self._depth_gain(remove_basis(pooled, basis))
+        scores["depth_gain_r2"] = first["depth_gain_r2"] + second["depth_gain_r2"]
         return scores
 
     def tallies(self, vectors: Tensor) -> Tallies:
-        """As means over the layers."""
+        """The metrics of vectors (L, C, n, D), each as its mean over the layers."""
         by_layer = [self._score(pooled, self.bases[layer]) for layer, pooled in zip(self.layers, vectors, strict=True)]
         return {name: np.mean([scores[name].numpy() for scores in by_layer], 0) for name in by_layer[0]}

@@ -156,6 +156,7 @@ def draw_map(axes: Axes, points: np.ndarray, true: np.ndarray, names: Sequence[s
     reach = max(np.abs(true - centre).max(), 1e-6) * 1.25
     axes.set(xlim=(centre[0] - reach, centre[0] + reach), ylim=(centre[1] - reach, centre[1] + reach))
     axes.set(xticks=[], yticks=[], aspect="equal")
+    # All the grey lines are drawn as one, which NaN breaks between the points.
     gap = np.full_like(true, np.nan)
     axes.plot(*np.stack([true, points, gap], 1).reshape(-1, 2).T, color="lightgray", lw=0.8, zorder=0)
     colors, markers = _styles(names, true)
@@ -180,10 +181,10 @@ def scene_maps(
     figure = Figure((13, 4.2 + 1.5 * rows))
     grid = figure.add_gridspec(3 + rows, MAPS_PER_ROW, left=0.01, right=0.99, top=0.95, bottom=0.01)
     grid.update(wspace=0.06, hspace=0.25)
-    draw_map(figure.add_subplot(grid[:3, :3], title="true layout, from above"), true, true, names, large=True)
-    draw_map(
-        figure.add_subplot(grid[:3, 3:6], title=f"map at layer {featured}"), maps[featured], true, names, large=True
-    )
+    axes = figure.add_subplot(grid[:3, :3], title="true layout, from above")
+    draw_map(axes, true, true, names, large=True)
+    axes = figure.add_subplot(grid[:3, 3:6], title=f"map at layer {featured}")
+    draw_map(axes, maps[featured], true, names, large=True)
 
     shown = spaced(len(frames), 4)
     side = math.ceil(math.sqrt(len(shown)))
@@ -232,7 +233,7 @@ def similarity_maps(view: Image, region: np.ndarray, maps: dict[str, dict[int, T
             figure.colorbar(picture, shrink=0.8)
             axes.set_title(f"{encoder}, layer {layer}", fontsize=10)
     for axes in figure.axes:
-        if axes.images:  # and is not a colour bar
+        if axes.images:  # a colour bar has none
             axes.contour(region, [0.5], colors="red", linewidths=1.2)
             axes.set_axis_off()
     plots.save(figure, path)

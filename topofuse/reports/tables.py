@@ -10,7 +10,7 @@ from topofuse.common import files, json_files
 
 Table = Sequence[Sequence[object]]  # the first row is the header
 
-# What LaTeX needs in place of these characters. Those of LATEX_BACKSLASHED need only a backslash in front.
+# What LaTeX needs in place of these characters.
 LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -22,8 +22,8 @@ LATEX = {
     "[": "{[}",
     "]": "{]}",
     "*": "{*}",
+    **{character: "\\" + character for character in "&%$#_{}"},
 }
-LATEX_BACKSLASHED = "&%$#_{}"
 # The characters that Markdown would act on. A "]" is one only before a "(", where it would make a link.
 MARKDOWN_SPECIAL = re.compile(r"([\\`*_<>|&$~]|\](?=\())")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -61,14 +61,13 @@ def markdown_text(text: str) -> str:
     return MARKDOWN_SPECIAL.sub(r"\\\1", " ".join(text.split()))
 
 
-def _markdown_row(texts: list[str]) -> str:
-    return f"| {' | '.join(map(markdown_text, texts))} |\n"
-
-
 def markdown(table: Table) -> str:
     header, *rows = one_line_cells(table)
     alignments = [":--"] + ["--:"] * (len(header) - 1)
-    return "".join(_markdown_row(row) for row in (header, alignments, *rows))
+    text = ""
+    for row in (header, alignments, *rows):
+        text += "| " + " | ".join(map(markdown_text, row)) + " |\n"
+    return text
 
 
 def fill_block(page: Path, name: str, text: str) -> None:
@@ -78,18 +77,9 @@ def fill_block(page: Path, name: str, text: str) -> None:
     files.write_text(page, before + opening + text + after)
 
 
-def _latex_escape(text: str) -> str:
-    pieces = []
-    for character in text:
-        if character in LATEX_BACKSLASHED:
-            pieces.append("\\" + character)
-        else:
-            pieces.append(LATEX.get(character, character))
-    return "".join(pieces)
-
-
 def _latex_row(texts: list[str]) -> str:
-    return " & ".join(map(_latex_escape, texts)) + r" \\"
+    escapes = str.maketrans(LATEX)
+    return " & ".join(text.translate(escapes) for text in texts) + r" \\"
 
 
 def latex(table: Table) -> str:
@@ -107,16 +97,14 @@ def latex(table: Table) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _not_a_formula(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula, so that gets a leading apostrophe."""
-    if isinstance(value, str) and value.startswith(FORMULA_STARTS):
-        return f"'{value}"
-    return value
-
-
 def write_csv(path: Path, table: Table) -> None:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for row in table:
-        writer.writerow(map(_not_a_formula, row))
+        values = []
+        for value in row:
+            # A spreadsheet would run text that starts like a formula, so that gets a leading apostrophe.
+            is_formula = isinstance(value, str) and value.startswith(FORMULA_STARTS)
+            values.append(f"'{value}" if is_formula else value)
+        writer.writerow(values)
     files.write_text(path, text.getvalue())

@@ -23,12 +23,6 @@ def class_directions(vectors: Tensor, classes: Tensor) -> Tensor:
     return span(means - means.mean(0))
 
 
-def _prototypes(vectors: Tensor, labels: Sequence[Tensor]) -> Tensor:
-    """Eq. 4-5. Where layouts are random, an identity's mean over scenes keeps what it is and loses where it was."""
-    _, identities = torch.stack(list(labels), 1).unique(dim=0, return_inverse=True)
-    return class_directions(vectors, identities)
-
-
 def _logistic(vectors: Tensor, labels: Sequence[Tensor]) -> Tensor:
     """Appendix I.2: the weights of a classifier for each label."""
     x = vectors.double().cpu()
@@ -59,7 +53,8 @@ def _adjusted(vectors: Tensor, labels: Sequence[Tensor], position: Tensor) -> Te
         coefficients = coefficients[values:]
         # Weighting by how often a value occurs leaves the span as it is, and puts the best known directions first.
         counts = indicator.sum(0)[:, None]
-        rows.append((own - (own * counts).sum(0) / counts.sum()) * counts.sqrt())
+        mean = (own * counts).sum(0) / counts.sum()
+        rows.append((own - mean) * counts.sqrt())
     return span(torch.cat(rows))
 
 
@@ -71,7 +66,9 @@ def fit_basis(vectors: Tensor, labels: Sequence[Tensor], position: Tensor, metho
     if not labels or not len(vectors):
         return vectors.new_zeros(vectors.shape[1], 0)
     if method == "prototypes":
-        basis = _prototypes(vectors, labels)
+        # Eq. 4-5. Where layouts are random, an identity's mean over scenes keeps what it is and loses where it was.
+        _, identities = torch.stack(list(labels), 1).unique(dim=0, return_inverse=True)
+        basis = class_directions(vectors, identities)
     elif method == "logistic":
         basis = _logistic(vectors, labels)
     else:

@@ -57,19 +57,20 @@ def _object_cues(clip: Clip, objects: PooledObjects, frames: int | None) -> np.n
     cameras = clip.cameras(frames) or [clip.first_camera()] * len(masks)
     centres = objects.coords(clip)
     mask_values = objects.index.numpy() + 1
+    bins = len(clip.names) + 1
 
     by_frame = []
     for time, (image, (_, pose)) in enumerate(zip(masks, cameras, strict=True)):
         mask = np.asarray(image)
         y, x = np.nonzero(mask)
-        count, x_sum, y_sum = (
-            np.bincount(mask[y, x], weights, len(clip.names) + 1)[mask_values] for weights in (None, x + 0.5, y + 0.5)
-        )
+        owners = mask[y, x]
+        count = np.bincount(owners, minlength=bins)[mask_values]
+        x_sum = np.bincount(owners, x + 0.5, minlength=bins)[mask_values]
+        y_sum = np.bincount(owners, y + 0.5, minlength=bins)[mask_values]
         scale = np.maximum(count, 1) * max(mask.shape)
         depth = to_camera(centres, pose)[:, 2]
-        by_frame.append(
-            np.stack([x_sum / scale, y_sum / scale, np.full(len(count), time), count / mask.size, depth], 1)
-        )
+        columns = [x_sum / scale, y_sum / scale, np.full(len(count), time), count / mask.size, depth]
+        by_frame.append(np.stack(columns, 1))
 
     cues = np.stack(by_frame)  # (S, n, 5)
     weights = np.minimum(cues[..., 3:4], VISIBLE)  # every frame that shows it counts the same, and a glimpse for less
@@ -89,10 +90,9 @@ def _same_tokens(objects: PooledObjects, other: PooledObjects | None) -> Tensor:
     if objects.token_grid is None or other is None or other.token_grid is None:
         return torch.full((len(objects.index), 3), torch.nan)
     own_shape = objects.token_grid.shape[:3]
+    own_places = torch.unravel_index(objects.index, own_shape)  # each token's slot, row and column
     places = []
-    for place, own, theirs in zip(
-        torch.unravel_index(objects.index, own_shape), own_shape, other.token_grid.shape, strict=False
-    ):
+    for place, own, theirs in zip(own_places, own_shape, other.token_grid.shape[:3], strict=True):
         places.append(((place + 0.5) * theirs / own).long())
     return other.token_grid[tuple(places)][:, WORLD]
 
@@ -129,7 +129,7 @@ def gather(
 
 
 def _closeness_ranks(points: Tensor, pairs: Tensor) -> Tensor:
-    """Rounded, so that equal distances on a grid of tokens tie on every processor."""
+    """The pairs' ranks by closeness. Distances are rounded, so that equal ones on a grid tie on every processor."""
     distance = (points[:, :, None] - points[:, None]).double().norm(dim=3)
     return centred_ranks(-distance.round(decimals=5), pairs)
 
@@ -177,29 +177,26 @@ def map_controls(
 
 def of_clips(controls: Controls, chosen: Tensor) -> Controls:
     """The part that belongs to some clips, bool (C,)."""
-    return Controls(**{name: None if value is None else value[chosen] for name, value in vars(controls).items()})  # type: ignore[arg-type]
+    parts = {name: value[chosen] for name, value in vars(controls).items() if value is not None}
+    return Controls(**parts)
 
 
 # --- The control that is fitted ---
 
 
-def _flat_features(controls: Controls, truth: GroundTruth) -> Tensor:
-    """(C, n, features). They include products, or the vectors would get credit for what is only not linear."""
+def depth_probe(z: Tensor, truth: GroundTruth, controls: Controls, fit: Tensor, test: Tensor) -> dict[str, Tensor]:
+    """The R^2 of depth from position in the picture, area and labels, and how much the vectors (C, n, D) add to it."""
+    # The cues include products, or the vectors would get credit for what is merely not linear.
     x, y = (controls.image - 0.5).split(1, 2)
     log_area = controls.area.clamp(min=VISIBLE).log()
     apparent_distance = controls.area.clamp(min=VISIBLE).rsqrt()  # proportional to depth, for things of one size
-    features = [x, y, x * x, x * y, y * y, y**3, x * x * y, log_area, log_area**2, log_area * y, apparent_distance]
-    for values in truth.labels.values():
-        features.append(F.one_hot(values).float())
-    return torch.cat(features, 2)
-
-
-def depth_probe(z: Tensor, truth: GroundTruth, controls: Controls, fit: Tensor, test: Tensor) -> dict[str, Tensor]:
-    """The R^2 of depth from position in the picture, area and labels, and how much the vectors (C, n, D) add to it."""
-    features = _flat_features(controls, truth).double()
+    cues = [x, y, x * x, x * y, y * y, y**3, x * x * y, log_area, log_area**2, log_area * y, apparent_distance]
+    cues += [F.one_hot(values).float() for values in truth.labels.values()]
+    features = torch.cat(cues, 2).double()
     weights, bias = ridge(features[fit], controls.depth[fit])
     from_cues = features @ weights + bias  # (C, n, 1)
 
+    # The vectors are asked only for what the cues get wrong.
     weights, bias = ridge(z[fit], (controls.depth - from_cues)[fit])
     from_both = from_cues[test] + z[test].double() @ weights + bias
 

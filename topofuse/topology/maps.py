@@ -51,20 +51,6 @@ def _ratio(pooled: Tensor, coords: Tensor, valid: Tensor, basis: Tensor | None, 
     return loss / mean_edge
 
 
-def _rsa(z: Tensor, graph: Tensor, valid: Tensor) -> Tensor:
-    """Eq. 19: Spearman's correlation between cosines and edge weights."""
-    pairs = valid_pairs(valid)
-    in_model = centred_ranks(cosines(z), pairs)
-    in_scene = centred_ranks(graph, pairs)
-    return (in_model * in_scene).sum(1) / (in_model.norm(dim=1) * in_scene.norm(dim=1))
-
-
-def _effective_rank(variances: Tensor) -> Tensor:
-    """exp(entropy) of the components' fractions of the variance: 1 for a line, 2 for an even sheet."""
-    variances = variances.clamp(min=0)
-    return torch.special.entr(variances / variances.sum(1, keepdim=True)).sum(1).exp()
-
-
 def _eigenmap(components: Tensor, graph: Tensor, valid: Tensor) -> Tensor:
     """Theorem 1: do the two leading components span the Laplacian's second and third eigenvectors? Two, as scenes are
     flat. 0 is chance, and 1 is full agreement."""
@@ -88,12 +74,20 @@ def map_metrics(pooled: Tensor, coords: Tensor, valid: Tensor, basis: Tensor | N
     mean = z.sum(1, keepdim=True) / valid.sum(1).clamp(min=1)[:, None, None]
     centred = (z - mean) * valid[..., None]
     variances, components = torch.linalg.eigh(centred @ centred.mT)  # in rising order
-    values = {
-        "ratio": _ratio(pooled, coords, valid, basis, graph),
-        "rsa": _rsa(z, graph, valid),
-        "eigenmap": _eigenmap(components, graph, valid),
-        "effective_rank": _effective_rank(variances),
-    }
+    values = {"ratio": _ratio(pooled, coords, valid, basis, graph)}
+
+    # Eq. 19: RSA is Spearman's correlation between cosines and edge weights.
+    pairs = valid_pairs(valid)
+    in_model = centred_ranks(cosines(z), pairs)
+    in_scene = centred_ranks(graph, pairs)
+    values["rsa"] = (in_model * in_scene).sum(1) / (in_model.norm(dim=1) * in_scene.norm(dim=1))
+
+    values["eigenmap"] = _eigenmap(components, graph, valid)
+
+    # The effective rank is exp(entropy) of the components' fractions of the variance: 1 for a line, 2 for a disc.
+    variances = variances.clamp(min=0)
+    fractions = variances / variances.sum(1, keepdim=True)
+    values["effective_rank"] = torch.special.entr(fractions).sum(1).exp()
     return {name: per_clip_tally(value, valid) for name, value in values.items()}
 
 

@@ -1,5 +1,6 @@
-"""Appendix B's probes: what can be read from object vectors, fitted on some scenes and scored on others.
+"""Appendix B's probes: the truth about each object, and how much of it can be read from the object's vector.
 
+A probe is fitted on some scenes and scored on others.
 A metric comes back as a tally (C, 2), a numerator and a denominator for each clip, so that intervals can resample it.
 Clips with fewer objects are padded with invalid ones.
 
@@ -22,9 +23,11 @@ from topofuse.kernels.dirichlet import MIN_OBJECTS
 from topofuse.topology.basis import class_directions, remove_basis, span
 from topofuse.topology.pooling import NO_OBJECT, PooledObjects
 
-# --- What is known without the model: where the objects are, and what they are ---
-#
-# Axes: C clips, n objects. Clips with fewer objects are padded with invalid ones.
+NEIGHBOURS = 5  # that vote on an object's label
+PENALTIES = np.logspace(-1, 6, 15).tolist()  # that ridge regression chooses from
+
+
+# --- The truth: where the objects are, and what they are ---
 
 
 @dataclass
@@ -58,7 +61,7 @@ def padded(rows: Sequence[np.ndarray | Tensor], dtype: torch.dtype, device: torc
 
 
 def _numbered_labels(clips: Sequence[Clip], objects: Sequence[PooledObjects]) -> dict[str, list[np.ndarray]]:
-    """Tokens have no labels. A label with one value among the valid objects tells none apart, and is left out."""
+    """For each label, the numbers (n,) of each clip's objects' values. Tokens have no labels."""
     if any(found.token_grid is not None for found in objects):
         return {}
     by_clip = []
@@ -74,6 +77,7 @@ def _numbered_labels(clips: Sequence[Clip], objects: Sequence[PooledObjects]) ->
             "an object's label cannot be called \"position\", which the probe's own metrics are named after"
         )
 
+    # A label with one value among the valid objects tells none apart, and is left out.
     numbered = {}
     for label in sorted(values):
         if len(values[label]) > 1:
@@ -85,19 +89,8 @@ def _numbered_labels(clips: Sequence[Clip], objects: Sequence[PooledObjects]) ->
     return numbered
 
 
-def _centre_by_trajectory(clips: Sequence[Clip], floor: list[np.ndarray], exists: list[np.ndarray]) -> list[np.ndarray]:
-    """Each trajectory index has its own radius. Left in, it lets vectors that only know the index score as a map."""
-    points = defaultdict(list)
-    for clip, xy, keep in zip(clips, floor, exists, strict=True):
-        points[clip.trajectory].append(xy[keep])
-    means = {}
-    for trajectory, parts in points.items():
-        together = np.concatenate(parts)
-        means[trajectory] = together.mean(0) if len(together) else np.zeros(2)
-    return [xy - means[clip.trajectory] for clip, xy in zip(clips, floor, strict=True)]
-
-
 def ground_truth(clips: Sequence[Clip], objects: Sequence[PooledObjects], device: torch.device) -> GroundTruth:
+    """Gather the clips' objects into padded tensors."""
     rendered = is_rendered(clips)
     coords = []
     floor = []
@@ -108,7 +101,17 @@ def ground_truth(clips: Sequence[Clip], objects: Sequence[PooledObjects], device
         coords.append(points)
         floor.append(floor_axes(points, pose))
         height.append(points[:, 2:] if rendered else points[:, 2:] - eye_of(pose)[2])
-    floor = _centre_by_trajectory(clips, floor, [found.index.numpy() != NO_OBJECT for found in objects])
+
+    # Each trajectory index circles the scene at its own radius. Unless that offset is removed, vectors that know only
+    # the index would score as a map.
+    by_trajectory = defaultdict(list)
+    for clip, found, xy in zip(clips, objects, floor, strict=True):
+        by_trajectory[clip.trajectory].append(xy[found.index.numpy() != NO_OBJECT])
+    means = {}
+    for trajectory, parts in by_trajectory.items():
+        together = np.concatenate(parts)
+        means[trajectory] = together.mean(0) if len(together) else np.zeros(2)
+    floor = [xy - means[clip.trajectory] for clip, xy in zip(clips, floor, strict=True)]
 
     labels = _numbered_labels(clips, objects)
     return GroundTruth(
@@ -123,14 +126,6 @@ def ground_truth(clips: Sequence[Clip], objects: Sequence[PooledObjects], device
 
 
 # --- The probes ---
-#
-# A metric comes back as a tally (C, 2), a numerator and a denominator for each clip, so that intervals can resample it.
-#
-# Axes: C clips, n objects, N objects of many clips, D the decoder's width.
-
-
-NEIGHBOURS = 5
-PENALTIES = np.logspace(-1, 6, 15).tolist()
 
 
 def ridge(vectors: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -216,7 +211,8 @@ def probe_metrics(z: Tensor, truth: GroundTruth, fit: Tensor, test: Tensor) -> d
             scores[f"{label}_knn"] = tally(test, right, torch.ones_like(right))
             subspaces[label] = class_directions(z[fit], values[fit])
 
-    # How loud each is. As in the paper, position is taken apart from the first label, which is colour there.
+    # The fraction of the variance that lies along each label, and along position. As in the paper, position is taken
+    # apart from the first label, which is colour there.
     first_label = next(iter(subspaces.values()), None)
     subspaces["position"] = span(remove_basis(weights.T.float(), first_label))
     for name, subspace in subspaces.items():

@@ -22,6 +22,7 @@ from topofuse.topology.probes import ground_truth, ridge
 
 WORLD_AXES = ("x", "y")
 CAMERA_AXES = ("right", "ahead")
+AXIS_INDEX = {"x": 0, "y": 1, "right": 0, "ahead": 1}
 
 
 @dataclass
@@ -67,10 +68,6 @@ def _places(
     return targets, fit, truth.valid & held[:, None]
 
 
-def _axis_index(axis: str) -> int:
-    return 0 if axis in ("x", "right") else 1
-
-
 def displacement(
     clips: Sequence[Clip], objects: Sequence[PooledObjects], vectors: Tensor, held_out: range, axis: str
 ) -> Tensor:
@@ -87,7 +84,7 @@ def displacement(
         return (values - means)[fit]
 
     slopes = torch.linalg.pinv(within_scenes(targets)) @ within_scenes(vectors.cpu())  # (3, D)
-    return slopes[_axis_index(axis)]
+    return slopes[AXIS_INDEX[axis]]
 
 
 def fit_readout(
@@ -95,7 +92,7 @@ def fit_readout(
 ) -> Readout:
     """From each layer's vectors (C, n, D). The probes are fitted on the training clips that are not `held_out`."""
     targets, fit, test = _places(clips, objects, held_out, axis)
-    index = _axis_index(axis)
+    index = AXIS_INDEX[axis]
     weights: list[Tensor] = []
     r2 = torch.nan
     for vectors in layers:
@@ -144,10 +141,10 @@ def choose_trials(clips: Sequence[Clip], objects: Sequence[PooledObjects], held_
 def steering_question(clip: Clip, axis: str, pushed: int, other: int) -> str:
     """A question that a push along +axis makes more true: the first camera's relation that is nearest to that axis."""
     if axis in CAMERA_AXES:
-        direction = np.eye(2)[CAMERA_AXES.index(axis)]
+        direction = np.eye(2)[AXIS_INDEX[axis]]
     else:
         _, pose = clip.first_camera()
-        start, end = floor_axes(np.stack([np.zeros(3), np.eye(3)[WORLD_AXES.index(axis)]]), pose)
+        start, end = floor_axes(np.stack([np.zeros(3), np.eye(3)[AXIS_INDEX[axis]]]), pose)
         direction = end - start
     agreement = {relation: sign * direction[index] for relation, (index, sign) in RELATIONS.items()}
     relation = max(agreement, key=lambda name: agreement[name])
