@@ -17,8 +17,14 @@ FORMAT = 2
 # trained them gives at one small size, for each norm: see `trial_output` in model/same_code.py.
 FIRST_TRIAL: Json = {"widths": [6, 10], "skip": 1, "pairs": [[0, -1], [1, 0], [2, 0]]}
 FIRST_OUTPUTS = {
-    "rms": [],
-    "layer": [],
+    "rms": [
+        [0.4412442, 0.540579, 0.06414357, 0.08287233, 0.3507856],
+        [0.9234995, 0.199168, 0.2831339, 0.1062934, 0.1290358],
+    ],
+    "layer": [
+        [0.7246478, 0.5049795, 0.5155517, -0.2301304, 0.2977214],
+        [0.9918191, 0.4770631, 0.3004664, 0.2636705, -0.3384958],
+    ],
 }
 
 
@@ -41,9 +47,8 @@ def migrate(path: Path, stored: Json) -> Json:
         _checkpoint(stored)
     elif "model" in flags:
         _flags(path, flags)
-        _results(path, stored)
-    elif path.name == "results.json":
-        _results(path, stored)
+    if "extraction" in stored:  # a probe's report
+        stored.setdefault("chance", {})
 
     # A digest that was not taken is None, which goes with any content.
     for name, detail in (("data", "data.scenes"), ("geometry", "geometry.class")):
@@ -79,13 +84,12 @@ def _flags(path: Path, flags: Json) -> None:
         flags["merger_norm"] = flags.get("merger_norm") or "rms"
 
 
-def _results(path: Path, stored: Json) -> None:
-    """Figures that were not measured then."""
-
-
 def _log_row(row: Json) -> Json:
     """A log has no format number, and a resumed one has rows of both formats. So a row is known by its fields."""
+    if "margin" in row:  # a trial of steering
+        row.setdefault("unpushed_margin", None)
     if "prediction" in row and "picture" not in row:
+        row.setdefault("question", None)
         digest = row.get("media_digest")
         row["picture"] = f"frames/{digest.replace('/', '-')}.jpg" if digest else None
 
