@@ -221,7 +221,7 @@ def plan(items: Sequence[Item], args: argparse.Namespace) -> list[list[Item]]:
 
 def other_scenes(items: Sequence[Item]) -> OtherScenes[Item]:
     """For --geometry-control other. Media is tied to other media by a place, a scene or a file that they share."""
-    root = os.path.commonpath([file.path.absolute() for item in items for file in item.media.files] or ["."])
+    root = os.path.commonpath([file.path.absolute() for item in items for file in item.media.files] or [Path.cwd()])
     names: dict[Media, set[str]] = defaultdict(set)
     for item in items:
         names[item.media] |= {item.scene, item.place or item.scene}

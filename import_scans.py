@@ -46,7 +46,7 @@ WARNINGS_SHOWN = 5
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = cli.Parser(__doc__)
+    parser = cli.Parser(__doc__, manifest="dataset.json")
     add = parser.add_argument
     add("--layout", choices=list(layouts.LAYOUTS), required=True, help="how the scans lie on disk")
     add("--scans", type=Path, required=True, help="for plain, a JSON Lines file; for the others, a folder")
@@ -66,6 +66,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--seed", type=cli.COUNT, default=0, help="sets the split and the questions")
     add("--workers", type=cli.COUNT, default=os.cpu_count(), help="processes; the output does not depend on it")
     cli.add_max_skipped(add)
+    parser.no_effect("--kinds", "with --questions 0", lambda args: not args.questions)
     return parser.parse_args(argv)
 
 
@@ -260,8 +261,6 @@ def show_warnings(imported: list[Outcome], report_path: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    if not args.questions:
-        cli.no_effect(args, "--kinds", "with --questions 0")
     sources = layouts.find_scans(args.layout, args.scans)
     inputs = {"scans": files.digest([source.id for source in sources])}
     outputs.claim(args.out, "dataset.json", cli.record(args, unrecorded=["workers"]), inputs)

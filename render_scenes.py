@@ -60,7 +60,7 @@ Form = tuple[str | None, bool]
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = cli.Parser(__doc__)
+    parser = cli.Parser(__doc__, manifest="dataset.json")
     add = parser.add_argument
     add("--out", type=Path, required=True, help="folder to write")
     add("--scenes", type=cli.number(int, 2, limits.SCENES), default=1000, help="how many")

@@ -24,7 +24,7 @@ Axes: B samples, T tokens, N visual tokens, M answer tokens, D the decoder's wid
 import argparse
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from topofuse import cli
 
@@ -109,8 +109,9 @@ from topofuse.training import Conversations, LossTerms, Run, Step
 class Merger(nn.Module):
     """Turns the 2 x 2 window of geometry patches under each visual token into one vector for the decoder."""
 
-    def __init__(self, geometry_width: int, decoder_width: int, width: int, norm: str) -> None:
+    def __init__(self, geometry_width: int, decoder_width: int, width: int, norm: Literal["rms", "layer"]) -> None:
         super().__init__()
+        self.norm_kind = norm
         self.norm = nn.Parameter(torch.ones(geometry_width))
         self.norm_bias = nn.Parameter(torch.zeros(geometry_width)) if norm == "layer" else None
         self.up = nn.Linear(4 * geometry_width, width)
@@ -122,8 +123,7 @@ class Merger(nn.Module):
 
     def forward(self, batch: list[Patches]) -> Tensor:
         # Eq. 1-6: drop the special tokens, normalise each patch, and put a window's four patches side by side.
-        norm = "rms" if self.norm_bias is None else "layer"
-        merge = partial(window_merge, weight=self.norm, bias=self.norm_bias, norm=norm)
+        merge = partial(window_merge, weight=self.norm, bias=self.norm_bias, norm=self.norm_kind)
         windows = torch.cat([merge(sample.tokens, grid=sample.grid, skip=sample.skip) for sample in batch])  # (N, 4C)
 
         # Eq. 7-8.

@@ -15,10 +15,10 @@ from topofuse.cache.feeding import Preparer
 from topofuse.cache.store import TensorCache
 from topofuse.common.json_files import Json
 from topofuse.common.weights import Weights
-from topofuse.fusion import FusionConfig
 from topofuse.geometry import open_encoder, three_depths
 from topofuse.model import checkpoint, decoding
 from topofuse.model.spec import Preprocessing
+from train_fusion import LayeredFusion
 
 QUESTIONS = 18
 TOKENS = 3
@@ -34,16 +34,17 @@ def evaluation(setting: Setting) -> dict[str, Json]:
     if setting.name != "cpu":
         encoder = open_encoder(Weights.find(setting.geometry()))
         pairs = [(layer, index) for index, layer in enumerate(three_depths(encoder.depth))]
-        for parameter in model.add_fusion(encoder, FusionConfig(pairs, width=setting.pick(0, 4096, 16))).parameters():
+        fusion = LayeredFusion(encoder.width, backbone.width, pairs, width=setting.pick(0, 4096, 16), norm="rms")
+        for parameter in model.add_fusion(encoder, fusion).parameters():
             torch.nn.init.normal_(parameter, std=0.02)
 
     calls = baselines.never_stopping(model)
 
     # Reading and resizing the frames is left out on both sides, since both can do it in loader workers.
     flags = argparse.Namespace(blind=False, frames=None, out=setting.scratch / "evaluation")
-    ready = evaluate.prepare(backbone, bool(model.fusion), flags, {}, {items[0].media: {"media_digest": "clip"}}, items)
+    ready = evaluate.prepare(backbone, bool(model.fusion), flags, None, {items[0].media: "clip"}, items)
     prompts = ready.samples
-    Preparer(model, None)(prompts)
+    Preparer(model)(prompts)
     frames = baselines.for_encoder(model, prompts[0].frames)
     with watching(setting.device) as ours:
         for _ in range(setting.pick(4, 6, 2)):

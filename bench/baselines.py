@@ -4,7 +4,7 @@ and `generate`, and eager PyTorch. It has the same dtype and SDPA, and forms log
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from topofuse.backbones.base import Backbone
+from topofuse.fusion import patch_grid
 from topofuse.geometry import stretched
 from topofuse.media.pixels import Resized
 from topofuse.model.inputs import Sample
@@ -52,7 +53,7 @@ def for_encoder(model: Vlm, frames: list[Image]) -> list[Image]:
     """The frames, resized ahead for the geometry encoder if the model has one."""
     if not (model.geometry and model.fusion):
         return frames
-    patches = model.fusion.config.patch_grid(model.backbone.layout(frames[0].size, len(frames), False).grid)
+    patches = patch_grid(model.backbone.layout(frames[0].size, len(frames), False).grid)
     return Resized(frames, [stretched(frames, patches, model.geometry.patch, 1.0)])
 
 
@@ -113,15 +114,15 @@ def fused(model: Vlm, frames: Sequence[Image], ids: Tensor) -> Iterator[None]:
     """Run the geometry encoder, if the model has one, and add the mergers' output in the prefill."""
     with ExitStack() as hooks:
         if model.fusion and model.geometry:
-            pairs, layout = model.fusion.config.pairs, model.backbone.layout(frames[0].size, len(frames), False)
+            pairs, layout = model.fusion.pairs, model.backbone.layout(frames[0].size, len(frames), False)
             grid, visual = (2 * layout.grid[0], 2 * layout.grid[1]), model.backbone.visual(ids, layout)
-            features, mergers = model.geometry(frames, grid, [g for g, _ in pairs]), model.fusion.mergers
+            features, mergers = model.geometry(frames, grid, [g for g, _ in pairs]), cast(Any, model.fusion).mergers
 
             def add(rows: Tensor, _: nn.Module, inputs: object, hidden: Tensor) -> Tensor:
                 return scatter_add(hidden, rows, visual) if hidden.shape[1] > 1 else hidden
 
             for (_, layer), merger, tokens in zip(pairs, mergers, features, strict=True):
-                rows = merger(window_merge(tokens, merger.get_parameter("norm"), grid, model.geometry.skip))
+                rows = merger.down(F.gelu(merger.up(window_merge(tokens, merger.norm, grid, model.geometry.skip))))
                 hooks.enter_context(model.decoder.layers[layer].register_forward_hook(partial(add, rows)))
         yield
 

@@ -27,7 +27,7 @@ from topofuse.common import files
 from topofuse.common.json_files import Json
 from topofuse.common.weights import Weights
 from topofuse.data import conversations
-from topofuse.fusion import FusionConfig
+from topofuse.fusion import patch_grid
 from topofuse.geometry import open_encoder, stretched
 from topofuse.media.images import spaced
 from topofuse.model import checkpoint
@@ -78,17 +78,17 @@ def stop_at_the_encoders(model: Any, device: torch.device) -> list[Tensor]:
 
 
 def our_pixel_work(model: Vlm, sample: Sample) -> None:
-    assert model.geometry and model.fusion
+    assert model.geometry
     model.features.vision(sample)
-    model.features.geometry(sample, model.geometry, model.fusion.config)
+    model.features.geometry(sample, model.geometry, model.geometry_layers)
 
 
 def plain_pixel_work(model: Vlm, sample: Sample) -> list[Tensor]:
     """What is left to do if workers only decode: hashing, the stock processor, and the geometry encoder's resize."""
-    assert model.geometry and model.fusion
+    assert model.geometry
     _ = sample.pixels
     for_tower = baselines.stock_inputs(model.backbone, sample.frames, "")["pixel_values"]
-    patches = model.fusion.config.patch_grid(sample.layout.grid)
+    patches = patch_grid(sample.layout.grid)
     return [for_tower, stretched(sample.frames, patches, model.geometry.patch, 1.0)]
 
 
@@ -116,7 +116,7 @@ def pixels(setting: Setting) -> dict[str, Json]:
     spec.backbone.set_resize("native")
     model = checkpoint.load(spec, CPU, "float32")
     vggt = random_models.save_vggt(setting.scratch / "vggt", False, CPU)
-    model.add_fusion(open_encoder(Weights.find(vggt)), FusionConfig([(1, 0)], width=16))
+    model.add_encoder(open_encoder(Weights.find(vggt)), layers=[1])
     load = partial(load_clip, model.backbone, setting.pick(32, 32, 2))
 
     inputs = stop_at_the_encoders(model, CPU)

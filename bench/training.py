@@ -4,12 +4,11 @@ Dropout is off, so that the loss and gradient norm of each step can be compared.
 in loader workers.
 """
 
-import argparse
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any, cast
 
 import torch
@@ -22,14 +21,10 @@ from bench import baselines
 from bench.setting import Setting, script, words
 from bench.timing import Watch, difference, now, row, watching
 from topofuse import cli
-from topofuse.backbones.base import Backbone
 from topofuse.common import files
 from topofuse.common.json_files import Json
-from topofuse.data.scenes import Question, read_questions
 from topofuse.model import checkpoint
-from topofuse.model.inputs import Sample, about_clip
-from topofuse.model.spec import ModelSpec
-from topofuse.model.vlm import Vlm
+from topofuse.model.inputs import Sample
 from topofuse.topology import pooling
 from topofuse.training.optimizer import Optimizer, Schedule, learning_rate
 
@@ -55,23 +50,18 @@ def on_average(watch: Watch) -> Watch:
     return replace(watch, seconds=[statistics.mean(watch.seconds)])
 
 
-def plain_run(
-    setting: Setting,
-    build: Callable[[], Vlm],
-    load: Callable[..., Sample],
-    data: Path,
-    args: argparse.Namespace,
-    log: Sequence[Json],
-) -> tuple[Watch, float]:
+def plain_run(setting: Setting, trainer: ModuleType, flags: Json, log: Sequence[Json]) -> tuple[Watch, float]:
     """The steps of `log` again. Returns seconds per question, and how far the losses and gradient norms are off."""
-    questions = {question.id: question for question in read_questions(data, "train")}
+    args = trainer.parse_args(words(out="unused", **flags))
+    run, make_trainable, _ = trainer.set_up(args)
+    rows = {row.id: row for row in run.data.rows}
     layers = getattr(args, "loss_layers", [])
 
     def prepare(logged: Json) -> list[tuple[Sample, Any]]:
         batch = []
         for name in logged["samples"]:
-            sample = load(model.backbone, args, questions[name])
-            inputs = baselines.stock_inputs(model.backbone, sample.frames, questions[name].text)
+            sample = run.load(rows[name])
+            inputs = baselines.stock_inputs(model.backbone, sample.frames, rows[name].question.text)
             sample.frames = baselines.for_encoder(model, sample.frames)
             batch.append((sample, baselines.with_answer(inputs, sample)))
         return batch
@@ -89,7 +79,9 @@ def plain_run(
 
     found = []
     with watching(setting.device) as watch:
-        model = build()
+        model = checkpoint.load(run.spec, setting.device, setting.dtype)
+        torch.manual_seed(args.seed)
+        make_trainable(model)
         baselines.restore_stock_layers(model)
         optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
         clock = now()
@@ -117,13 +109,6 @@ def dirichlet_flags(setting: Setting, data: Path) -> Json:
     return flags | {"lora_layers": setting.pick("13-21", "13-21", "2-4"), "threshold": setting.pick(0.15, 0.3, 0.05)}
 
 
-def with_adapters(setting: Setting, spec: ModelSpec, args: argparse.Namespace) -> Vlm:
-    model = checkpoint.load(spec, setting.device, setting.dtype)
-    torch.manual_seed(args.seed)
-    model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, 0)
-    return model
-
-
 def dirichlet(setting: Setting) -> dict[str, Json]:
     clips, rows = setting.pick(4, 24, 2), {}
     data = setting.scenes(clips, setting.pick(4, 16, 2), PACK)
@@ -134,10 +119,7 @@ def dirichlet(setting: Setting) -> dict[str, Json]:
         flags |= {"pack": True} if name == "packed" else {}
         cold, _ = timed_run(setting, "train_dirichlet", f"{name}-cold", **flags)
         warm, log = timed_run(setting, "train_dirichlet", f"{name}-warm", **flags)
-        args = train_dirichlet.parse_args(words(out="unused", **flags))
-
-        build = partial(with_adapters, setting, train_dirichlet.settle_flags(args), args)
-        watch, error = plain_run(setting, build, train_dirichlet.load_sample, data, args, log[:compared])
+        watch, error = plain_run(setting, train_dirichlet, flags, log[:compared])
         if name == "dirichlet":  # the plain loop has no packs, so it is timed once for both rows
             baseline = settled(watch)
         rows[name] = row(settled(warm), baseline, error, setting.tolerance, **cache_facts(cold, cache, clips))
@@ -153,24 +135,6 @@ def paper_run(setting: Setting) -> dict[str, Json]:
     with watching(setting.device) as watch:
         watch.time(lambda: script("train_dirichlet", **flags))
     return {"paper_run": {"ours": watch.summary()}}
-
-
-def load_question(backbone: Backbone, _: argparse.Namespace, question: Question) -> Sample:
-    return about_clip(backbone, question.clip.frames(None), question.text, question.answer)
-
-
-def plain_fusion(setting: Setting, flags: Json, log: Sequence[Json]) -> tuple[Watch, float]:
-    """`plain_run` for these flags of train_fusion.py."""
-    args = train_fusion.parse_args(words(out="unused", **flags))
-
-    def build() -> Vlm:
-        _, spec, plan = train_fusion.read_run(args)
-        model = checkpoint.load(spec, setting.device, setting.dtype)
-        torch.manual_seed(args.seed)
-        train_fusion.make_trainable(args, plan, model, args.lora)
-        return model
-
-    return plain_run(setting, build, load_question, flags["data"], args, log)
 
 
 def fusion_flags(setting: Setting, clips: int, questions: int) -> Json:
@@ -189,7 +153,7 @@ def fusion(setting: Setting) -> dict[str, Json]:
     clips = setting.pick(8, 16, 3)
     flags = fusion_flags(setting, clips, questions=1)
     cold, log = timed_run(setting, "train_fusion", "cold", **flags)
-    baseline, cold_error = plain_fusion(setting, flags, log)
+    baseline, cold_error = plain_run(setting, train_fusion, flags, log)
     warm, warm_log = timed_run(setting, "train_fusion", "warm", **flags)
     warm_error = cold_error + difference(*([step["loss"] for step in each] for each in (warm_log, log)))
     facts = cache_facts(cold, flags["cache_dir"], clips)
@@ -203,7 +167,7 @@ def ten_questions(setting: Setting) -> dict[str, Json]:
     """Ours counts every step, the first too. The plain loop's all cost the same, so it runs only the first few."""
     flags = fusion_flags(setting, setting.pick(2, 8, 1), questions=10)
     cold, log = timed_run(setting, "train_fusion", "cold", **flags)
-    baseline, error = plain_fusion(setting, flags, log[: setting.pick(5, 16, 3)])
+    baseline, error = plain_run(setting, train_fusion, flags, log[: setting.pick(5, 16, 3)])
     return {"ten_questions": row(on_average(cold), settled(baseline), error, setting.tolerance)}
 
 
@@ -215,5 +179,5 @@ def long_sample(setting: Setting) -> dict[str, Json]:
     flags |= {"batch_size": 1, "steps": clips, "activation_checkpointing": True}
     flags["resize"] = setting.pick("crop:140", "crop:518", "crop:140")
     ours, log = timed_run(setting, "train_fusion", "run", **flags)
-    baseline, error = plain_fusion(setting, flags, log)
+    baseline, error = plain_run(setting, train_fusion, flags, log)
     return {"long_sample": row(settled(ours), settled(baseline), error, setting.tolerance)}

@@ -15,8 +15,9 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from topofuse.backbones.base import Backbone
+from topofuse.data.other_scenes import OtherScenes, clip_names
 from topofuse.data.scenes import Clip
-from topofuse.model.inputs import views_of
+from topofuse.model.inputs import other_views
 from topofuse.model.vlm import Vlm, passed_through
 from topofuse.topology import activations, controls
 from topofuse.topology.basis import remove_basis
@@ -42,16 +43,16 @@ class Maps:
         self.truth = ground_truth(clips, objects, CPU)
         self.cues = controls.gather(clips, objects, self.pooling.frames, CPU)
 
-    def vectors(self, model: Vlm, other_geometry: bool = False) -> Tensor:
-        """(L, C, n, D). With `other_geometry`, a fused model's encoder sees the next clip."""
+    def vectors(self, model: Vlm) -> Tensor:
+        """(L, C, n, D)."""
         decoder = model.decoder.layers
-        following = [*self.clips[1:], self.clips[0]]
+        others = OtherScenes(self.clips, clip_names, seed=0)
         pooled = []
         with passed_through(decoder, range(max(self.layers) + 1, len(decoder))):
-            for clip, other in zip(tqdm(self.clips, "pooling", unit="clip"), following, strict=True):
+            for clip in tqdm(self.clips, "pooling", unit="clip"):
                 sample = scene_sample(model.backbone, clip, self.pooling)
-                if other_geometry:
-                    sample.geometry_frames = views_of(model.backbone, other.frames(self.pooling.frames))
+                if model.spec.geometry_control == "other":
+                    sample.geometry_frames = other_views(others, model.backbone, clip, self.pooling.frames)
                 pooled.append(object_vectors(model, sample, self.layers).transpose(0, 1))  # (n, L, D)
         return pad_sequence(pooled, batch_first=True).permute(2, 0, 1, 3)
 

@@ -18,12 +18,12 @@ from safetensors.torch import load_file
 from topofuse.cache.store import TensorCache
 from topofuse.common import outputs
 from topofuse.common.weights import Weights
-from topofuse.fusion import FusionConfig
 from topofuse.geometry import open_encoder
 from topofuse.model import checkpoint
 from topofuse.model.decoding import generate
 from topofuse.model.inputs import about_clip
 from topofuse.model.spec import Preprocessing
+from train_fusion import LayeredFusion
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -90,7 +90,8 @@ def load(folder, resize=None, dtype="float32", cache_dir=None, clips_as=None):
 def fuse(model, geometry, pairs=((1, 0), (2, 1), (3, 2)), trained=True, norm="rms"):
     torch.manual_seed(0)
     model.backbone.clips_as = "images"
-    fusion = model.add_fusion(open_encoder(Weights.find(geometry)), FusionConfig(list(pairs), width=16, norm=norm))
+    encoder = open_encoder(Weights.find(geometry))
+    fusion = model.add_fusion(encoder, LayeredFusion(encoder.width, model.backbone.width, pairs, width=16, norm=norm))
     for parameter in fusion.parameters() if trained else []:
         torch.nn.init.normal_(parameter, std=0.3)
     return model

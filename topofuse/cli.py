@@ -69,20 +69,23 @@ class _Parsed(argparse.Namespace):
         return argparse.Namespace, (), vars(self)  # a loader worker needs the values, and a parser cannot be pickled
 
 
-def _as_parsed(action: argparse.Action, value: Any, out: Path) -> Any:
-    """A flag as its type gives it, from the JSON that `outputs.describe` made of it."""
-    if value is None:
-        return None
-    if action.nargs is not None and isinstance(value, list):
-        return [_as_parsed(argparse.Action([], "", type=action.type), entry, out) for entry in value]
-    if action.type is Path:
-        return Path(os.path.relpath(out.resolve() / value))
-    if action.type is folder_or_id and (out / value).is_dir() and value.startswith("."):
-        return os.path.relpath(out.resolve() / value)
-    if action.type is data_source:
-        path, root = (Path(os.path.relpath(out.resolve() / value[key])) for key in ("path", "root"))
-        return conversations.Part(path, root, Fraction(str(value["share"])))
-    return tuple(value) if action.type is layer_pair else value
+def _as_parsed(kind: object, value: Any, out: Path) -> Any:
+    """A flag as the type `kind` gives it, from the JSON that `outputs.describe` made of it."""
+
+    def located(path: str) -> Path:
+        return Path(os.path.relpath(out.resolve() / path))
+
+    if kind is layer_pair and value:
+        return [tuple(pair) for pair in value]
+    if isinstance(value, list):
+        return [_as_parsed(kind, entry, out) for entry in value]
+    if kind is data_source and value:
+        return conversations.Part(located(value["path"]), located(value["root"]), Fraction(str(value["share"])))
+    if kind is Path and value:
+        return located(value)
+    if kind is folder_or_id and value and value.startswith(".") and located(value).is_dir():
+        return str(located(value))
+    return value
 
 
 class Parser(argparse.ArgumentParser):
@@ -118,7 +121,7 @@ class Parser(argparse.ArgumentParser):
         for name, value in stored.items():
             if name not in actions or not actions[name].option_strings or name == "code":  # no folder may name code
                 continue
-            value = _as_parsed(actions[name], value, out)
+            value = _as_parsed(actions[name].type, value, out)
             if name == "cache_dir" and value and not value.is_dir():  # the folder has moved away from its cache
                 continue
             self.set_defaults(**{name: value})
@@ -385,7 +388,7 @@ def add_model_flags(
 
 def add_conversation_flags(parser: Parser) -> None:
     add = parser.add_argument_group("data").add_argument
-    sources = {"type": data_source, "nargs": "+", "metavar": "SOURCE"}
+    sources: dict[str, Any] = {"type": data_source, "nargs": "+", "metavar": "SOURCE"}
     add(
         "--data",
         **sources,

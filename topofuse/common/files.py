@@ -14,7 +14,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from topofuse import __version__
-from topofuse.common import json_files
+from topofuse.common import json_files, limits
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.common.migrations import FORMAT, migrate
@@ -27,13 +27,8 @@ def read_log(path: Path) -> list[Json]:
     """The rows of a log that we append to. A last line without its newline was cut off by a kill, and is dropped."""
     if not path.exists():
         return []
-    whole_lines = path.read_bytes().split(b"\n")[:-1]
-    rows = []
-    for number, line in enumerate(whole_lines, 1):
-        if line.strip():
-            text = line.decode(errors="replace")
-            rows.append(migrate(path, json_files.parse(text, f"{path}:{number}", dict)))
-    return rows
+    whole_lines = (line for line in json_files.lines(path, limits.FILE_BYTES) if line.text.endswith("\n"))
+    return [migrate(path, json_files.parse(line.text, f"{path}:{line.number}", dict)) for line in whole_lines]
 
 
 def read_stored(path: Path) -> Json:

@@ -34,7 +34,8 @@ class OtherScenes(Generic[Scene]):
     def unrelated(self, scene: Scene) -> Iterator[Scene]:
         """The scenes that share no name with this one, the chosen one first."""
         names = self.names(scene)
-        start = np.random.default_rng([self.seed, zlib.crc32(repr(names).encode())]).integers(len(self.scenes))
+        rng = np.random.default_rng([self.seed, zlib.crc32(repr(names).encode())])
+        start = int(rng.integers(len(self.scenes)))
         for step in range(len(self.scenes)):
             other = self.scenes[(start + step) % len(self.scenes)]
             if set(names).isdisjoint(self.names(other)):
