@@ -21,6 +21,7 @@ from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.data.scenes import by_clip, read_questions
 from topofuse.model import checkpoint
+from topofuse.model.spec import Preprocessing
 from topofuse.reports import plots, stats, tables
 
 FLOORS = {"untuned": "untuned", "blind": "plain LoRA, blind", "warm-up": "warm-up alone"}
@@ -78,10 +79,13 @@ Results = dict[str, dict[int, Draws]]  # by arm and seed
 def measure_map(measured: Path, run: Path, layers: list[int], probe: Path, out: Path) -> None:
     """Measure the map with the dtype and the geometry control that the arm answered with."""
     flags = files.read_stored(measured / "eval/results.json")["flags"]
-    model = checkpoint.load(checkpoint.find(run), pick_device("auto"), flags["dtype"], TensorCache(out / "cache"))
+    control = Preprocessing(geometry_control=flags["geometry_control"])
+    model = checkpoint.load(
+        checkpoint.find(run, control), pick_device("auto"), flags["dtype"], TensorCache(out / "cache")
+    )
     clips = list(by_clip(read_questions(out / "test", "all")))
     maps = Maps(model.backbone, clips, probe, layers)
-    tallies = maps.tallies(maps.vectors(model, other_geometry=flags["geometry_control"] == "other"))
+    tallies = maps.tallies(maps.vectors(model))
 
     # The clips' tallies are summed by scene, in the order of the scenes' ids.
     _, scene_of = np.unique([clip.scene_id for clip in clips], return_inverse=True)

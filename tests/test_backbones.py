@@ -155,8 +155,8 @@ def test_a_lit_cell_reaches_the_same_token_everywhere(vlm, vggt, dinov2, sizes, 
     before, after = model.collate([dark]), model.collate([lit])
     assert (after.vision - before.vision).norm(dim=1).argmax() == expected
     windows = [
-        window_merge(patches.tokens[0], torch.ones(model.geometry.width), patches.grid, skip=patches.skip)
-        for patches in (before.geometry[0], after.geometry[0])
+        window_merge(patches.tokens, torch.ones(model.geometry.width), patches.grid, skip=patches.skip)
+        for (patches,) in (*before.geometry.values(), *after.geometry.values())
     ]
     assert len(windows[0]) == len(after.vision) == lit.visual.sum()
     assert (windows[1] - windows[0]).norm(dim=1).argmax() == expected
@@ -224,9 +224,9 @@ def test_the_papers_bands_are_the_defaults_for_its_models(models, family, centre
     assert checkpoint.find(models[family]).backbone.paper_layer is None
     if centre is None:
         with pytest.raises(UserError, match="give --lora-layers"):
-            train_dirichlet.settle_flags(args)
+            train_dirichlet.follow_probe(args)
     else:
-        train_dirichlet.settle_flags(args)
+        train_dirichlet.follow_probe(args)
         assert args.lora_layers == [*range(centre - 4, centre + 5)] and args.loss_layers == [
             *range(centre - 2, centre + 3)
         ]

@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import evaluate
 from helpers import ROOT, fuse, load, noise, rows, script, write_rows
 from test_formats import commands
-from topofuse import benchmarks
 from topofuse.common.errors import UserError
 from topofuse.model import checkpoint, decoding
 from topofuse.reports import comparison, item_pages, probe_stats
@@ -118,7 +116,9 @@ def test_results_count_what_a_fused_model_sees_squashed(flags, dinov2, tmp_path)
 
 @pytest.mark.parametrize("baseline, score", [("cogmap", 100), ("plain", 0)])
 def test_no_scorer_sees_the_map_that_a_baseline_writes(smolvlm, tmp_path, monkeypatch, baseline, score):
-    checkpoint.save(load(smolvlm), tmp_path / "model", {"baseline": baseline})
+    model = load(smolvlm)
+    model.spec.writes_map = baseline == "cogmap"
+    checkpoint.save(model, tmp_path / "model", {})
     row = dict(id=0, dataset="scannet", scene_name="s", question_type="object_counting", question="How many?")
     write_rows(tmp_path / "test.jsonl", [row | {"ground_truth": "3", "options": None}])
     (tmp_path / "pruned_ids.txt").write_text("")
@@ -127,32 +127,6 @@ def test_no_scorer_sees_the_map_that_a_baseline_writes(smolvlm, tmp_path, monkey
     out = script("evaluate run", out=tmp_path / "out", **flags)
     assert stored(out)["overall"] == score
     assert ("red cube" in rows(out / "predictions.jsonl")[0].get("map", "")) == (baseline == "cogmap")
-
-
-def test_another_scenes_geometry_is_never_the_clips_own(tmp_path):
-    def others(*pairs):
-        listed = [{"media": media, "scene": scene, "question": "?", "answer": "x"} for media, scene in pairs]
-        items = benchmarks.read(benchmarks.BENCHMARKS["custom"], write_rows(tmp_path / "items.jsonl", listed), "test")
-        return {own.files[0].path.stem: other.files[0].path.stem for own, other in evaluate.other_scenes(items).items()}
-
-    assert others(("a.mp4", 1), ("b.mp4", 2), ("c.mp4", 3)) == {"a": "b", "b": "c", "c": "a"}
-    assert others(("a.mp4", 1), ("a.mp4", 2), ("a.mp4", 3), ("b.mp4", 4)) == {"a": "b", "b": "a"}
-    assert others(("a.mp4", 1), ("b.mp4", 2), ("b.mp4", 1), ("c.mp4", 3)) == {"a": "c", "b": "c", "c": "b"}
-    with pytest.raises(UserError, match="two scenes or more"):
-        others(("a.mp4", 1), ("a.mp4", 2))
-
-
-@pytest.mark.parametrize(
-    ("groups", "expected"), [("aabb", [2, 2, 0, 0]), ("abab", [1, 2, 3, 0]), ("aaaa", [1, 2, 3, 0])]
-)
-def test_another_scenes_geometry_is_of_another_place_where_there_is_one(data, tmp_path, groups, expected):
-    (tmp_path / "scenes").symlink_to(data / "scenes")
-    scenes = list({row["scene_id"]: row for row in rows(data / "train.jsonl")}.values())[:4]
-    write_rows(tmp_path / "val.jsonl", [row | {"group": group} for row, group in zip(scenes, groups, strict=True)])
-    items = benchmarks.read(benchmarks.BENCHMARKS["synspat"], tmp_path, "val")
-    media = [item.media for item in items]
-    others = evaluate.other_scenes(items)
-    assert [media.index(others[own]) for own in media] == expected
 
 
 # --- Intervals ---

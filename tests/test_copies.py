@@ -8,14 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import train_fusion
 from helpers import ROOT, contents, copy_of, example, fuse, load, log, rows, script, tensors, write_rows
-from topofuse import cli, fusion, geometry
+from topofuse import cli, geometry
 from topofuse.cache import frozen_layers
 from topofuse.common.errors import UserError
 from topofuse.reports import plots
 
 ADD_LORA = "    model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)\n"
-LOSS = '            loss = terms["cross_entropy"] + args.lambda_dir * terms["ratio"]\n'
+LOSS = '    loss = terms["cross_entropy"] + args.lambda_dir * terms["ratio"]\n'
 FLAG = '    add("--no-basis",'
 
 
@@ -46,20 +47,22 @@ def test_a_layer_below_the_adapters_is_read_as_itself(smolvlm):
 
 
 @pytest.mark.parametrize("part", ["vision_model", "connector", "text_model.norm"])
-@pytest.mark.parametrize("place", [ADD_LORA, "    schedule = cli.fill(Schedule, args)\n"], ids=["early", "late"])
+@pytest.mark.parametrize(
+    "place", [ADD_LORA, "        model, optimizer = run.start(trainable)\n"], ids=["early", "late"]
+)
 def test_unfreezing_what_would_not_train_or_be_saved_is_an_error(edited, part, place):
     with pytest.raises(UserError, match=r"cannot train|is unfrozen"):
-        edited({place: f"{place}    model.stock.model.{part}.requires_grad_(True)\n"})
+        edited({place: f"{place[:-1]}; model.stock.model.{part}.requires_grad_(True)\n"})
 
 
 def test_a_head_is_saved_and_resumed_and_its_term_logged_and_plotted(edited, tmp_path, monkeypatch):
     panels = []
     monkeypatch.setattr(plots, "training_curves", lambda given, path: panels.append(list(given)))
     head = "torch.nn.Sequential(torch.nn.BatchNorm1d(32), torch.nn.Linear(32, 1))"
-    term = '            terms["mine"] = model.head(states[4][0]).square().mean()\n'
+    term = '    terms["mine"] = model.head(states[4][0]).square().mean()\n'
     edits = {
         ADD_LORA: f"{ADD_LORA}    model.head = {head}\n",
-        LOSS: term + LOSS + '            loss += terms["mine"]\n',
+        LOSS: term + LOSS + '    loss += terms["mine"]\n',
     }
     whole = edited(edits)
     assert all(row["mine"] > 0 for row in log(whole)) and "mine" in panels[-1]
@@ -83,7 +86,11 @@ def test_a_flag_that_a_run_did_not_record_counts_as_its_default(edited):
 CHANGES = {
     "encode": (geometry.Dinov2, "encode", lambda self, images, layers: [self.model(images)[0] for _ in layers]),
     "mean": (geometry.Dinov2, "mean", (0.5, 0.5, 0.5)),
-    "merger": (fusion.Merger, "forward", lambda self, windows: self.down(self.up(windows))),
+    "merger": (
+        train_fusion.Merger,
+        "forward",
+        lambda self, batch, usual=train_fusion.Merger.forward: -usual(self, batch),
+    ),
 }
 
 

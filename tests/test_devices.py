@@ -19,7 +19,6 @@ import topofuse
 from helpers import in_new_process, load, log, noise, rows, script, tensors
 from topofuse.common import devices, ranks
 from topofuse.common.errors import UserError
-from topofuse.media import load_frames
 from topofuse.model import api, batch, checkpoint
 from topofuse.training.log import TrainingLog
 
@@ -281,12 +280,7 @@ def test_the_dtype_follows_the_gpus_generation(monkeypatch, capability, dtype):
 
 def test_a_missing_package_is_named_before_any_weights_load(smolvlm, data, tmp_path, monkeypatch):
     find_spec = importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util, "find_spec", lambda n, *a: None if n in ("av", "deepspeed") else find_spec(n, *a)
-    )
-    (tmp_path / "room.mp4").write_bytes(bytes(100))
-    with pytest.raises(UserError, match="pip install av"):
-        load_frames(tmp_path / "room.mp4", 1)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n, *a: None if n == "deepspeed" else find_spec(n, *a))
     monkeypatch.setattr(ranks, "UNDER_TORCHRUN", True)
     monkeypatch.setattr(ranks, "joined", lambda name: contextlib.nullcontext(torch.device("cpu")))
     with pytest.raises(UserError, match="pip install deepspeed"):

@@ -13,18 +13,19 @@ from PIL import Image
 import train_dirichlet
 from helpers import load, logits, rows, script
 from topofuse.common.errors import UserError
+from topofuse.data.conversations import TrainingRow
 from topofuse.data.scenes import by_clip, read_questions
 from topofuse.topology.maps import map_metrics
-from topofuse.training import validation
+from topofuse.training import Scenes, validation
 
 
 def sample_for(model, question, *flags):
-    args = train_dirichlet.parse_args(
-        [f"--model={model}", "--data=d", "--out=o", "--no-basis", "--lora-layers=1", "--threshold=0.1", *flags]
-    )
-    backbone = train_dirichlet.settle_flags(args).backbone
-    sample = train_dirichlet.load_sample(backbone, args, question)
-    return sample, backbone.tokenizer.decode(sample.ids[sample.answer]), args.lambda_dir
+    data = question.clip.folder.parents[3]
+    words = [f"--model={model}", f"--data={data}", "--out=o", "--no-basis", "--lora-layers=1", "--threshold=0.1"]
+    args = train_dirichlet.parse_args([*words, *flags])
+    scenes = Scenes(args, train_dirichlet.follow_probe(args))
+    sample = train_dirichlet.load_sample(args, scenes, TrainingRow(question.id, "", data, question, question.clip))
+    return sample, scenes.backbone.tokenizer.decode(sample.ids[sample.answer]), args.lambda_dir
 
 
 def test_each_baseline_changes_its_one_thing(smolvlm, data):

@@ -11,12 +11,13 @@ import sys
 import pytest
 
 import tiny
-from helpers import ROOT, fuse, load, log, noise, rows, write_video
+import topofuse
+from helpers import ROOT, fuse, load, log, noise, rows, tensors, write_video
 from topofuse.benchmarks import BENCHMARKS
 from topofuse.common import outputs
 from topofuse.model import checkpoint
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page):
@@ -35,6 +36,7 @@ def reader(smolvlm, dinov2, data, probed, tmp_path, monkeypatch):
     shutil.copytree(probed, "out/demo/probe-base")
     (tmp_path / "facebook/VGGT-1B").mkdir(parents=True)
     tiny.save_vggt(tmp_path / "facebook/VGGT-1B", depth=24, mlp=8)
+    tiny.save_dinov2(tmp_path / "facebook/dinov2-small", depth=12)
     tiny.save_vit(tmp_path / "google/vit-base-patch16-224")
     checkpoint.save(fuse(load(smolvlm), dinov2), tmp_path / "out/fused", {})
     (tmp_path / "mine").mkdir()
@@ -55,21 +57,22 @@ def test_the_python_of_a_page_runs(page, reader):
             exec(text, {})
 
 
-def apply_diff(path, diff):
+def patched(source, diff):
     lines = diff.splitlines(keepends=True)
     old = "".join(line[1:] for line in lines if line[0] != "+")
     new = "".join(line[1:] for line in lines if line[0] != "-")
-    assert path.read_text().count(old) == 1, old
-    path.write_text(path.read_text().replace(old, new))
+    assert source.count(old) == 1, old
+    return source.replace(old, new)
 
 
-def test_a_reader_adds_a_loss_an_encoder_and_a_benchmark(reader, monkeypatch, capsys):
+@pytest.mark.slow
+def test_a_reader_adds_operators_a_loss_an_encoder_and_a_benchmark(reader, monkeypatch, capsys):
     """Follows docs/changing.md from top to bottom."""
     monkeypatch.setitem(BENCHMARKS, "mine", None)  # so that it is gone again afterwards
     monkeypatch.setattr(sys.stdout, "reconfigure", lambda **_: None, raising=False)
     for language, text in blocks(ROOT / "docs/changing.md"):
         if language == "diff":
-            apply_diff(reader / "my_loss.py", text)
+            copy.write_text(patched(copy.read_text(), text))
         elif language == "json":
             (reader / "mine/test.jsonl").write_text(text)
         elif language == "python" and text.startswith("# my_"):
@@ -80,15 +83,20 @@ def test_a_reader_adds_a_loss_an_encoder_and_a_benchmark(reader, monkeypatch, ca
         elif language == "sh":
             for program, *words in map(shlex.split, text.replace("\\\n", "").splitlines()):
                 if program == "cp":
-                    shutil.copy(ROOT / words[0], words[1])
-                elif program == "python" and words[0].startswith("my_"):
+                    copy = shutil.copy(ROOT / words[0], reader / words[1])
+                elif program == "python":
                     monkeypatch.setattr(sys, "argv", [*words, "--device", "cpu", "--workers", "0"])
                     with outputs.HELD:
-                        runpy.run_path(words[0], run_name="__main__")
+                        runpy.run_path(
+                            words[0] if words[0].startswith("my_") else str(ROOT / words[0]), run_name="__main__"
+                        )
 
+    for operator, tensor in (("gate", "gates.0.weight"), ("router", "router.weight")):
+        assert f"fusion.safetensors/{tensor}" in tensors(reader / "out" / operator)
+        assert len(rows(reader / f"out/{operator}-answers/predictions.jsonl")) == 8
     assert "torch.Size([1, 32])" in capsys.readouterr().out
     assert all(row["height"] > 0 for row in log(reader / "out/my-loss"))
-    encoder = load(reader / "out/my-encoder").geometry
+    encoder = topofuse.load("out/my-encoder", "cpu", code="my_encoder.py").vlm.geometry
     assert (type(encoder).__name__, encoder.patch) == ("Vit", 16)
 
     # The benchmark has no hub id, and its protocol applies all the same.

@@ -18,10 +18,10 @@ from topofuse.backbones.smolvlm import SmolVlm
 from topofuse.cache import feeding, store
 from topofuse.cache.feeding import Preparer
 from topofuse.cache.store import TensorCache
-from topofuse.common import files, ranks
+from topofuse.common import files
 from topofuse.common.errors import UserError
 from topofuse.media.pixels import normalised
-from topofuse.model import checkpoint, inputs
+from topofuse.model import inputs
 from topofuse.training import loader
 
 
@@ -56,7 +56,7 @@ def test_prepared_bytes_give_the_same_logits_with_no_further_resize(vlm, dinov2,
     expected = logits(model, example(model, frames=3))
     model = opened()
     sample = example(model, frames=3)
-    assert Preparer(model, None)([sample]) == {}
+    assert Preparer(model)([sample]) == {}
     assert {part.dtype for resized in sample.resized.values() for part in resized.parts} == {torch.uint8}
     monkeypatch.setattr(model.backbone, "pixel_bytes", lambda *_, **__: 1 / 0)
     monkeypatch.setattr(geometry, "stretched", lambda *_, **__: 1 / 0)
@@ -74,7 +74,7 @@ def test_normalised_bytes_are_the_stock_processors_floats(smolvlm):
 def test_frames_that_a_loop_swaps_in_are_not_taken_for_the_prepared_ones(smolvlm, dinov2):
     model = fuse(load(smolvlm), dinov2)
     sample = example(model)
-    Preparer(model, None)([sample])
+    Preparer(model)([sample])
     sample.frames = noise(2, seed=5)
     assert torch.equal(logits(model, sample), logits(model, example(model, seed=5)))
 
@@ -82,7 +82,7 @@ def test_frames_that_a_loop_swaps_in_are_not_taken_for_the_prepared_ones(smolvlm
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_workers_resize_nothing_that_the_cache_has(smolvlm, dinov2, tmp_path, on_disk):
     model = fuse(load(smolvlm, cache_dir=tmp_path), dinov2)
-    prepare = Preparer(model, None)
+    prepare = Preparer(model)
     other = fuse(load(smolvlm, cache_dir=tmp_path), dinov2) if on_disk else model
     other.collate([example(other)])
     if not on_disk:
@@ -214,17 +214,3 @@ def test_300_questions_and_a_batch_of_256_run_under_the_usual_limit_on_open_file
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
     assert len(rows(answers / "predictions.jsonl")) == 300 and [len(row["samples"]) for row in log(run)] == [256] * 2
-
-
-# --- Hashing under torchrun ---
-
-
-def test_only_the_first_rank_hashes_weights_and_no_rank_waits_for_ever(smolvlm, tmp_path, monkeypatch):
-    expected = checkpoint.find(smolvlm).digest()
-    hashed = spy(monkeypatch, files, "_file_sha256")
-    monkeypatch.setattr(ranks, "_store", torch.distributed.HashStore())
-    monkeypatch.setattr(ranks, "PATIENCE", 0)
-    for rank, reads in ((1, True), (0, True), (1, False)):  # the first time, rank 0 never comes by
-        monkeypatch.setattr(ranks, "RANK", rank)
-        hashed.clear()
-        assert checkpoint.find(smolvlm).digest() == expected and bool(hashed) == reads

@@ -14,6 +14,7 @@ import torch
 import transformers as hf
 
 from helpers import conversation, example, load, logits, noise, script, write_rows
+from topofuse.common import files
 from topofuse.common.errors import UserError
 from topofuse.model import checkpoint
 from topofuse.reports import model_card
@@ -177,3 +178,11 @@ def test_fusions_trainer_merges_a_finished_run_unless_it_is_fused(short, dinov2,
     assert "AutoProcessor.from_pretrained" in (run / "merged/README.md").read_text()
     with pytest.raises(UserError, match="no place for the mergers"):
         script("train_fusion", merge=True, **flags | dict(geometry=dinov2, out=tmp_path / "fused"))
+
+
+def test_writing_never_sets_the_umask_which_all_threads_share(tmp_path, monkeypatch):
+    (tmp_path / "usual").touch()
+    monkeypatch.setattr(os, "umask", lambda _: pytest.fail("another thread would create its files under this mask"))
+    with files.atomic(tmp_path / "a.safetensors") as scratch:
+        scratch.touch(0o600)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1 and len(os.listdir(tmp_path)) == 2

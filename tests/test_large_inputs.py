@@ -107,8 +107,8 @@ def test_a_folder_is_sorted_once_and_a_change_in_it_is_seen_at_once(tmp_path, mo
 def test_evaluation_looks_at_a_folders_files_once_for_all_its_questions(smolvlm, data, tmp_path, monkeypatch):
     clip = data / rows(data / "train.jsonl")[0]["image_path"]
     asked = [{"media": str(clip), "question": f"Is cube {n} red?", "answer": "yes"} for n in range(5)]
-    stamped, stamp = [], references.File.stamp
-    monkeypatch.setattr(references.File, "stamp", lambda self: stamped.append(self) or stamp(self))
+    stamped, stamp = [], references.Media.digest
+    monkeypatch.setattr(references.Media, "digest", lambda self: stamped.append(self) or stamp(self))
     flags = dict(benchmark="custom", data=write_rows(tmp_path / "asked.jsonl", asked), max_new_tokens=1, workers=0)
     script("evaluate run", model=smolvlm, out=tmp_path / "out", **flags)
     assert len(stamped) == 1

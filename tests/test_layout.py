@@ -44,17 +44,17 @@ def test_imports_run_one_way():
         for other in imported:
             assert other not in SCRIPTS, f"{module} imports the script {other}"
             if other.startswith("topofuse."):
-                assert other in LIBRARY, f"{module} imports {other}, which is an old name"
+                assert other in LIBRARY
                 assert LEVEL[other.split(".")[1]] <= LEVEL[module.split(".")[1]], f"{module} imports {other}"
     graphlib.TopologicalSorter(graph).prepare()  # raises an error that names any cycle
 
 
-def test_only_cli_knows_argparse():
-    assert [module for module in LIBRARY if "argparse" in imports(MODULES[module])] == ["topofuse.cli"]
+def test_only_cli_and_the_trainers_helpers_know_argparse():
+    assert {module.split(".")[1] for module in LIBRARY if "argparse" in imports(MODULES[module])} == {"cli", "training"}
 
 
 @pytest.mark.parametrize("name", sorted(SCRIPTS))
-def test_a_script_imports_no_other_script_and_no_old_module(name):
+def test_a_script_imports_no_other_script(name):
     imported = imports(ROOT / f"{name}.py")
     assert not imported & SCRIPTS
     assert {module for module in imported if module.startswith("topofuse.")} <= set(LIBRARY)

@@ -15,7 +15,7 @@ from topofuse.data import conversations
 from topofuse.media.images import spaced
 from topofuse.model import checkpoint
 from topofuse.model.spec import TRAINING, Preprocessing
-from topofuse.training import loader
+from topofuse.training.data import ConversationLoader
 
 ARGS = train_fusion.parse_args(["--data", "x", "--out", "y"])
 
@@ -53,10 +53,11 @@ def test_placeholders(published):
 
 @pytest.mark.parametrize("family, opening, tokens", [("qwen25", "", 252), ("qwen35", "<think>\n\n</think>\n\n", 192)])
 def test_the_chat_layout_and_what_is_supervised(models, published, family, opening, tokens):
-    backbone = checkpoint.find(models[family], default=Preprocessing(TRAINING, "images")).backbone
+    spec = checkpoint.find(models[family], default=Preprocessing(TRAINING, "images"))
+    backbone = spec.backbone
     record = conversation("<image>\nHow far?", 1.8, "Sure?", "Yes.\\n", images=["spar/0.jpg"])
     record["conversations"].insert(0, {"from": "gpt", "value": "dropped"})
-    sample = loader.ConversationLoader(backbone, ARGS)(conversations.make_row("a", 1, published, record))
+    sample = ConversationLoader(spec, ARGS, [], 0)(conversations.make_row("a", 1, published, record))
     assert backbone.tokenizer.decode(sample.ids) == (
         "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
         f"<|im_start|>user\n<|vision_start|>{'<|image_pad|>' * tokens}<|vision_end|>How far?<|im_end|>\n"
@@ -67,8 +68,8 @@ def test_the_chat_layout_and_what_is_supervised(models, published, family, openi
 
 
 def test_marks_are_painted_before_the_resize(models, published):
-    backbone = checkpoint.find(models["qwen35"], default=Preprocessing(TRAINING, "images")).backbone
-    frames = loader.ConversationLoader(backbone, ARGS)(read(published / "spar.json")[0]).frames
+    spec = checkpoint.find(models["qwen35"], default=Preprocessing(TRAINING, "images"))
+    frames = ConversationLoader(spec, ARGS, [], 0)(read(published / "spar.json")[0]).frames
     red = [x for x in range(512) if frames[1].getpixel((x, 98))[1] < 60]
     assert (red[0] + red[-1]) / 2 == pytest.approx(259, abs=1) and len(red) == pytest.approx(41 * 518 / 1296, abs=2)
     assert frames[0].getpixel((259, 98))[1] > 100

@@ -45,12 +45,12 @@ def layer_loop(model, batch):
     decoder = model.decoder
 
     def add(hidden, after):
-        for index, (_, layer) in enumerate(model.fusion.config.pairs if model.fusion else []):
+        for index, (read, layer) in enumerate(model.fusion.pairs if model.fusion else []):
             if layer != after:
                 continue
             merger, merged = model.fusion.mergers[index], []
-            for patches in batch.geometry:
-                (h, w), z = patches.grid, patches.tokens[index][:, patches.skip :]
+            for patches in batch.geometry[read]:
+                (h, w), z = patches.grid, patches.tokens[:, patches.skip :]
                 z = z.reshape(len(z), h // 2, 2, w // 2, 2, -1).permute(0, 1, 3, 2, 4, 5).flatten(0, 4)  # 1-4
                 z = z / (z.square().mean(1, keepdim=True) + 1e-6).sqrt() * merger.norm  # 5
                 merged.append(z.reshape(-1, 4 * z.shape[1]))  # 6
@@ -180,7 +180,7 @@ def test_checkpointing_and_two_forwards_before_one_backward_give_equal_gradients
 def test_no_hook_outlives_a_failed_pass(smolvlm, dinov2):
     model = fuse(load(smolvlm), dinov2, [(0, -1), (1, 1)])
     batch = model.collate([example(model)])
-    batch.geometry[0].grid = (3, 3)
+    batch.geometry[0][0].grid = (3, 3)
     with pytest.raises(ValueError):
         model(batch, [2])
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())

@@ -86,7 +86,7 @@ def test_qwen35_without_its_tokenizer_json_is_refused_by_that_name(qwen35, tmp_p
 def test_a_checkpoint_of_spatialstack_s_own_code_gives_its_recorded_logits():
     folder = SHARED / "conformance/released"
     model = topofuse.load(folder / "checkpoint", device="cpu")
-    assert model.vlm.fusion.config.norm == "layer"
+    assert model.vlm.fusion.settings["norm"] == "layer"
     recorded = [json.loads(line) for line in (folder / "expected.jsonl").read_text().splitlines()]
     assert len(recorded) == 2
     for row in recorded:

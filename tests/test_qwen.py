@@ -12,8 +12,8 @@ from bench import random_models
 from helpers import example, load, logits, python, reply, rows, script
 from topofuse.backbones.linear_attention import CHUNK, GPU_CHUNK, gated_delta_rule
 from topofuse.common.errors import UserError
-from topofuse.fusion import FusionConfig, Merger
 from topofuse.training.checkpoints import Checkpoints
+from train_fusion import Merger
 
 
 def count(module):
@@ -27,7 +27,7 @@ def test_full_size_parameter_counts():
         assert count(build(random_models.qwen25("7B"))) == 8_292_166_656
         model = build(random_models.qwen35())
         assert (count(model), count(model.model.visual)) == (4_539_265_536, 333_514_240)
-        assert count(Merger(FusionConfig([(11, 0)]), 2048, 2560)) == 44_048_896
+        assert count(Merger(2048, 2560, 4096, "rms")) == 44_048_896
 
 
 @pytest.mark.slow
@@ -79,7 +79,7 @@ def test_ablations(models, vggt, data, tmp_path, pairs):
         )
         return
     assert [
-        f"{g}:{d}" for g, d in json.loads((tmp_path / "final/topofuse.json").read_text())["fusion"]["pairs"]
+        f"{g}:{d}" for g, d in json.loads((tmp_path / "final/topofuse.json").read_text())["fusion"]["operator"]["pairs"]
     ] == pairs
     learnt = [
         bool(value.any())

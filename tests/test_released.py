@@ -152,7 +152,7 @@ def test_it_works_in_every_script(models, vggt, data, tmp_path):
     )  # the evaluation resize would put long samples over the limit
     tuned = load(script("train_fusion", lr=1e-2, lora=True, out=tmp_path / "tuned", **shared))
     assert not torch.equal(tuned.fusion.mergers[0].up.weight, expected.fusion.mergers[0].up.weight)
-    assert tuned.fusion.config.norm == "layer"
+    assert tuned.fusion.settings["norm"] == "layer"
     assert not torch.equal(tuned.fusion.mergers[0].norm_bias, expected.fusion.mergers[0].norm_bias)
     for other in (dict(geometry="none"), dict(merger_norm="rms")):
         with pytest.raises(UserError, match="fused already"):

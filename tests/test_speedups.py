@@ -152,7 +152,7 @@ def test_the_frozen_layers_depend_on_geometry_only_below_the_band(smolvlm, dinov
     other.geometry_frames = example(model, seed=1).frames
     frozen.collate([own])
 
-    assert ("clip" not in Preparer(model, frozen.model_key)([other]).values()) == depends
+    assert ("clip" not in Preparer(model, frozen)([other]).values()) == depends
     assert_close(model(frozen.collate([other]))[0], model(model.collate([other]))[0], atol=1e-4, rtol=1e-4)
     assert len(list(tmp_path.glob("*/clip/*"))) == 1 + depends
 
@@ -235,7 +235,7 @@ def test_a_pack_stays_within_the_token_limit_and_qwen35_refuses_to_pack(models, 
 def test_dealing_evens_out_lengths_and_keeps_each_step_whole(pack):
     table = [SimpleNamespace(id=str(i), clip=i // 3, length=(i // 3 * 37) % 101) for i in range(96)]
     for world, micro_batch in ((1, 1), (4, 1), (2, 3), (8, 2)):
-        plan = loader.Plan(table, None, loader.Batching(8, 24, micro_batch, pack, 1000, seed=0, workers=0))
+        plan = loader.Dealer(table, None, loader.Batching(8, 24, micro_batch, pack, 1000, seed=0, workers=0))
         assert Counter(row.id for step in range(5, 9) for row in plan.drawn(step)) == Counter(row.id for row in table)
         drawn = plan.drawn(2)
         assert len({row.clip for row in drawn}) == 8 or not pack

@@ -85,13 +85,14 @@ def test_a_trainer_overfits_and_its_output_gives_the_same_logits_in_a_new_proces
 def test_fusion_trains_what_it_should_and_then_needs_its_geometry(smolvlm, dinov2, data, tmp_path, lora):
     flags = dict(geometry=dinov2, merger_width=16, lora=lora, steps=3, batch_size=2, lr=1e-2)
     model, base = load(script("train_fusion", model=smolvlm, data=data, out=tmp_path, **flags)), load(smolvlm)
-    assert model.fusion.config.pairs == [(1, 0), (2, 1), (3, 2)]
+    assert model.fusion.pairs == [(1, 0), (2, 1), (3, 2)]
     tuned = {name.replace(".base_layer", ""): value for name, value in model.stock.state_dict().items()}
     for name, value in base.stock.state_dict().items():
         assert torch.equal(value, tuned[name]) == (lora or "vision_model" in name or "connector" in name), name
     batch = model.collate([example(model)])
     seeing = model(batch)[0]
-    batch.geometry[0].tokens = [torch.zeros_like(tokens) for tokens in batch.geometry[0].tokens]
+    for (patches,) in batch.geometry.values():
+        patches.tokens = torch.zeros_like(patches.tokens)
     assert (model(batch)[0] - seeing).abs().max() > 1e-3
 
 

@@ -11,18 +11,18 @@ from PIL import Image
 from scipy.stats import pearsonr
 
 import topofuse
+import train_fusion
 from helpers import conversation, first_gradient, in_new_process, load, log, noise, rows, script, tensors, write_rows
 from topofuse.common.errors import UserError
 from topofuse.data import conversations
-from topofuse.data.conversations import FrameSampling, OtherScenes, Part
+from topofuse.data.conversations import FrameSampling, Part
 from topofuse.data.scenes import by_clip, read_questions
 from topofuse.geometry import Depth, find_encoder
 from topofuse.media.images import POINTS
 from topofuse.model import checkpoint
 from topofuse.model.inputs import about_clip, views_of
 from topofuse.model.spec import Preprocessing
-from topofuse.topology import distillation
-from topofuse.training.loader import ConversationLoader
+from topofuse.training.data import ConversationLoader
 
 SHORT = dict(steps=2, batch_size=4, lr=1e-2, warmup=0, lora=True, lora_dropout=0, workers=0)
 SAMPLING = FrameSampling(None, 1, 1.0)
@@ -195,10 +195,11 @@ def test_other_depth_is_answered_anew(fused, scenes, tmp_path):
 
 
 def test_the_control_shows_the_encoder_one_other_scene(smolvlm, scenes):
-    backbone = checkpoint.find(smolvlm).backbone
+    spec = checkpoint.find(smolvlm)
     read = conversations.read([Part(scenes, scenes, Fraction(1))], 0)
-    own = {row.clip: ConversationLoader(backbone, SAMPLING, with_depth=True)(row) for row in read}
-    load_row = ConversationLoader(backbone, SAMPLING, OtherScenes(read, SAMPLING, 0), with_depth=True)
+    own = {row.clip: ConversationLoader(spec, SAMPLING, read, 0, with_depth=True)(row) for row in read}
+    spec.geometry_control = "other"
+    load_row = ConversationLoader(spec, SAMPLING, read, 0, with_depth=True)
     shown = {}
     for row in read + read[::-1]:
         sample = load_row(row)
@@ -207,19 +208,24 @@ def test_the_control_shows_the_encoder_one_other_scene(smolvlm, scenes):
         assert sample.pixels == own[row.clip].pixels
 
 
-def test_rows_that_share_a_file_are_not_other_scenes(tmp_path):
+def test_rows_that_share_a_file_are_not_other_scenes(smolvlm, tmp_path):
+    spec = checkpoint.find(smolvlm)
+    spec.geometry_control = "other"
     for name, image in zip("abc", noise(3), strict=True):
         image.save(tmp_path / f"{name}.png")
     shown = [["a.png"], ["a.png", "b.png"], ["c.png"], [], ["missing.png"]]
     path = write_rows(tmp_path / "rows.jsonl", [conversation("Q", "A", images=names) for names in shown])
     read = conversations.read([Part(path, tmp_path, Fraction(1))], 0)
     for seed in range(4):
-        assert OtherScenes(read, SAMPLING, seed).views(read[0], list)[0].tobytes() == noise(3)[2].tobytes()
+        assert (
+            ConversationLoader(spec, SAMPLING, read, seed)(read[0]).geometry_frames[0].tobytes()
+            == noise(3)[2].tobytes()
+        )
     with pytest.raises(UserError, match="two scenes or more"):
-        OtherScenes(read[:2], SAMPLING, 0)
+        ConversationLoader(spec, SAMPLING, read[:2], 0)
 
 
-def test_the_control_trains_the_same_parameters_on_other_features(fused, scenes, tmp_path, capsys):
+def test_the_control_trains_the_same_parameters_on_other_features(fused, scenes, tmp_path):
     run, flags = fused
     control = script("train_fusion", out=tmp_path / "run", geometry_control="other", **flags)
     assert {name: value.shape for name, value in tensors(control).items()} == {
@@ -227,8 +233,6 @@ def test_the_control_trains_the_same_parameters_on_other_features(fused, scenes,
     }
     assert log(control)[0]["loss"] == log(run)[0]["loss"]  # the mergers start at zero
     assert log(control)[0]["grad_norm"] != log(run)[0]["grad_norm"]
-    script("evaluate run", model=control, benchmark="synspat", data=scenes, limit=1, workers=0, out=tmp_path / "eval")
-    assert "was trained with --geometry-control other" in capsys.readouterr().err
 
 
 # --- Distillation ---
@@ -247,15 +251,15 @@ def test_the_term_is_one_less_the_mean_correlation_without_the_diagonal():
     student = torch.randn(700, 12) + 1
     teacher = student[:, :5] + torch.randn(700, 5)
     few = (student[:40], teacher[:40])
-    assert distillation.disagreement(*few, seed=0) == pytest.approx(by_definition(*few), abs=1e-5)
-    assert distillation.disagreement(student, 3 * student, seed=0) == pytest.approx(0, abs=1e-5)
-    drawn = [float(distillation.disagreement(student, teacher, seed)) for seed in (0, 0, 1)]
+    assert train_fusion.disagreement(*few, seed=0) == pytest.approx(by_definition(*few), abs=1e-5)
+    assert train_fusion.disagreement(student, 3 * student, seed=0) == pytest.approx(0, abs=1e-5)
+    drawn = [float(train_fusion.disagreement(student, teacher, seed)) for seed in (0, 0, 1)]
     assert drawn[0] == drawn[1] != drawn[2] and drawn[0] == pytest.approx(by_definition(student, teacher), abs=0.01)
 
 
 def test_a_teacher_that_tells_no_tokens_apart_gives_no_gradient():
     student = torch.randn(9, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    distillation.disagreement(student, torch.ones(9, 3), seed=0).backward()
+    train_fusion.disagreement(student, torch.ones(9, 3), seed=0).backward()
     assert student.grad.abs().max() < 1e-3
 
 

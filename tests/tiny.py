@@ -281,9 +281,11 @@ def save_vlm(family, folder, seed=0):
     return folder
 
 
-def save_dinov2(folder):
+def save_dinov2(folder, depth=4):
     torch.manual_seed(0)
-    config = hf.Dinov2Config(hidden_size=12, num_hidden_layers=4, num_attention_heads=2, patch_size=14, image_size=56)
+    config = hf.Dinov2Config(
+        hidden_size=12, num_hidden_layers=depth, num_attention_heads=2, patch_size=14, image_size=56
+    )
     hf.Dinov2Model(config).save_pretrained(folder)
     return folder
 

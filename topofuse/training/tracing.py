@@ -115,6 +115,10 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         if all(not tensor.is_meta or tensor in self.values for tensor in _tensors([args, *kwargs.values()])):
             result = self._with_values(func, args, kwargs)
+        elif func is torch.ops.aten.index.Tensor and all(index in self.values for index in _tensors(args[1])):
+            result = func(
+                args[0], tree_map(self._on_cpu, args[1])
+            )  # as in hidden[visual], where the mask sets the shape
         else:
             result = self._without_values(func, args, kwargs)
         for tensor in _tensors(result):
