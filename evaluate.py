@@ -126,7 +126,7 @@ from topofuse.common.outputs import Ledger, check_skipped
 from topofuse.common.weights import download
 from topofuse.data import answers, points
 from topofuse.data.other_scenes import OtherScenes
-from topofuse.media.references import Media, local_path, user_media
+from topofuse.media.references import DIGEST_LENGTH, Media, local_path, user_media
 from topofuse.model import checkpoint, decoding
 from topofuse.model.inputs import Sample, about_media, ask_again, differ_in_shape, views_of
 from topofuse.model.spec import ModelSpec
@@ -337,7 +337,11 @@ def answer(
 def is_answered(item: Item, digest: str | None, ledger: Ledger) -> bool:
     """Whether it has a prediction, from the same media as is there now. A blind run has no digest."""
     row = ledger.done.get(item.id)
-    return row is not None and digest in (None, row["media_digest"])
+    if row is None or digest is None:
+        return row is not None
+    if str(row["media_digest"]).startswith("sizes:"):  # all that a migrated row may have, ahead of its depth's digest
+        digest = f"sizes:{item.media.stamp()}{digest[DIGEST_LENGTH:]}"
+    return row["media_digest"] == digest
 
 
 def run(args: argparse.Namespace, device: torch.device) -> None:

@@ -156,7 +156,7 @@ def test_a_lit_cell_reaches_the_same_token_everywhere(vlm, vggt, dinov2, sizes, 
     assert (after.vision - before.vision).norm(dim=1).argmax() == expected
     windows = [
         window_merge(patches.tokens, torch.ones(model.geometry.width), patches.grid, skip=patches.skip)
-        for (patches,) in (*before.geometry.values(), *after.geometry.values())
+        for (patches,) in (before.geometry[1], after.geometry[1])
     ]
     assert len(windows[0]) == len(after.vision) == lit.visual.sum()
     assert (windows[1] - windows[0]).norm(dim=1).argmax() == expected

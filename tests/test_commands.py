@@ -13,6 +13,7 @@ import pytest
 
 import tiny
 from helpers import ROOT
+from topofuse.benchmarks import BENCHMARKS
 
 SCRIPTS = [path.stem for path in ROOT.glob("*.py")]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -73,7 +74,12 @@ def commands_in(path):
     [page for page in PAGES if "```sh" in page.read_text("utf-8")] + sorted(ROOT.glob("*.py")),
     ids=lambda path: path.name,
 )
-def test_the_commands_that_are_shown(path):
+def test_the_commands_that_are_shown(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("my_gate", "my_router", "my_encoder"):  # test_docs.py writes the real ones
+        (tmp_path / f"{name}.py").touch()
+    monkeypatch.setitem(BENCHMARKS, "mine", BENCHMARKS["custom"])
+    (tmp_path / "my_benchmark.py").touch()
     shown = commands_in(path)
     assert shown
     for words in shown:

@@ -9,7 +9,6 @@ import pytest
 from PIL import Image
 
 from helpers import ROOT, fuse, load, noise, rows, script, write_rows
-from test_formats import commands
 from topofuse.common.errors import UserError
 from topofuse.model import checkpoint, decoding
 from topofuse.reports import comparison, item_pages, probe_stats
@@ -65,7 +64,10 @@ def test_a_run_records_and_shows_each_item(flags, tmp_path, monkeypatch):
     out = script("evaluate run", out=tmp_path / "run", **flags)
     first, second = rows(out / "predictions.jsonl")
     assert first["question"].startswith(HOSTILE) and (first["answer"], second["answer"]) == ("left", "B")
-    assert second["media_paths"] == [str(tmp_path / "a.bmp"), str(tmp_path / "tall.bmp")] and len(first["media"]) == 8
+    assert (
+        second["media_paths"] == [str(tmp_path / "a.bmp"), str(tmp_path / "tall.bmp")]
+        and len(first["media_digest"]) == 12
+    )
 
     page = Page(out / "index.html")
     assert page.all("article", "class") == ["right", "wrong"] and page.all("select", "name") == ["task", "result"]
@@ -99,11 +101,14 @@ def test_a_stored_run_gains_the_new_fields_and_keeps_its_replies(tmp_path, monke
     shutil.unpack_archive(ROOT / "tests/stored/format-1.zip", tmp_path)
     old = shutil.copytree(tmp_path / "eval", tmp_path / "old")
     monkeypatch.setattr(checkpoint, "load", lambda *_: pytest.fail("every question has its reply"))
-    out = script("evaluate run", **commands(tmp_path)["evaluate run"])
+    out = script("evaluate run", model=tmp_path / "model", out=tmp_path / "eval")
     for before, after in zip(rows(old / "predictions.jsonl"), rows(out / "predictions.jsonl"), strict=True):
+        assert after["media_digest"] == "sizes:" + before.pop("media")
         assert before.items() <= after.items() and after["question"].endswith("?")
-    assert len(Page(out / "index.html").all("img", "src")) == stored(out)["count"]
-    assert not rows(script(f"evaluate compare {old} {out}", out=tmp_path / "compared") / "changes.jsonl")
+
+    noise(1)[0].save(next(tmp_path.glob("data/scenes/*/t0/frames/*")))
+    with pytest.raises(pytest.fail.Exception):  # the changed picture is to be answered anew
+        script("evaluate run", model=tmp_path / "model", out=out)
 
 
 def test_results_count_what_a_fused_model_sees_squashed(flags, dinov2, tmp_path):
@@ -185,7 +190,7 @@ def test_a_control_probe_is_no_seed_of_a_real_one(probed, tmp_path, capsys):
 
 def test_a_changed_answer_shows_the_question_of_whichever_run_has_it(tmp_path):
     def run(reply, question):
-        row = dict(prediction=reply, score=0, task="", question=question, answer=question and "yes")
+        row = dict(prediction=reply, score=0, task="", picture=None, question=question, answer=question and "yes")
         return item_pages.Answers(reply, tmp_path, {"1": row})
 
     known, unknown, also_unknown = run("a", "Why \ud83d?"), run("b", None), run("c", None)

@@ -13,7 +13,8 @@ from topofuse.common.errors import UserError
 from topofuse.data import conversations
 from topofuse.data.conversations import FrameSampling, Part
 from topofuse.model import checkpoint
-from topofuse.training.loader import ConversationLoader
+from topofuse.model.spec import ModelSpec
+from topofuse.training.data import ConversationLoader
 
 SAMPLING = FrameSampling(None, 4, 2.0)
 
@@ -41,7 +42,7 @@ def read(root, *records):
 
 
 def sample(backbone, root, record):
-    return ConversationLoader(backbone, SAMPLING)(*read(root, record))
+    return ConversationLoader(ModelSpec(backbone, None), SAMPLING, [], 0)(*read(root, record))
 
 
 def messages(*said, roles=("user", "assistant"), **keys):

@@ -70,6 +70,7 @@ def test_a_reader_adds_operators_a_loss_an_encoder_and_a_benchmark(reader, monke
     """Follows docs/changing.md from top to bottom."""
     monkeypatch.setitem(BENCHMARKS, "mine", None)  # so that it is gone again afterwards
     monkeypatch.setattr(sys.stdout, "reconfigure", lambda **_: None, raising=False)
+    copy = None  # the script that the diffs apply to
     for language, text in blocks(ROOT / "docs/changing.md"):
         if language == "diff":
             copy.write_text(patched(copy.read_text(), text))
@@ -107,7 +108,8 @@ def test_a_reader_adds_operators_a_loss_an_encoder_and_a_benchmark(reader, monke
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "](" in page.read_text("utf-8")], ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose)
     assert links
     for file, anchor in links:
         target = page.parent / file if file else page

@@ -60,7 +60,7 @@ def test_a_users_encoder_is_never_replaced_by_the_built_in_one_for_its_weights(s
     assert (logits(model) - logits(fuse(load(smolvlm), dinov2))).abs().max() > 1e-3
 
     Mirrored.__name__ = "Another"
-    with pytest.raises(UserError, match="encoder Mirrored; define or import that class"):
+    with pytest.raises(UserError, match="encoder Mirrored; give --code"):
         load(tmp_path / "run")
 
 

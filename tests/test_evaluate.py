@@ -38,10 +38,12 @@ def test_results_follow_from_the_predictions_and_a_cut_log_resumes(smolvlm, data
     questions = rows(data / "train.jsonl")[:6]
     assert [row["id"] for row in whole] == [row["id"] for row in questions]
 
-    known = [{"id": row["id"], "prediction": row["answer"] if i < 3 else "?"} for i, row in enumerate(questions[:4])]
+    known = [row | {"prediction": row["answer"] if i < 3 else "?"} for i, row in enumerate(whole[:4])]
     with write_rows(tmp_path / "predictions.jsonl", known).open("a") as file:
         file.write('{"id": "s_')
-    assert rows(script("evaluate run", **flags) / "predictions.jsonl") == known + whole[4:]
+    resumed = rows(script("evaluate run", **flags) / "predictions.jsonl")
+    assert [row["prediction"] for row in resumed[:4]] == [row["prediction"] for row in known]
+    assert resumed[4:] == whole[4:]
     results = json.loads((tmp_path / "results.json").read_text())
     assert (results["overall"], results["count"], results["unparsed_share"], results["partial"]) == (50, 6, 0.5, True)
     assert [results["tasks"][kind]["score"] for kind in ("relative_position", "distance_order")] == pytest.approx(

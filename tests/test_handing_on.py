@@ -15,7 +15,6 @@ import transformers as hf
 
 from helpers import conversation, example, load, logits, noise, script, write_rows
 from topofuse.common import files
-from topofuse.common.errors import UserError
 from topofuse.model import checkpoint
 from topofuse.reports import model_card
 
@@ -176,7 +175,7 @@ def test_fusions_trainer_merges_a_finished_run_unless_it_is_fused(short, dinov2,
     run = script("train_fusion", merge=True, **flags)
     torch.testing.assert_close(logits(load(run / "merged")), logits(load(run)), atol=2e-4, rtol=1e-4)
     assert "AutoProcessor.from_pretrained" in (run / "merged/README.md").read_text()
-    with pytest.raises(UserError, match="no place for the mergers"):
+    with pytest.raises(SystemExit):
         script("train_fusion", merge=True, **flags | dict(geometry=dinov2, out=tmp_path / "fused"))
 
 

@@ -9,7 +9,7 @@ import torch
 
 import topofuse
 import train_fusion
-from helpers import ROOT, arguments, first_gradient, log, logits, noise, python, script, tensors
+from helpers import ROOT, arguments, first_gradient, log, logits, noise, python, script, subset, tensors
 from test_docs import blocks, patched
 from topofuse.common import code
 from topofuse.common.errors import UserError
@@ -102,7 +102,7 @@ def test_every_script_takes_code_and_refuses_the_model_without(train, data, tmp_
         "train_fusion": short | dict(lora=True, lr=1e-2, out=tmp_path / "d"),
     }
     for command, more in commands.items():
-        with pytest.raises(UserError, match="give -?-?code"):
+        with pytest.raises(UserError, match=r"give (--)?code"):
             script(command, model=run, **more)
         script(command, model=run, code=tmp_path / "mine.py", **more)
 
@@ -145,7 +145,9 @@ def test_a_copy_that_leaves_the_operator_alone_needs_no_code(train):
 
 def test_a_copy_does_not_go_on_training_another_operator_in_silence(train, flags, tmp_path):
     shipped = script("train_fusion", **flags | {"out": tmp_path / "shipped"})
-    with pytest.raises(UserError, match="fused by the operator LayeredFusion of train_fusion.py, and this is another"):
+    with pytest.raises(
+        UserError, match=r"fused by the operator LayeredFusion of train_fusion\.py, and this is another"
+    ):
         train(GATE, model=shipped)
 
 
@@ -220,11 +222,11 @@ def test_an_operators_dropout_and_buffers_behave_as_a_layers(train, data, tmp_pa
     torch.testing.assert_close(tensors(train(source, out=resumed)), tensors(run), atol=0, rtol=0)
 
 
-def test_a_gate_gives_one_gradient_however_the_batch_is_run(train, tmp_path):
+def test_a_gate_gives_one_gradient_however_the_batch_is_run(train, data, tmp_path):
     awake = edited("        nn.init.zeros_(self.down.weight)\n", "", GATE)
-    one_step = dict(steps=1, save_every=1, batch_size=8, lora_dropout=0, pack=True)
-    plain = train(awake, **one_step, no_frozen_cache=True, max_tokens=100, out=tmp_path / "plain")
-    fast = train(awake, **one_step, micro_batch=2, out=tmp_path / "fast")
+    one_step = dict(steps=1, save_every=1, batch_size=8, lora_dropout=0, data=subset(data, tmp_path / "data", 8))
+    plain = train(awake, **one_step, no_frozen_cache=True, out=tmp_path / "plain")
+    fast = train(awake, **one_step, pack=True, micro_batch=2, out=tmp_path / "fast")
     assert log(plain)[0]["tokens"] > log(fast)[0]["tokens"] and not log(plain)[0]["skipped"]
     torch.testing.assert_close(first_gradient(fast), first_gradient(plain), atol=1e-5, rtol=1e-3)
 

@@ -176,7 +176,7 @@ def read(folder, name="report.json"):
 def test_the_script_pools_every_layer_and_writes_its_files(probed, smolvlm, data):
     report, bases = read(probed), load_file(probed / "basis.safetensors")
     assert (
-        report["format"] == 1 and report["scenes"] == {"train": 15, "val": 1, "all": 16} and len(bases) == tiny.LAYERS
+        report["format"] == 2 and report["scenes"] == {"train": 15, "val": 1, "all": 16} and len(bases) == tiny.LAYERS
     )
     for series in report["metrics"]["all"]["spatial"].values():
         assert len(series) == tiny.LAYERS and all(point["low"] <= point["value"] <= point["high"] for point in series)

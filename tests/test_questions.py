@@ -172,7 +172,8 @@ def test_the_renderer_asks_the_same_kinds_about_the_same_scenes(tmp_path):
             assert int(row["answer"]) == sum(name.endswith(shape) for name in row["object_names"])
     assert render("paper")[0]["object_coords"] == rows[0]["object_coords"]
     assert "kinds" not in json.loads((tmp_path / "paper/dataset.json").read_text())["flags"]
-    for name, kinds in (("new", []), ("new", ["--kinds", "size"]), ("paper", ["--kinds", "size"])):
+    assert render("new") == rows  # the kinds are taken from the folder
+    for name, kinds in (("new", ["--kinds", "size"]), ("paper", ["--kinds", "size"])):
         with pytest.raises(UserError, match="--kinds was"):
             render(name, *kinds)
 

@@ -226,7 +226,10 @@ def test_a_pack_stays_within_the_token_limit_and_qwen35_refuses_to_pack(models, 
     alone = asked(load(models["smolvlm"]), data)[:4]
     limit = len(pack(alone, 10_000)[0].ids) - 1
     assert [sample.questions for sample in pack(alone, limit)] == [3, 1]
-    for name, flags in (("train_dirichlet", dict(no_basis=True, lora_layers="2")), ("train_fusion", {})):
+    for name, flags in (
+        ("train_dirichlet", dict(no_basis=True, lora_layers="2")),
+        ("train_fusion", {"geometry": "none"}),
+    ):
         with pytest.raises(UserError, match=r"--pack.*linear attention"):
             script(name, model=models["qwen35"], data=data, out=tmp_path / "run", pack=True, **flags)
 

@@ -99,7 +99,7 @@ def _log_row(row: Json) -> Json:
         if digest and "/" not in digest:
             row["media_digest"] = digest + depth
         else:
-            row["media_digest"] = f"sizes:{stamp}" if stamp else None
+            row["media_digest"] = f"sizes:{stamp}{depth}" if stamp else None
     return row
 
 

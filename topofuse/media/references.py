@@ -23,6 +23,7 @@ from topofuse.common.errors import UserError
 from topofuse.media.images import Blob, Stills, frame_files, is_still, spaced
 
 IMAGE_COLUMNS = ("image", "image_1", "image_2", "image_3", "image_4")
+DIGEST_LENGTH = 12
 WEB_ADDRESS = re.compile(r"(?i)\s*(?!file:)[a-z][a-z0-9+.-]+:/")  # a Path keeps one slash of the two; C:/ is a drive
 
 
@@ -159,12 +160,16 @@ class Media:
     def missing(self) -> list[File]:
         return [file for file in self.files if not file.exists()]
 
+    def stamp(self) -> str:
+        """A digest of the files' names and sizes, which is all that some stored predictions have."""
+        return files.digest([(Path(str(file)).name, file.stamp()) for file in self.files])[:8]
+
     def digest(self) -> str:
         """A short digest of the content: of every file, and of every frame of a folder."""
         parts = list(self.files)
         if self.clip and parts[0].path.is_dir():
             parts = [File(path) for path in frame_files(parts[0].path)]
-        return files.digest([file.checksum() for file in parts], self.cell)[:12]
+        return files.digest([file.checksum() for file in parts], self.cell)[:DIGEST_LENGTH]
 
     def load(self, frames: int | None) -> list[Image]:
         """All the images, or up to `frames` evenly spaced frames of the clip. None means all of its frames."""
