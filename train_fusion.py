@@ -16,19 +16,21 @@ command again resumes.
 
     torchrun --nproc-per-node 8 train_fusion.py --data spar_234k.json,root=data/media,share=0.6 --out out/run
     python train_fusion.py --model HuggingFaceTB/SmolVLM-256M-Instruct --geometry facebook/dinov2-small \\
-        --data data/small --out out/run --lora --lr 2e-4 --batch-size 4 --steps 20
+        --data data/small --out out/run --lora
 
 Axes: B samples, T tokens, N visual tokens, M answer tokens, D the decoder's width, C the encoder's, V the vocabulary.
 """
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Literal
 
 from topofuse import cli
 
 # --- Settings: the defaults are Table B's ---
+
+LORA_LR = 2e-4  # at the whole decoder's rate, adapters barely move
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -58,23 +60,29 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--distill-layer", type=cli.COUNT, help="the decoder layer that learns from it (default: at 70%% of the depth)")
     add("--read-out", type=cli.number(float, 0), metavar="W", help="weight of reading places at objects' names; try 1")
     add("--read-out-layers", type=cli.layers, help="e.g. 17,19,21 (default: three, at about two thirds of the depth)")
-    add("--lora", action="store_true", help="train adapters instead of the whole decoder")
+    add("--lora", action="store_true", help=f"train adapters, not the whole decoder; --lr is then {LORA_LR}")
     add("--lora-layers", type=cli.layers, help="with --lora, e.g. 13-21 (default: all)")
     cli.add_lora_flags(add)
 
     cli.add_training_flags(
         parser, steps=None, batch_size=64, lr=1e-5, schedule="cosine", warmup=0.03, weight_decay=0.01, save_every=1000
     )
-    parser.no_effect("--lora-rank --lora-alpha --lora-dropout", "without --lora", lambda args: not args.lora)
     parser.no_effect("--merger-width --merger-norm", "with --geometry none", lambda args: args.geometry == "none")
     parser.no_effect("--pairs --merger-width --merger-norm", "with --distill", lambda args: args.distill is not None)
-    parser.no_effect("--distill-layer", "without --distill", lambda args: args.distill is None)
     parser.no_effect("--geometry-control --distill-layer", "with --distill 0", lambda args: args.distill == 0)
-    parser.no_effect("--read-out-layers", "without --read-out", lambda args: args.read_out is None)
 
     args = parser.parse_args(argv)
-    if cli.typed(args, "--lora-layers") and not args.lora:
-        parser.error("--lora-layers needs --lora")
+    if args.lora and not cli.given(args, "--lr"):
+        args.lr = LORA_LR
+
+    # Without its switch, each of these would train something else than was meant.
+    for flags, switch, is_on in (
+        ("--lora-layers --lora-rank --lora-alpha --lora-dropout", "--lora", args.lora),
+        ("--distill-layer", "--distill", args.distill is not None),
+        ("--read-out-layers", "--read-out", args.read_out is not None),
+    ):
+        if cli.typed(args, flags) and not is_on and not cli.resumes(args):
+            parser.error(f"{cli.typed(args, flags)[0]} needs {switch}")
     if args.clips_as == "video":
         parser.error("--clips-as video: fusion, and the baseline that matches it, take frames as a list of images")
     if args.geometry == "none" and (args.pairs or args.distill is not None or args.geometry_control == "other"):
@@ -170,7 +178,7 @@ def load_sample(data: Conversations, scale: np.ndarray | None, row: TrainingRow)
     """Runs in a loader worker. Set `sample.per_token[name]` here, (T, k) with NaN where a token has no target."""
     sample = data.load(row)
     if scale is not None and isinstance(row.content, Question):
-        ends, metres = named_places(row.content)
+        ends, metres = named_places(row.content, data.shown(row.content.clip))
         mean, spread = scale
         targets = torch.full((len(sample.ids), len(READ_OUT_WEIGHTS)), torch.nan)
         tokens = tokens_at(data.backbone, sample.layout, row.content.text, ends)
@@ -251,9 +259,14 @@ def distillation_sum(model: Vlm, batch: Batch, state: Tensor, seed: int) -> Tens
 READ_OUT_WEIGHTS = (0.5, 0.5, 1.0, 1.0, 1.0)
 
 
-def named_places(question: Question) -> tuple[list[int], np.ndarray]:
-    """The last character of each name in a question, and its targets (names, 5) in metres. NaN stands for none."""
-    named = mentions(question.text, question.clip.names)
+def named_places(question: Question, shown: Collection[int] | None = None) -> tuple[list[int], np.ndarray]:
+    """The last character of each name in a question, and its targets (names, 5) in metres. NaN stands for none.
+
+    An object that is not among the `shown` ones has no target, since the model cannot know where it is.
+    """
+    named = [
+        (end, index) for end, index in mentions(question.text, question.clip.names) if shown is None or index in shown
+    ]
     if not named:
         return [], np.empty((0, len(READ_OUT_WEIGHTS)))
     objects = [index for _, index in named]

@@ -143,7 +143,7 @@ def test_a_sample_recurs_if_and_only_if_its_clip_runs_again(smolvlm, pack, steps
     batching = loader.Batching(steps, 3, 1, pack, 1000, seed=0, workers=0)
     ran = [
         (step.number, sample.frames[0].height, sample.recurs)
-        for step in loader.steps(table, load_row, batching, 0)
+        for step in loader.steps(loader.Dealer(table, load_row, batching), 0)
         for micro in step.micro_batches
         for sample in micro.samples
     ]

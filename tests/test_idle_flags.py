@@ -48,10 +48,7 @@ def warned(smolvlm, data, probed, tmp_path, monkeypatch, capsys):
     "command, flags, idle",
     [
         ("train_fusion", dict(lora=True, lora_rank=4, frames=6, min_frames=2, frame_interval=1), ""),
-        ("train_fusion", dict(lora_rank=16, lora_dropout=0.1), "--lora-rank --lora-dropout"),
         ("train_fusion", dict(merger_width=8, merger_norm="rms"), "--merger-width --merger-norm"),
-        ("train_fusion", dict(distill_layer=2), "--distill-layer"),
-        ("train_fusion", dict(read_out_layers=2), "--read-out-layers"),
         ("train_fusion", dict(frames=2, min_frames=3), "--min-frames"),
         ("train_fusion", dict(frames=4, frame_interval=1), "--frame-interval"),
         ("train_fusion", dict(data="images.jsonl", frames=2, min_frames=1), "--min-frames --frames"),

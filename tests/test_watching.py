@@ -15,16 +15,15 @@ from topofuse.model.inputs import about_clip
 @pytest.fixture
 def flags(smolvlm, dinov2, tmp_path):
     noise(1)[0].save(tmp_path / "a.png")
-    data = write_rows(tmp_path / "train.jsonl", [conversation("Where?", "left", image="a.png")])
+    data = write_rows(tmp_path / "train.jsonl", [conversation("Where is it?", "left", image="a.png")])
     held_out = [conversation("Why?", "the red cube", image="a.png"), conversation("Where?", "left", image="a.png")]
     held_out = write_rows(tmp_path / "held.jsonl", [*held_out, conversation("Where?", "no", image="gone.png")])
     training = dict(steps=3, batch_size=1, lr=1e-2, warmup=0, lora=True, save_every=2, workers=0)
     return dict(model=smolvlm, geometry=dinov2, merger_width=8, data=data, eval_data=held_out, eval_every=2, **training)
 
 
-def test_held_out_loss_is_that_of_the_saved_model_and_leaves_training_alone(flags, tmp_path, capsys):
+def test_held_out_loss_is_that_of_the_saved_model_and_leaves_training_alone(flags, tmp_path):
     run = script("train_fusion", out=tmp_path / "run", **flags)
-    assert "1 rows of --eval-data, such as held.jsonl:2, are in --data too" in capsys.readouterr().err
     measured = rows(run / "validation.jsonl")
     assert [(row["step"], row["questions"], *row["skipped"]) for row in measured] == [
         (step, 2, "held.jsonl:3") for step in (0, 2, 3)
@@ -38,11 +37,11 @@ def test_held_out_loss_is_that_of_the_saved_model_and_leaves_training_alone(flag
 
 
 def test_a_folder_of_scenes_is_measured_on_its_validation_questions(flags, data, tmp_path):
-    run = script("train_fusion", out=tmp_path / "run", **flags | dict(eval_data=[data, flags["data"]], steps=1))
+    run = script("train_fusion", out=tmp_path / "run", **flags | dict(eval_data=[data, flags["eval_data"]], steps=1))
     kinds = rows(run / "validation.jsonl")[0]["kinds"]
     assert {name: kind["questions"] for name, kind in kinds.items()} == {
         "data": len(rows(data / "val.jsonl")),
-        "train.jsonl": 1,
+        "held.jsonl": 2,
     }
 
 

@@ -209,6 +209,21 @@ def typed(args: argparse.Namespace, flags: str) -> list[str]:
     return [flag for flag in flags.split() if flag.removeprefix("--").replace("-", "_") in args._typed]
 
 
+def usual(args: argparse.Namespace, name: str) -> Any:
+    """A flag's default, as the script declares it."""
+    return args._parser.usual[name]
+
+
+def resumes(args: argparse.Namespace) -> bool:
+    """Whether --out holds a run of this script already."""
+    return bool(args._parser.taken)
+
+
+def given(args: argparse.Namespace, flag: str) -> bool:
+    """Whether the command or its --out has set this flag, so that no default may follow the data."""
+    return bool(typed(args, flag)) or any(flag in action.option_strings for action in args._parser.taken)
+
+
 # --- Flags that have no effect ---
 
 
@@ -402,6 +417,7 @@ def add_conversation_flags(parser: Parser) -> None:
         **sources,
         help="held-out conversations to measure the loss and accuracy on; of a folder of scenes, its val.jsonl",
     )
+    add("--allow-vsibench", action="store_true", help="train on rows that show the rooms which VSI-Bench asks about")
     add("--eval-every", type=COUNT, default=100, help="steps between measurements on --eval-data; 0 for none")
     add("--eval-rows", type=POSITIVE, default=500, help="most rows to measure on, evenly spaced")
     parser.no_effect("--eval-every --eval-rows", "without --eval-data", lambda args: not args.eval_data)
@@ -428,7 +444,12 @@ def add_pooling_flags(add: AddFlag, inherited: bool = False) -> None:
 
 
 def add_max_skipped(add: AddFlag) -> None:
-    add("--max-skipped", type=FRACTION, default=0.25, help="stop if more than this fraction has to be skipped")
+    add(
+        "--max-skipped",
+        type=FRACTION,
+        default=0.25,
+        help="stop if more than this fraction of a source or task is skipped",
+    )
 
 
 def add_lora_flags(add: AddFlag) -> None:
@@ -453,9 +474,13 @@ def add_training_flags(parser: Parser, **recipe: object) -> None:
     add("--ranks", type=POSITIVE, help="with --dry-run, the GPUs to plan for (default: torchrun's, else one)")
     parser.no_effect("--ranks", "without --dry-run; torchrun sets the number of ranks", lambda args: not args.dry_run)
 
-    add = parser.add_argument_group("optimiser (AdamW, gradients clipped to norm 1)").add_argument
-    add("--steps", type=POSITIVE, help="optimiser steps" if recipe["steps"] else "optimiser steps (default: one epoch)")
-    add("--batch-size", type=POSITIVE, help="samples per step, over all ranks")
+    group = parser.add_argument_group("optimiser (AdamW, gradients clipped to norm 1)")
+    add = group.add_argument
+    usual = "left out, at most 3 epochs" if recipe["steps"] else "default: one epoch, or up to 3 to reach 100 steps"
+    length = group.add_mutually_exclusive_group().add_argument
+    length("--steps", type=POSITIVE, help=f"optimiser steps ({usual})")
+    length("--epochs", type=number(float, 1e-9), help="passes over the data, in place of --steps")
+    add("--batch-size", type=POSITIVE, help="samples per step, over all ranks; left out, it shrinks to fit small data")
     add("--lr", type=number(float, 0), help="peak learning rate")
     add("--schedule", choices=["constant", "cosine"], help="after the warm-up")
     add("--warmup", type=number(float, 0), help="steps of linear warm-up; below 1, a fraction of --steps")

@@ -13,6 +13,10 @@ class UserError(ValueError):
     with_flags: str | None = None  # the message as a script would put it, where it has been reworded for Python
 
 
+class LeftOut(UserError):
+    """A row that is sound, and that training leaves out on purpose. It does not count towards --max-skipped."""
+
+
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
 

@@ -86,6 +86,9 @@ def _flags(path: Path, flags: Json) -> None:
 
 def _log_row(row: Json) -> Json:
     """A log has no format number, and a resumed one has rows of both formats. So a row is known by its fields."""
+    if "samples" in row:  # a step of training
+        row.setdefault("left_out", {})
+        row.setdefault("media", [None] * len(row["samples"]))
     if "margin" in row:  # a trial of steering
         row.setdefault("unpushed_margin", None)
     if "prediction" in row and "picture" not in row:

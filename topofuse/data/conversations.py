@@ -10,6 +10,8 @@ import json
 import math
 import os
 import re
+import sys
+import zlib
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,23 +22,49 @@ from pathlib import Path
 
 import numpy as np
 from PIL.Image import Image
+from tqdm import tqdm
 
 from topofuse.common import files, json_files, ranks
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.data import dialogues, spar_marks
 from topofuse.data.dialogues import IMAGE, VIDEO, Dialogue, Turn
-from topofuse.data.scenes import Question, fingerprint_questions, read_questions
+from topofuse.data.scenes import Question, check_apart, fingerprint_questions, read_file, read_questions
+from topofuse.data.vsibench_rooms import room_in
 from topofuse.media import open_frames
-from topofuse.media.images import Blob, Frames, Stills, spaced
+from topofuse.media.images import Blob, Frames, Stills, frame_files, spaced
 from topofuse.media.references import File, local_path
 
 VIDEO_FRAMES = 8  # the most that a video gives, unless another number is asked for
+MARKED_FRAMES = 64  # of a folder, the most whose content counts in a row's mark
+MARKED_BYTES = 2**16  # from each end of a file
+PLACEHOLDER = re.compile(f"{IMAGE}|{VIDEO}")
 USUAL_FRAME_TOKENS = 200  # only to sort the rows of a step by length
 
 # The keys of the paper's mix. A row that has no others, and whose turns are text, holds nothing that would be left out.
 PLAIN_KEYS = frozenset({"conversations", "images", "image", "video", "spar_info"})
 LABEL_KEYS = frozenset({"id", "data_source", "scene_name", "question_type"})
+
+SPAR_TYPE = re.compile(r"""["']type["']: *["']([^"']+)""")
+
+# Data sets label things so too, but in a question these words mean the viewer, the building or a measure.
+NOT_NAMES = {
+    *("camera", "video", "scene", "wall", "floor", "ceiling", "object", "objects", "misc", "unknown"),
+    *(
+        "point",
+        "distance",
+        "dimension",
+        "length",
+        "width",
+        "height",
+        "number",
+        "order",
+        "left",
+        "right",
+        "front",
+        "back",
+    ),
+}
 
 _as_json = json.JSONEncoder(check_circular=False).encode  # json.dumps, only faster
 
@@ -72,6 +100,8 @@ class TrainingRow:
     clip: Hashable  # equal for rows that show the same pixels
     images: int = 0  # how many it lists
     has_video: bool = False
+    task: str = "unknown"
+    vsibench_room: str | None = None  # if its media names one
 
     @property
     def has_media(self) -> bool:
@@ -155,14 +185,40 @@ def make_row(source: str, number: int, root: Path, record: Json, unread: dict[st
     if images or video:
         shown = repr((source, images, video, marks))
         clip = hashlib.blake2b(shown.encode(), digest_size=16).digest()
-    return TrainingRow(name, source, root, _as_json(record), clip, len(images), bool(video))
+
+    marked = SPAR_TYPE.search(str(marks)) if marks else None
+    task = (
+        marked[1] if marked else record.get("question_type") or ("video" if video else "images" if images else "text")
+    )
+    paths = [path for path in (*images, *video) if isinstance(path, str) and not path.startswith("data:")]
+    room = room_in(" ".join(paths))
+    return TrainingRow(
+        name, source, root, _as_json(record), clip, len(images), bool(video), sys.intern(str(task)), room
+    )
+
+
+def scene_row(name: str, source: str, folder: Path, question: Question) -> TrainingRow:
+    clip = question.clip
+    room = room_in(f"{clip.scene_id} {clip.place}")
+    return TrainingRow(name, source, folder, question, clip, task=question.kind or "none", vsibench_room=room)
+
+
+def read_apart(folder: Path, split: str) -> list[Question]:
+    """The questions of one split. A place that is in the other too is refused, whether or not that one is used."""
+    questions = read_questions(folder, split)
+    other = "val" if split == "train" else "train"
+    others: dict[str, Question] = {}
+    if (folder / f"{other}.jsonl").is_file():
+        read_file(folder / f"{other}.jsonl", other, others, need_frames=False)
+    check_apart(folder, [*questions, *others.values()])
+    return questions
 
 
 def _read_scenes(folder: Path, source: str, prefix: str, split: str) -> list[TrainingRow]:
-    questions = [question for question in read_questions(folder, split) if question.text]
+    questions = [question for question in read_apart(folder, split) if question.text]
     if not questions:
         raise UserError(f"{folder} has clips but no questions in {split}.jsonl, and so no answer to learn")
-    return [TrainingRow(prefix + q.id, source, folder, q, q.clip) for q in questions]
+    return [scene_row(prefix + question.id, source, folder, question) for question in questions]
 
 
 def _read_file(part: Part, source: str, flag: str) -> list[TrainingRow]:
@@ -244,6 +300,55 @@ def _media_sizes(row: TrainingRow) -> list[object]:
         return []
 
 
+def media_mark(row: TrainingRow) -> str:
+    """A short digest of a row's media, by which a change is noticed on resuming. Of a large file it reads the ends."""
+    if isinstance(row.content, Question):
+        sources: list[Path | Blob] = [row.content.clip.folder]
+    else:
+        sources = [_source(row, name) for name in _media_names(row)]
+
+    checksum = 0
+    for source in sources:
+        if not isinstance(source, Path):  # it is part of the row's text
+            continue
+        paths = frame_files(source) if source.is_dir() else [source]
+        checksum = zlib.crc32(str(len(paths)).encode(), checksum)
+        for path in (paths[index] for index in spaced(len(paths), MARKED_FRAMES)):
+            with path.open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                head = file.read(MARKED_BYTES)
+                file.seek(max(size - MARKED_BYTES, len(head)))
+                checksum = zlib.crc32(str(size).encode() + head + file.read(), checksum)
+    return f"{checksum:08x}"
+
+
+def repeated(held_out: list[TrainingRow], training: list[TrainingRow]) -> set[str]:
+    """The ids of the held-out conversations that training has too: the same turns about the same media."""
+
+    def turns(row: TrainingRow) -> Hashable:
+        with suppress(UserError):  # it cannot be read, and so neither trains nor is measured
+            if isinstance(row.content, str):
+                said = [text for turn in row.dialogue().turns for text in turn]
+                return tuple(" ".join(PLACEHOLDER.sub(" ", text or "").split()) for text in said)
+        return None
+
+    def media(row: TrainingRow) -> Hashable:
+        with suppress(UserError, OSError):
+            return media_mark(row), str(row.dialogue().marks)
+        return id(row)
+
+    ids: dict[Hashable, dict[Hashable, list[str]]] = {}  # by turns, and then by media
+    for row in held_out:
+        if said := turns(row):
+            ids.setdefault(said, {}).setdefault(media(row), []).append(row.id)
+
+    found: set[str] = set()
+    for row in tqdm(training if ids else [], "comparing with --eval-data", delay=5, leave=False):
+        if by_media := ids.get(turns(row)):  # only then is its media read
+            found.update(by_media.get(media(row), []))
+    return found
+
+
 def fingerprint(rows: list[TrainingRow]) -> str:
     """Every row's text, and enough of the media to tell one root from another."""
     questions = [row.content for row in rows if isinstance(row.content, Question)]
@@ -255,23 +360,25 @@ def fingerprint(rows: list[TrainingRow]) -> str:
 # --- One row ---
 
 
-def mentions(text: str, names: Sequence[str]) -> list[tuple[int, int]]:
-    """In the text's order, the last character of each name, and its object.
+def names_in(text: str, names: Sequence[str]) -> list[tuple[int, list[int]]]:
+    """In the text's order, the last character of each name, and the objects that have that name.
 
-    Only whole words count, and the longest name that fits. A name that several objects share stands for none.
-    Nor does "camera", by which questions mean the viewer.
+    Only whole words count, and the longest name that fits.
     """
     spelled = [name.casefold() for name in names]
-    longest_first = sorted({name for name in names if name.strip()}, key=len, reverse=True)
+    longest_first = sorted({name for name in spelled if name.strip() and name not in NOT_NAMES}, key=len, reverse=True)
     if not longest_first:
         return []
     pattern = rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)"
     found = []
     for match in re.finditer(pattern, text, re.IGNORECASE):
-        name = match[0].casefold()
-        if spelled.count(name) == 1 and name != "camera":
-            found.append((match.end() - 1, spelled.index(name)))
+        found.append((match.end() - 1, [index for index, name in enumerate(spelled) if name == match[0].casefold()]))
     return found
+
+
+def mentions(text: str, names: Sequence[str]) -> list[tuple[int, int]]:
+    """`names_in`, for the names that stand for one object."""
+    return [(end, objects[0]) for end, objects in names_in(text, names) if len(objects) == 1]
 
 
 def frame_count(length: int, rate: float, sampling: FrameSampling) -> int:

@@ -154,4 +154,4 @@ class Checkpoints:
                 files.write_text(folder / checkpoint.CARD, model_card.of_run(model, self.flags))
         self.log.close()
         signal.signal(signal.SIGTERM, self.usual_handler)
-        ranks.say(f"saved {final}; {self.log.skipped} samples skipped; curves in {self.log.curves_path}")
+        ranks.say(f"saved {final}; {self.log.tally.summary()}; curves in {self.log.curves_path}")

@@ -1,21 +1,25 @@
 """What a trainer reads: its rows, the way from a row to a sample, and what it is measured on meanwhile."""
 
 import argparse
+from collections import Counter
 from collections.abc import Hashable
-from functools import partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from PIL.Image import Image
 
 from topofuse import cli
+from topofuse.backbones.base import Backbone
 from topofuse.common import ranks
-from topofuse.common.errors import warn
-from topofuse.data import conversations, points
+from topofuse.common.errors import LeftOut, UserError, warn
+from topofuse.data import conversations, points, seen
 from topofuse.data.cameras import floor_axes
-from topofuse.data.conversations import Example, FrameSampling, TrainingRow
+from topofuse.data.conversations import Example, FrameSampling, TrainingRow, names_in
 from topofuse.data.other_scenes import OtherScenes, clip_names
-from topofuse.data.scenes import Clip, Question, by_clip, check_apart, data_digests, read_questions
+from topofuse.data.scenes import Clip, Question, by_clip, data_digests, read_questions
 from topofuse.geometry import Encoder
+from topofuse.media.images import frame_files
+from topofuse.media.references import File
 from topofuse.model.inputs import Sample, about_views, other_views, views_of
 from topofuse.model.spec import ModelSpec
 from topofuse.topology.pooling import Pooling, check_depth, scene_sample
@@ -31,6 +35,35 @@ def cognitive_map(clip: Clip, frames: int | None) -> str:
         right, ahead = floor[index]
         lines += f"{clip.names[index]}: ({right:z.1f}, {ahead:z.1f}, {coords[index, 2]:.1f})\n"
     return lines
+
+
+# --- Questions about what the model is not shown ---
+
+
+@lru_cache(maxsize=4)  # the questions of a pack come one after another
+def shown_objects(backbone: Backbone, clip: Clip, frames: int | None) -> frozenset[int]:
+    """The objects that the model's view of the chosen frames shows. Without masks, all are taken to be shown."""
+    if not (clip.names and (clip.folder.parent / "masks").is_dir()):
+        return frozenset(range(len(clip.names)))
+    return frozenset(clip.shown(backbone.view(clip.masks(frames), backbone.clips_as == "video", masks=True)))
+
+
+def lost_object(backbone: Backbone, question: Question, frames: int | None) -> str | None:
+    """The name of an object that the question is about, and that --frames or a crop has taken out of its clip."""
+    clip = question.clip
+    sees_all = not backbone.resize.rule.startswith("crop") and (not frames or frames >= len(frame_files(clip.folder)))
+    if sees_all:
+        return None
+    named = {index for _, objects in names_in(question.text, clip.names) for index in objects}
+    unseen = named and named - shown_objects(backbone, clip, frames)
+    lost = unseen and unseen.intersection(clip.shown(clip.masks(None)))  # one may ask after what no frame shows
+    return clip.names[min(lost)] if lost else None
+
+
+def check_answerable(backbone: Backbone, row: TrainingRow, frames: int | None) -> None:
+    """Training on such a question would teach the model to guess."""
+    if isinstance(row.content, Question) and (name := lost_object(backbone, row.content, frames)):
+        raise LeftOut(f"it asks about the {name}, which --frames or --resize keeps from the model")
 
 
 # --- Conversations ---
@@ -88,18 +121,65 @@ class Conversations:
         self.sampling = cli.fill(FrameSampling, args)
         self.needs_depth = bool(encoder and encoder.needs_depth)
         self.rows = conversations.read(args.data, args.seed)
+        self.folders = [part.path for part in args.data if part.path.is_dir()]
+        self.left_out: Counter[str] = Counter()  # by source, the rows that the run never draws
+        self.in_vsibench = {row.id: row.vsibench_room for row in self.rows if row.vsibench_room}
+        if self.in_vsibench and not args.allow_vsibench:
+            self._leave_out_vsibench()
         if not args.dry_run:  # which lists every row's faults
             conversations.check_sources(self.rows, self.sampling)
         if self.needs_depth:
             points.check_any(conversations.media_paths(self.rows), "the start of --data")
-        self.load = ConversationLoader(spec, self.sampling, self.rows, args.seed, self.needs_depth)
+        self.loader = ConversationLoader(spec, self.sampling, self.rows, args.seed, self.needs_depth)
 
         self.held_out: list[TrainingRow] = []
         if args.eval_data and args.eval_every:
             self.held_out = conversations.read(args.eval_data, args.seed, held_out=True)
             conversations.check_sources(self.held_out, self.sampling)
-            self._warn_of_overlap()
+            self._leave_out_repeated()
         self._warn_of_idle_flags(args)
+
+    def load(self, row: TrainingRow) -> Sample:
+        check_answerable(self.backbone, row, self.sampling.frames)
+        return self.loader(row)
+
+    def shown(self, clip: Clip) -> frozenset[int]:
+        return shown_objects(self.backbone, clip, self.sampling.frames)
+
+    @cached_property
+    def places(self) -> seen.Record:
+        """The training places of the folders of scenes."""
+        record: seen.Record = {}
+        for folder in self.folders:
+            record |= seen.record_of(by_clip(read_questions(folder, "train")))
+        return record
+
+    def _leave_out_vsibench(self) -> None:
+        self.left_out.update(row.source for row in self.rows if row.vsibench_room)
+        self.rows = [row for row in self.rows if not row.vsibench_room]
+        name, room = next(iter(self.in_vsibench.items()))
+        found = f"{len(self.in_vsibench)} rows show a room that VSI-Bench asks about, as {name} shows {room}"
+        if not self.rows:
+            raise UserError(f"all {found}; --allow-vsibench trains on them, and spoils that score")
+        ranks.say(f"{found}. They are left out; --allow-vsibench trains on them")
+
+    def _leave_out_repeated(self) -> None:
+        """A held-out row that has been trained on would flatter the model. Of scenes, so would one of its place."""
+        trained_on = conversations.repeated(self.held_out, self.rows)
+        scenes = [row for row in self.held_out if isinstance(row.content, Question)]
+        if scenes:
+            known = seen.Seen(self.places)
+            places = {
+                (row.source, row.question.clip.place) for row in scenes if known.shows(File(row.question.clip.folder))
+            }
+            trained_on |= {row.id for row in scenes if (row.source, row.question.clip.place) in places}
+        if len(trained_on) == len(self.held_out):
+            raise UserError("every row of --eval-data is in --data too, so none is held out")
+        if trained_on:
+            ranks.say(
+                f"{len(trained_on)} rows of --eval-data, such as {min(trained_on)}, are in --data too, and are left out"
+            )
+            self.held_out = [row for row in self.held_out if row.id not in trained_on]
 
     def digests(self) -> dict[str, str]:
         """What tells these rows from others that are given the same --out."""
@@ -107,16 +187,6 @@ class Conversations:
         if questions := [row.content for row in self.rows if isinstance(row.content, Question)]:
             digests["data.scenes"] = data_digests(questions)["data.scenes"]
         return digests
-
-    def _warn_of_overlap(self) -> None:
-        def content(row: TrainingRow) -> Hashable:
-            """What makes a held-out row one that has been trained on: the same text, or a scene of the same place."""
-            return (row.root.resolve(), row.content.clip.place) if isinstance(row.content, Question) else row.content
-
-        shared = set(map(content, self.held_out)).intersection(map(content, self.rows))
-        seen = [row.id for row in self.held_out if content(row) in shared]
-        if seen and ranks.RANK == 0:
-            warn(f"{len(seen)} rows of --eval-data, such as {seen[0]}, are in --data too, so they are not held out")
 
     def _warn_of_idle_flags(self, args: argparse.Namespace) -> None:
         most = args.frames or conversations.VIDEO_FRAMES
@@ -151,20 +221,26 @@ class Scenes:
         self.sampling = FrameSampling(args.frames)
         self.needs_depth = spec.backbone.needs_depth
 
-        self.questions = read_questions(args.data, "train")
+        self.questions = conversations.read_apart(args.data, "train")
         self.held_out = read_questions(args.data, "val", may_be_empty=True) if args.eval_every else []
         if args.eval_every and not self.held_out:
             warn(f"{args.data / 'val.jsonl'} is empty, so nothing is measured during the run")
-        check_apart(args.data, self.questions + self.held_out)
+        self.left_out: Counter[str] = Counter()
         self.rows = [
-            TrainingRow(each.id, args.data.resolve().name, args.data, each, each.clip) for each in self.questions
+            conversations.scene_row(each.id, args.data.resolve().name, args.data, each) for each in self.questions
         ]
+
+        self.in_vsibench = {row.id: row.vsibench_room for row in self.rows if row.vsibench_room}
 
         clips = list(by_clip(self.questions))
         check_depth(clips, self.pooling)
         if self.needs_depth:
             points.check_any((clip.folder for clip in clips), f"--data {args.data}")
         self.others = OtherScenes(clips, clip_names, args.seed).checked() if spec.geometry_control == "other" else None
+
+    @cached_property
+    def places(self) -> seen.Record:
+        return seen.record_of(by_clip(self.questions))
 
     def digests(self) -> dict[str, str]:
         return data_digests(self.questions)
@@ -176,6 +252,7 @@ class Scenes:
         return sample
 
     def load(self, row: TrainingRow) -> Sample:
+        check_answerable(self.backbone, row, self.pooling.frames)
         question = row.question
         answer = question.answer or None  # a clip with no question trains on its objects alone
         if answer and self.writes_map:

@@ -17,7 +17,7 @@ from topofuse.cache import feeding
 from topofuse.common import files, outputs
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
-from topofuse.data import conversations, points, vsibench_rooms
+from topofuse.data import points
 from topofuse.data.conversations import Example, FrameSampling, MissingMedia, TrainingRow
 from topofuse.media.images import Stills, spaced
 from topofuse.model.inputs import NO_FRAMES, about_views, differ_in_shape, tokenize
@@ -71,14 +71,6 @@ def inspect(
     if tokens > max_tokens:
         return Finding(example.task, problem=TOO_LONG, reason=f"{tokens} tokens, over --max-tokens {max_tokens}")
     return Finding(example.task, tokens, int(sample.answer.sum()), squashed=differ_in_shape(sizes))
-
-
-def vsibench_room(row: TrainingRow) -> str | None:
-    """The room of VSI-Bench that a row shows, if it shows one."""
-    for name in conversations.scene_names(row):
-        if room := vsibench_rooms.room_in(name):
-            return room
-    return None
 
 
 def count(checked: Checked) -> dict[str, int]:
@@ -180,14 +172,12 @@ def check(data: Conversations | Scenes, batching: Batching, out: Path, flags: ou
     by_source = defaultdict(list)
     by_task = defaultdict(list)
     problems = []
-    leaks = {}
+    leaks = data.in_vsibench
     for row, finding in checked:
         by_source[row.source].append((row, finding))
         by_task[row.source, finding.task].append((row, finding))
         if finding.problem:
             problems.append({"id": row.id, "problem": finding.problem, "reason": finding.reason})
-        if room := vsibench_room(row):
-            leaks[row.id] = room
 
     summary: Json = {
         "steps": batching.steps,
@@ -205,7 +195,9 @@ def check(data: Conversations | Scenes, batching: Batching, out: Path, flags: ou
     contact_sheet(backbone, sampling, _rows_to_show(by_task), folder / "samples.png")
 
     _print_table(summary)
-    print(f"\n{len(leaks)} of {len(rows)} rows show a room of VSI-Bench, or another scan of one.")
+    print(
+        f"\n{len(leaks)} rows show a room of VSI-Bench, or another scan of one; {data.left_out.total()} are left out."
+    )
     print(f"{batching.steps} steps of {batching.batch_size} samples. Report, chart and contact sheet: {folder}")
     for problem in problems[:20]:
         warn(f"{problem['id']}: {problem['reason']}")
@@ -216,7 +208,7 @@ def check(data: Conversations | Scenes, batching: Batching, out: Path, flags: ou
             f"{len(summary['squashed'])} of {len(rows)} rows have images of different shapes, "
             f"which are squashed to the first one's; {report} lists them"
         )
-    if leaks:
+    if leaks and not data.left_out:
         warn(f"training on those {len(leaks)} rows would inflate the model's score on VSI-Bench; {report} lists them")
     return [Length(row, finding.tokens, finding.answer_tokens) for row, finding in checked if not finding.problem]
 

@@ -13,7 +13,7 @@ from topofuse.backbones.base import Backbone
 from topofuse.cache.feeding import ahead, feed
 from topofuse.cache.frozen_layers import Collator
 from topofuse.common import ranks
-from topofuse.common.errors import UserError, explain, warn
+from topofuse.common.errors import LeftOut, UserError, explain, warn
 from topofuse.model.batch import Batch, pack
 from topofuse.model.inputs import Sample, blank
 
@@ -55,11 +55,20 @@ class MicroBatch:
 
 
 @dataclass
+class Outcomes:
+    """What became of some rows, by their ids."""
+
+    skipped: dict[str, str] = field(default_factory=dict)  # why each cannot be used
+    left_out: dict[str, str] = field(default_factory=dict)  # why each does not train, though it is sound
+    media: dict[str, str] = field(default_factory=dict)  # a mark of the media of each that trains
+
+
+@dataclass
 class Share:
     """One rank's part of a step."""
 
     micro_batches: list[MicroBatch]
-    skipped: dict[str, str]  # id -> why
+    outcomes: Outcomes
 
     @property
     def samples(self) -> list[Sample]:
@@ -76,7 +85,7 @@ class Step:
 
     # These describe the global batch, and are the same on every rank.
     ids: list[str]
-    skipped: dict[str, str]  # id -> why
+    outcomes: Outcomes
     tokens: int
     answer_tokens: int  # at least 1, so that it can divide
 
@@ -112,7 +121,7 @@ def step_of(batch: Batch) -> Step:
     """A step of this one batch and no other rank, for a dry run."""
     micro = MicroBatch(list(batch.samples), seed=0, last=True)
     tokens = sum(len(sample.ids) for sample in batch.samples)
-    return Step(1, [micro], 1.0, [], {}, tokens, max(len(batch.targets), 1), gather=lambda mine: [mine])
+    return Step(1, [micro], 1.0, [], Outcomes(), tokens, max(len(batch.targets), 1), gather=lambda mine: [mine])
 
 
 def check_batching(batching: Batching, backbone: Backbone) -> None:
@@ -138,7 +147,14 @@ def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
 class Dealer(Generic[AnyRow]):
     """Steps take their rows from an endless stream of shuffled epochs. With packing, a clip's rows stay together."""
 
-    def __init__(self, rows: Sequence[AnyRow], load: Callable[[AnyRow], Sample], batching: Batching) -> None:
+    def __init__(
+        self,
+        rows: Sequence[AnyRow],
+        load: Callable[[AnyRow], Sample],
+        batching: Batching,
+        mark: Callable[[AnyRow], str] | None = None,
+    ) -> None:
+        self.mark = mark
         self.rows = rows
         self.load = load
         self.batching = batching
@@ -167,6 +183,11 @@ class Dealer(Generic[AnyRow]):
             steps = (first_draw + np.arange(len(order))) // self.batching.batch_size + 1
             np.maximum.at(last, self.clip_of[order], steps)
         return last
+
+    def draws(self) -> list[int]:
+        """How often the run draws each row."""
+        epochs, rest = divmod(self.batching.steps * self.batching.batch_size, len(self.rows))
+        return (epochs + np.bincount(self._shuffled(epochs)[:rest], minlength=len(self.rows))).tolist()
 
     def _index(self, draw: int) -> int:
         """Which row is at this position of the stream."""
@@ -204,19 +225,24 @@ class Dealer(Generic[AnyRow]):
             mine.append([sequences[index] for index in chunks[number * world + seat]])
         return mine
 
-    def _load_sequence(self, rows: Sequence[AnyRow], skipped: dict[str, str]) -> list[Sample]:
-        """One row's sample, or the rows of one clip as packs. Adds what cannot be loaded to `skipped`."""
+    def _load_sequence(self, rows: Sequence[AnyRow], outcomes: Outcomes) -> list[Sample]:
+        """One row's sample, or the rows of one clip as packs. Adds what becomes of each to `outcomes`."""
         most = self.batching.max_tokens
         loaded = []
         for row in rows:
             try:
                 sample = self.load(row)
+                mark = self.mark(row) if self.mark else ""
+            except LeftOut as reason:
+                outcomes.left_out[row.id] = str(reason)
+                continue
             except (UserError, OSError) as error:
-                skipped[row.id] = explain(error)
+                outcomes.skipped[row.id] = explain(error)
                 continue
             if len(sample.ids) > most:  # cutting would lose the answer, or break the images
-                skipped[row.id] = f"{len(sample.ids)} tokens, over --max-tokens {most}"
+                outcomes.skipped[row.id] = f"{len(sample.ids)} tokens, over --max-tokens {most}"
             else:
+                outcomes.media[row.id] = mark
                 loaded.append(sample)
         return pack(loaded, most)
 
@@ -227,11 +253,11 @@ class Dealer(Generic[AnyRow]):
         uses = Counter(clips)
         dealt = self.deal(rows, ranks.RANK, ranks.WORLD)
         micro_batches = []
-        skipped: dict[str, str] = {}
+        outcomes = Outcomes()
         for number, sequences in enumerate(dealt, 1):
             samples = []
             for positions in sequences:
-                loaded = self._load_sequence([rows[position] for position in positions], skipped)
+                loaded = self._load_sequence([rows[position] for position in positions], outcomes)
                 clip = clips[positions[0]]
                 twice_in_step = uses[clip] > len(positions) or len(loaded) > 1
                 for sample in loaded:
@@ -243,7 +269,7 @@ class Dealer(Generic[AnyRow]):
             first_draw = (step - 1) * len(rows) + (sequences[0][0] if sequences else 0)
             seed = int(np.random.SeedSequence([self.batching.seed, first_draw]).generate_state(1)[0])
             micro_batches.append(MicroBatch(samples or [blank()], seed, last=number == len(dealt)))
-        return Share(micro_batches, skipped)
+        return Share(micro_batches, outcomes)
 
 
 def _warn_of_split_packs(dealer: Dealer) -> None:
@@ -258,18 +284,12 @@ def _warn_of_split_packs(dealer: Dealer) -> None:
         warn(f"--pack saves most with a --batch-size that is a multiple of {whole}: whole clips on every rank")
 
 
-def steps(
-    rows: Sequence[AnyRow],
-    load: Callable[[AnyRow], Sample],
-    batching: Batching,
-    done: int,
-    collate: Collator | None = None,
-) -> Iterator[Step]:
+def steps(dealer: Dealer, done: int, collate: Collator | None = None) -> Iterator[Step]:
     """The steps after the first `done`. A row that `load` refuses with a UserError is skipped and reported.
 
     Given the loop's `collate`, the workers also do its work on pixels, and its reads and writes leave the loop.
     """
-    dealer = Dealer(rows, load, batching)
+    batching = dealer.batching
     _warn_of_split_packs(dealer)
     all_clips = int(np.count_nonzero(dealer.last_step))
 
@@ -282,10 +302,12 @@ def steps(
         mine = [sample for sample in share.samples if sample.frames or sample.answer.any()]
         my_tokens = sum(len(sample.ids) for sample in mine)
         my_answer_tokens = sum(int(sample.answer.sum()) for sample in mine)
-        reasons, tokens, answer_tokens = zip(*ranks.gather((share.skipped, my_tokens, my_answer_tokens)), strict=True)
+        by_rank, tokens, answer_tokens = zip(*ranks.gather((share.outcomes, my_tokens, my_answer_tokens)), strict=True)
 
         ids = [row.id for row in dealer.drawn(number)]
-        skipped = {name: part[name] for name in ids for part in reasons if name in part}
+        outcomes = Outcomes()
+        for kind, found in vars(outcomes).items():
+            found.update({name: vars(part)[kind][name] for name in ids for part in by_rank if name in vars(part)[kind]})
         my_clips = len({tuple(sample.pixels) for sample in mine})
         counts = (sum(tokens), max(sum(answer_tokens), 1))
-        yield Step(number, share.micro_batches, my_clips / all_clips, ids, skipped, *counts, collate=collate)
+        yield Step(number, share.micro_batches, my_clips / all_clips, ids, outcomes, *counts, collate=collate)

@@ -20,6 +20,7 @@ from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.reports import plots, tables
 from topofuse.training.loader import Step
+from topofuse.training.tally import Tally
 
 # --- --report-to: the same figures in TensorBoard and in Weights & Biases ---
 
@@ -123,7 +124,17 @@ def connect(names: Collection[str] | None, out: Path, flags: Json) -> list[Track
 
 # The fields of a row that the log fills in itself. Every other field is a term or a count of the script's.
 PLOTTED_FIELDS = ("grad_norm", "lr")
-OTHER_FIELDS = ("step", "tokens", "tokens_per_second", "memory_gib", "seconds_left", "samples", "skipped")
+OTHER_FIELDS = (
+    "step",
+    "tokens",
+    "tokens_per_second",
+    "memory_gib",
+    "seconds_left",
+    "samples",
+    "skipped",
+    "left_out",
+    "media",
+)
 
 
 def _memory_gib() -> float:
@@ -145,18 +156,17 @@ def _figures(rows: Sequence[Json], leave_out: Sequence[str]) -> list[str]:
 
 class TrainingLog:
     def __init__(
-        self, out: Path, steps: int, max_skipped: float, cache: TensorCache, trackers: Sequence[Tracker] = ()
+        self, out: Path, steps: int, tally: Tally, cache: TensorCache, trackers: Sequence[Tracker] = ()
     ) -> None:
         self.path = out / "metrics.jsonl"
         self.validation_path = out / "validation.jsonl"
         self.curves_path = out / "curves.png"
         self.steps = steps
-        self.max_skipped = max_skipped
+        self.tally = tally
         self.cache = cache
         self.trackers = trackers
         self.forecast_due = True
         self.terms: dict[str, list[Tensor]] = defaultdict(list)  # of the current step's micro-batches
-        self.skipped = 0
         self.recent_seconds: list[float] = []
         self.clock = time.perf_counter()
 
@@ -175,7 +185,8 @@ class TrainingLog:
         )  # a fresh start measures step 0 again
         for tracker in self.trackers:
             tracker.start([point("train", row) for row in rows] + [point("held_out", row) for row in held_out])
-        self.skipped = sum(name in row["skipped"] for row in rows for name in row["samples"])
+        for row in rows:
+            self.tally.add(row["samples"], row["skipped"], row["left_out"])
         self.clock = time.perf_counter()
 
     def _track(self, group: str, row: Json) -> None:
@@ -222,11 +233,14 @@ class TrainingLog:
             raise UserError(f"step {step.number}: the loss or gradient is not finite, on {', '.join(step.ids)}")
 
         pace = self._pace(step)
+        outcomes = step.outcomes
         if ranks.RANK == 0:
             row = {"step": step.number, **totals, "lr": step.lr, "grad_norm": grad_norm, "tokens": step.tokens}
-            files.append_row(self.path, row | pace | {"samples": step.ids, "skipped": step.skipped})
+            drawn: Json = {"samples": step.ids, "skipped": outcomes.skipped, "left_out": outcomes.left_out}
+            drawn["media"] = [outcomes.media.get(name) for name in step.ids]
+            files.append_row(self.path, row | pace | drawn)
             self._track("train", row | pace)
-            for name, reason in step.skipped.items():
+            for name, reason in outcomes.skipped.items():
                 warn(f"skipped {name}: {reason}")
         losses = "  ".join(f"{name} {value:.4f}" for name, value in totals.items() if isinstance(value, float))
         ranks.say(
@@ -235,14 +249,7 @@ class TrainingLog:
             f"{timedelta(seconds=pace['seconds_left'])} left"
         )
         self._forecast_cache(step)
-        self._count_skipped(step)
-
-    def _count_skipped(self, step: Step) -> None:
-        self.skipped += sum(name in step.skipped for name in step.ids)
-        # The limit is judged on at least 100 samples, so that one bad row at the start does not end a long run.
-        judged_on = min(self.steps * len(step.ids), max(step.number * len(step.ids), 100))
-        if self.skipped > self.max_skipped * judged_on:
-            raise UserError(f"{self.skipped} samples skipped, over --max-skipped {self.max_skipped}; see {self.path}")
+        self.tally.add(step.ids, outcomes.skipped, outcomes.left_out)
 
     def _forecast_cache(self, step: Step) -> None:
         """Say what the cache will need, judging by the first step that adds to it."""

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from topofuse.backbones import linear_attention, window_attention
 from topofuse.cache.store import MEMORY_BYTES, TensorCache
 from topofuse.common import ranks
-from topofuse.common.errors import UserError, warn
+from topofuse.common.errors import LeftOut, UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.model.batch import Batch, pack
 from topofuse.model.inputs import Sample
@@ -152,6 +152,8 @@ class Estimator:
                 rows += [other.row for other in self.lengths if other.row.clip == row.clip and other is not length]
             try:
                 samples = [self.load(member) for member in rows[: self.batching.batch_size]]
+            except LeftOut:
+                continue
             except UserError as error:
                 warn(f"{row.id} is left out of the estimate, and training would skip it: {error}")
                 continue

@@ -4,11 +4,12 @@ import argparse
 import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import TracebackType
 from unittest import mock
 
 import torch
+from tqdm import tqdm
 
 from topofuse import cli
 from topofuse.cache import frozen_layers
@@ -28,13 +29,47 @@ from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
 from topofuse.training import dry_run, loader, memory
 from topofuse.training.checkpoints import RUN_MANIFEST, Checkpoints, Saving, merge
-from topofuse.training.data import Conversations, Scenes
+from topofuse.training.data import Conversations, Scenes, lost_object
 from topofuse.training.loader import Step
 from topofuse.training.log import TrainingLog, connect
 from topofuse.training.optimizer import Optimizer, Schedule, check_zero2, learning_rate
+from topofuse.training.tally import Tally
 from topofuse.training.validation import Bases, collapse, validation_of
 
 LossTerms = Callable[[Vlm, Batch, Step], dict[str, torch.Tensor]]
+
+
+FEWEST_STEPS = 100  # in fewer, a run changes few answers
+SMALLEST_BATCH = 4
+MOST_EPOCHS = 3  # past these, a model learns a small set by heart
+
+
+def fit_to_data(args: argparse.Namespace, rows: int) -> None:
+    """Fill in the steps, the batch size and the warm-up. With enough rows they stay the paper's."""
+    world = (args.dry_run and args.ranks) or ranks.WORLD
+    paper_steps = cli.usual(args, "steps")  # None where the paper trains for one epoch
+    if not cli.given(args, "--batch-size"):
+        args.batch_size = math.ceil(args.batch_size / world) * world
+
+    if not cli.given(args, "--steps"):
+        samples = rows * (args.epochs or 1)
+        if paper_steps and not args.epochs:
+            samples = min(paper_steps * args.batch_size, MOST_EPOCHS * rows)
+
+        # Too short a run first gets a smaller batch, which the ranks must divide, and then further epochs.
+        if not cli.given(args, "--batch-size"):
+            fitting = int(samples / FEWEST_STEPS) // world * world
+            args.batch_size = min(args.batch_size, max(fitting, math.ceil(SMALLEST_BATCH / world) * world))
+        args.steps = math.ceil(samples / args.batch_size)
+        if not args.epochs:
+            args.steps = min(max(args.steps, FEWEST_STEPS), max(MOST_EPOCHS * rows // args.batch_size, 1))
+
+    if paper_steps and args.warmup >= 1 and not cli.given(args, "--warmup"):  # a fraction matches any length as it is
+        args.warmup = min(args.warmup, math.ceil(args.warmup * args.steps / paper_steps))
+    epochs = args.steps * args.batch_size / rows
+    ranks.say(
+        f"plan: {args.steps} steps of {args.batch_size} samples, {epochs:.2g} epochs of {rows} rows, at lr {args.lr:g}"
+    )
 
 
 class _Finished(Exception):
@@ -65,8 +100,7 @@ class Run:
         self.inputs = inputs or {}
         self.validation = validation_of(args, spec, data, bases or {})
 
-        if args.steps is None:
-            args.steps = math.ceil(len(data.rows) / args.batch_size)
+        fit_to_data(args, len(data.rows))
         self.batching = cli.fill(loader.Batching, args)
         loader.check_batching(self.batching, spec.backbone)
         if args.merge and spec.fusion:
@@ -143,12 +177,44 @@ class Run:
         inherits_map = self.spec.writes_map and flags.get("baseline") != "cogmap"
         if migrations.began_before("0.5", self.manifest) and inherits_map and questions:
             changes.append("its answers now begin with the map that its --model writes")
+        if migrations.began_before("0.5", self.manifest):
+            frames = self.data.sampling.frames
+            for question in tqdm(questions, "checking questions", delay=5, leave=False):
+                with suppress(UserError):  # it is skipped, as it was then
+                    if lost_object(self.spec.backbone, question, frames):
+                        changes.append(
+                            f"{question.id} is now left out, since the model is not shown what it asks about"
+                        )
+                        break
         if changes:
             raise migrations.read_otherwise(self.args.out, self.manifest, changes[0])
+
+    def _check_media_unchanged(self) -> None:
+        """Every step logs a mark of its rows' media, so a new run need not look at any of it beforehand."""
+        out = self.args.out
+        saved = [int(folder.name.removeprefix("step-")) for folder in checkpoint.checkpoints_of(out)]
+        kept = self.args.steps if (out / "final").is_dir() else max(saved, default=0)
+        logged = [step for step in files.read_log(out / "metrics.jsonl") if step["step"] <= kept] if kept else []
+        marks = {
+            name: mark for step in logged for name, mark in zip(step["samples"], step["media"], strict=True) if mark
+        }
+        by_clip = {row.clip: row for row in self.data.rows if row.id in marks}
+
+        changed = []
+        for row in tqdm(ranks.my_share(list(by_clip.values())), "checking media", delay=5, disable=ranks.RANK > 0):
+            try:
+                if conversations.media_mark(row) != marks[row.id]:
+                    changed.append(row.id)
+            except (UserError, OSError):  # it is gone
+                changed.append(row.id)
+        if changed := [name for of_rank in ranks.gather(changed) for name in of_rank]:
+            problem = f"the media of {len(changed)} rows that it trained on has changed, such as {min(changed)}"
+            raise UserError(f"--out {out} holds a different run ({problem}); put that back, or choose another folder")
 
     def start(self, make_trainable: Callable[[Vlm], None]) -> tuple[Vlm, Optimizer]:
         """The model and its optimiser, from the newest checkpoint if there is one. A finished run ends here."""
         args = self.args
+        self._check_media_unchanged()
         if (args.out / "final").is_dir():
             self._check_finished_by_this_script()
             ranks.say(f"{args.out} has already finished")
@@ -170,7 +236,9 @@ class Run:
             ranks.say(f"{use}: {type(self.encoder).__name__} from {self.encoder.weights}")
 
         optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
-        self.log = TrainingLog(args.out, args.steps, args.max_skipped, cache, trackers)
+        self.dealer = loader.Dealer(self.data.rows, self.load, self.batching, conversations.media_mark)
+        tally = Tally(self.data.rows, self.dealer.draws(), args.max_skipped)
+        self.log = TrainingLog(args.out, args.steps, tally, cache, trackers)
         self.checkpoints = Checkpoints(cli.fill(Saving, args), flags, optimizer, self.log)
         return model, optimizer
 
@@ -186,7 +254,7 @@ class Run:
             self._validate(0)
 
         schedule = cli.fill(Schedule, self.args)
-        for step in loader.steps(self.data.rows, self.load, self.batching, done, collate):
+        for step in loader.steps(self.dealer, done, collate):
             step.lr = learning_rate(step.number, schedule)
             # The audit takes a few milliseconds, so it is kept for the first step and for those that are saved.
             model.audits = step.number in (done + 1, self.args.steps) or step.number % self.args.save_every == 0
