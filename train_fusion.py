@@ -139,10 +139,10 @@ class Merger(nn.Module):
 
 
 class LayeredFusion(Fusion):
-    """One merger for each pair (geometry layer, decoder layer). A checkpoint stores `settings` to build it again."""
+    """One merger for each pair (geometry layer, decoder layer). A checkpoint stores its arguments to build it again."""
 
     def __init__(self, geometry_width: int, decoder_width: int, pairs: list[tuple[int, int]], **settings: Any) -> None:
-        super().__init__(pairs, settings)
+        super().__init__(pairs)
         self.mergers = nn.ModuleList(Merger(geometry_width, decoder_width, **settings) for _ in pairs)
 
     def forward(self, layer: int, hidden: Tensor, visual: Tensor, geometry: dict[int, list[Patches]]) -> Tensor:

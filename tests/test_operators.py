@@ -145,9 +145,7 @@ def test_a_copy_that_leaves_the_operator_alone_needs_no_code(train):
 
 def test_a_copy_does_not_go_on_training_another_operator_in_silence(train, flags, tmp_path):
     shipped = script("train_fusion", **flags | {"out": tmp_path / "shipped"})
-    with pytest.raises(
-        UserError, match=r"fused by the operator LayeredFusion of train_fusion\.py, and this is another"
-    ):
+    with pytest.raises(UserError, match=r"fused by the operator LayeredFusion of train_fusion\.py, and it computes"):
         train(GATE, model=shipped)
 
 
@@ -169,6 +167,10 @@ REFUSED = {
     "text": (after(ADDED, "hidden = hidden * 1.1"), "changes text tokens"),
     "question": (after(FEATURES, "features = features * hidden[:, -1].mean().sigmoid()"), "reads the question"),
     "batch": (after(FEATURES, "features = features - features.sum(0)"), "other samples"),
+    "batch norm": (
+        edited("        self.mergers =", "        self.n = nn.BatchNorm1d(2)\n        self.mergers ="),
+        "batch norm",
+    ),
     "no frames": (after(ADDED, "hidden = hidden + 0 * hidden[visual].mean()"), "not finite"),
     "attribute": (
         edited(
@@ -288,3 +290,60 @@ def test_a_copy_trains_on_two_ranks_as_on_one(train, flags, tmp_path):
 def test_the_trainers_have_one_loop():
     loops = {text[text.index("def main(") :] for text in (SOURCE, (ROOT / "train_dirichlet.py").read_text())}
     assert len(loops) == 1
+
+
+# --- Settings and state of one's own ---
+
+KEYWORD = edited(
+    "]], **settings: Any) -> None:\n        super().__init__(pairs)\n",
+    "]], top=64, **settings):\n        super().__init__(pairs)\n        self.top = top\n",
+)
+
+
+def with_top(value):
+    return edited("args.pairs, **settings))", f"args.pairs, top={value}, **settings))", KEYWORD)
+
+
+def test_a_keyword_that_the_trial_cannot_see_is_recorded_all_the_same(train, tmp_path):
+    run = train(with_top(8))
+    assert opened(run, tmp_path / "mine.py").fusion.top == 8
+    for more in ({}, dict(model=run, out=tmp_path / "later", code=tmp_path / "mine.py")):
+        with pytest.raises(UserError, match="its top is 8, not 9"):
+            train(with_top(9), **more)
+
+
+def test_a_new_setting_at_its_default_or_an_appending_flag_lets_a_run_resume(train):
+    def with_flag(source):
+        source = edited('    add("--lora",', '    add("--tag", action="append")\n    add("--lora",', source)
+        return edited('    args.clips_as = "images"\n', '    args.clips_as = args.derived = "images"\n', source)
+
+    shutil.rmtree(train(with_flag(SOURCE), tag="a") / "final")
+    assert (train(with_flag(with_top(64)), tag="a", lr=None) / "final").is_dir()
+
+
+def test_a_subclass_does_not_take_its_parents_result(train):
+    train(SOURCE)
+    subclass = (
+        "class Twice(LayeredFusion):\n    def forward(self, *x):\n        return 2 * super().forward(*x) - x[1]\n"
+    )
+    source = edited("def make_trainable(", f"{subclass}def make_trainable(").replace(
+        "encoder, LayeredFusion(", "encoder, Twice("
+    )
+    with pytest.raises(UserError, match="another --out"):
+        train(source)
+
+
+def test_counters_indices_and_notes_are_the_operators_own(train, tmp_path):
+    state = "self.register_buffer('seen', torch.tensor(0)); self.register_buffer('order', torch.randperm(32))"
+    state += "; self.notes = []"
+    use = "self.seen += self.training; features = features[:, self.order] * (self.seen / 9).clamp(max=1)"
+    use += "; self.notes.append(1)"
+    source = edited("        self.mergers =", f"        {state}\n        self.mergers =", after(FEATURES, use))
+    source = edited(
+        '    return terms | {"loss": loss}',
+        '    return {"loss": loss, "notes": len(model.fusion.notes) + (model.fusion.notes.clear() or 0)}',
+        source,
+    )
+    run = train(source)
+    assert [step["notes"] for step in log(run)] == [2 * 3] * 3  # samples and pairs
+    assert opened(run, tmp_path / "mine.py").fusion.seen == 18

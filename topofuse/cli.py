@@ -124,7 +124,8 @@ class Parser(argparse.ArgumentParser):
             value = _as_parsed(actions[name].type, value, out)
             if name == "cache_dir" and value and not value.is_dir():  # the folder has moved away from its cache
                 continue
-            self.set_defaults(**{name: value})
+            if not {word.partition("=")[0] for word in words}.intersection(actions[name].option_strings):
+                self.set_defaults(**{name: value})  # a flag that appends would add what is typed to this
             actions[name].required = False
             self.taken.append(actions[name])
 
@@ -196,7 +197,8 @@ def record(args: argparse.Namespace, free: Collection[str] = (), unrecorded: Col
     if args._taken:
         ranks.say(f"taking {', '.join(args._taken)} from {args.out / args._parser.manifest}")
 
-    values = {name: value for name, value in vars(args).items() if name not in ("out", "code", *unrecorded)}
+    names = {"command", *args._parser.usual} - {"out", "code", *unrecorded}  # not what a script has added to `args`
+    values = {name: value for name, value in vars(args).items() if name in names}
     for action in args._parser._actions:
         name = values.get(action.dest)
         if action.type is folder_or_id and name and name not in KEYWORDS and Path(name).is_dir():

@@ -5,11 +5,12 @@ The operator itself is `LayeredFusion`, in train_fusion.py.
 Axes: B samples, T tokens, S frames, (h, w) patches of a frame, C the encoder's width, D the decoder's.
 """
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -40,12 +41,33 @@ class Fusion(nn.Module):
     A pair is (geometry layer, decoder layer), where decoder layer -1 is the input of layer 0.
     """
 
-    def __init__(self, pairs: Sequence[Sequence[int]], settings: dict[str, Any]) -> None:
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        fusion = super().__new__(cls)
+        vars(fusion)["_made_with"] = arguments, keywords
+        return fusion
+
+    def __init__(self, pairs: Sequence[Sequence[int]]) -> None:
         super().__init__()
         self.pairs = [(geometry_layer, decoder_layer) for geometry_layer, decoder_layer in pairs]
-        self.settings = dict(settings)
         self.geometry_layers = sorted({layer for layer, _ in self.pairs})
         self.decoder_layers = sorted({layer for _, layer in self.pairs})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that its constructor was given after the pairs, defaults included, so that none can go unrecorded."""
+        arguments, keywords = vars(self)["_made_with"]
+        bound = inspect.signature(self.__init__).bind(*arguments, **keywords)  # type: ignore[misc]
+        bound.apply_defaults()
+        settings: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            kind = bound.signature.parameters[name].kind
+            if kind == inspect.Parameter.VAR_KEYWORD:
+                settings |= value
+            elif kind == inspect.Parameter.VAR_POSITIONAL:
+                settings |= {f"argument {number}": entry for number, entry in enumerate(value)}
+            else:
+                settings[name] = value
+        return dict(list(settings.items())[3:])
 
     def forward(self, layer: int, hidden: Tensor, visual: Tensor, geometry: Geometry) -> Tensor:
         """Gets the output (B, T, D) of each of `decoder_layers`, and returns what the next layer is to see."""

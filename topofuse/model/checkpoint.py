@@ -32,7 +32,7 @@ from topofuse.common.weights import Weights, check_tensors, read_tensors
 from topofuse.geometry import BUILT_IN, Encoder, open_encoder
 from topofuse.model import released, stock
 from topofuse.model.lora import ADAPTER_CONFIG, ADAPTER_FILE
-from topofuse.model.same_code import Operator, encoder_trial
+from topofuse.model.same_code import Operator, check_encoder, encoder_trial
 from topofuse.model.spec import EVALUATION, NO_CHOICE, ModelSpec, Preprocessing, decide
 from topofuse.model.vlm import Vlm
 
@@ -328,3 +328,16 @@ def save_merged(model: Vlm, folder: Path, card: str | None = None) -> None:
         files.write_json(scratch / TRAINING_FILE, {"format": files.FORMAT} | training)
         if card:
             files.write_text(scratch / CARD, card)
+
+
+def check_trained_by(model: Vlm, folder: Path) -> None:
+    """The script may have been edited since it wrote this folder."""
+    stored = files.read_stored(folder / MANIFEST)["fusion"]
+    difference = "only one of them fuses" if bool(stored) != bool(model.operator) else None
+    if stored and model.operator:
+        difference = model.operator.differences(stored["operator"])
+    if difference:
+        problem = f"{folder} was trained with another operator than the one in this script: {difference}"
+        raise UserError(f"{problem}. Undo the change, or give the script another --out")
+    if stored and model.geometry:
+        check_encoder(model.geometry, model.geometry_layers, stored["encoder"]["trial"], folder)

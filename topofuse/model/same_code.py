@@ -7,11 +7,13 @@ Training refuses whatever opening would not bring back.
 Axes: B samples, T tokens, N visual tokens, D the decoder's width.
 """
 
+import copy
 import importlib
 import json
 import math
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,6 +42,9 @@ Shape = tuple[int, tuple[int, int], int]
 BATCH: list[Shape] = [(2, (2, 2), 2), (0, (1, 1), 0), (1, (2, 3), 1)]
 FIRST_ALONE: list[Shape] = [(2, (2, 2), 5)]
 TEXT_ALONE: list[Shape] = [(0, (1, 1), 0)]
+
+OTHER_CODE = "it computes something else"
+MODULE_ATTRIBUTES = set(vars(nn.Module()))
 
 
 # --- Fixed numbers, and a short summary of many ---
@@ -71,22 +76,41 @@ def _agree(found: Sequence[Sequence[float]], recorded: Sequence[Sequence[float]]
 
 
 def _fixed_weights(fusion: Fusion) -> dict[str, Tensor]:
-    """They stand in for the operator's own, so that the trial shows its code even while the mergers are still zero."""
+    """They stand in for all that a checkpoint stores, so that the trial shows the code while the mergers are zero."""
     stored = fusion.state_dict().keys()
     weights = {}
     for name, tensor in [*fusion.named_parameters(), *fusion.named_buffers()]:
-        if not tensor.is_floating_point():
-            weights[name] = tensor.detach().cpu().clone()
-        elif name not in stored:  # no checkpoint has it, so it is part of the code
-            weights[name] = tensor.detach().float().cpu().clone()
-        elif tensor.ndim > 1:
+        if name not in stored:
+            continue
+        if tensor.is_floating_point() and tensor.ndim > 1:
             weights[name] = _fixed(name, *tensor.shape) * (3 / tensor[0].numel()) ** 0.5
-        else:
+        elif tensor.is_floating_point():
             weights[name] = 0.6 + 0.4 * _fixed(name, *tensor.shape)  # positive, as a variance must be
+        else:  # a count of steps is well past zero, and indices stay valid
+            weights[name] = tensor if tensor.ndim else torch.tensor(1000).to(tensor.dtype)
     return weights
 
 
-@torch.no_grad()
+@contextmanager
+def _on_trial(fusion: Fusion) -> Iterator[None]:
+    """In eval mode. Whatever the operator notes down meanwhile, such as a router's own loss, is forgotten again."""
+    before = {module: dict(vars(module)) for module in fusion.modules()}
+    for module, attributes in before.items():
+        notes = {name: value for name, value in attributes.items() if isinstance(value, list | dict | set)}
+        vars(module).update({name: copy.copy(value) for name, value in notes.items() if name not in MODULE_ATTRIBUTES})
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            fusion.eval()
+            yield
+    except Exception as error:
+        error.add_note("This was the operator's trial: small grids on the CPU, and a sample of text with no frames.")
+        raise
+    finally:
+        for module, attributes in before.items():
+            vars(module).clear()
+            vars(module).update(attributes)
+
+
 def _changes(
     fusion: Fusion, weights: dict[str, Tensor], trial: Json, batch: list[Shape]
 ) -> list[tuple[Tensor, Tensor]]:
@@ -106,29 +130,34 @@ def _changes(
             tokens = scales * _fixed(f"geometry {row} {layer}", *shape, geometry_width)
             patches.append(Patches(tokens, patch_grid(grid), trial["skip"]))
 
-    modes = {module: module.training for module in fusion.modules()}
-    fusion.eval()
+    # A buffer that no checkpoint has is part of the code, so it keeps its values.
+    tensors = dict(weights)
+    for name, buffer in fusion.named_buffers():
+        tensors[name] = weights.get(name, buffer.float() if buffer.is_floating_point() else buffer).cpu().clone()
+
     changes = []
-    for layer in fusion.decoder_layers:
-        fused = torch.func.functional_call(fusion, weights, (layer, hidden.clone(), visual, geometry))
-        if getattr(fused, "shape", None) != hidden.shape:
-            raise UserError(f"{type(fusion).__name__}.forward must return a tensor of the shape of `hidden`")
-        changes.append(((fused - hidden)[visual], (fused - hidden)[~visual]))
-        hidden = fused
-    for module, was_training in modes.items():
-        module.training = was_training
+    with _on_trial(fusion):
+        for layer in fusion.decoder_layers:
+            fused = torch.func.functional_call(fusion, tensors, (layer, hidden.clone(), visual, geometry))
+            if getattr(fused, "shape", None) != hidden.shape:
+                raise UserError(f"{type(fusion).__name__}.forward must return a tensor of the shape of `hidden`")
+            changes.append(((fused - hidden)[visual], (fused - hidden)[~visual]))
+            hidden = fused
     return changes
 
 
-def trial_output(fusion: Fusion, trial: Json) -> list[list[float]]:
+def trial_output(fusion: Fusion, trial: Json, weights: dict[str, Tensor] | None = None) -> list[list[float]]:
     """Five numbers for each of the operator's decoder layers. Stored checkpoints rely on this never changing."""
-    changes = _changes(fusion, _fixed_weights(fusion), trial, BATCH)
+    changes = _changes(fusion, weights or _fixed_weights(fusion), trial, BATCH)
     return [_summary(torch.cat([at_visual, at_text])) for at_visual, at_text in changes]
 
 
 def _check_sees_frames_alone(fusion: Fusion, trial: Json) -> None:
     """A clip's tokens are computed once for all its questions, in any batch, so they may depend on nothing else."""
     name = type(fusion).__name__
+    if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in fusion.modules()):
+        raise UserError(f"{name} has a batch norm, which reads other samples while it trains; use a layer norm")
+
     weights = _fixed_weights(fusion)
     together, alone, text = (_changes(fusion, weights, trial, batch) for batch in (BATCH, FIRST_ALONE, TEXT_ALONE))
     if not all(change.isfinite().all() for layer in together + text for change in layer):
@@ -146,6 +175,7 @@ def _check_sees_frames_alone(fusion: Fusion, trial: Json) -> None:
 def _build(cls: type[Fusion], widths: Sequence[int], pairs: Sequence[Sequence[int]], settings: Json) -> Fusion:
     make: Any = cls
     with torch.random.fork_rng(devices=[]):  # its initial values must not move the run's seed
+        torch.default_generator.manual_seed(0)
         return make(*widths, [tuple(pair) for pair in pairs], **settings)
 
 
@@ -168,23 +198,29 @@ class Operator:
         except TypeError as error:
             raise UserError(f"the settings of {name} must be numbers, text or lists of them: {error}") from error
         pairs = [list(pair) for pair in fusion.pairs]
-        trial = {"widths": [encoder.width, decoder_width], "skip": encoder.skip, "pairs": pairs, "settings": settings}
-        _check_sees_frames_alone(fusion, trial)
-
+        trial: Json = {
+            "widths": [encoder.width, decoder_width],
+            "skip": encoder.skip,
+            "pairs": pairs,
+            "settings": settings,
+        }
         record = {"class": name, "file": code.file_name(type(fusion)), "pairs": pairs, "settings": settings}
-        operator = cls(type(fusion), record | {"trial": trial | {"output": trial_output(fusion, trial)}})
-        if not gives_trial(type(fusion), operator.record):
-            raise operator._not_rebuilt()
+        operator = cls(type(fusion), record | {"trial": trial})
+
+        rebuilt = operator.build(encoder.width, decoder_width)
+        _check_sees_frames_alone(rebuilt, trial)
+        trial["output"] = trial_output(rebuilt, trial)
+        operator.check_unchanged(fusion, encoder.width, decoder_width)
         return operator
 
     @classmethod
-    def find(cls, record: Json, files: Sequence[Path], where: object, shipped: bool = True) -> "Operator":
+    def find(cls, record: Json, files: Sequence[Path], where: object) -> "Operator":
         """The class that gives the recorded trial: from these files, from the program itself, or the shipped one."""
         candidates = [each for each in code.subclasses(Fusion, files) if each.__name__ == record["class"]]
         for candidate in candidates:
             if gives_trial(candidate, record):
                 return cls(candidate, record)
-        if shipped and record["class"] == "LayeredFusion":
+        if record["class"] == "LayeredFusion":
             # This is the library's one import of a script.
             candidates.append(importlib.import_module("topofuse.train_fusion").LayeredFusion)
             if gives_trial(candidates[-1], record):
@@ -193,8 +229,6 @@ class Operator:
         problem = f"{where} was trained with the operator {record['class']} of {record['file'] or 'a notebook'}"
         if candidates:
             problem += f", and the one in {code.file_name(candidates[0]) or 'this program'} computes something else"
-        if not shipped:
-            raise UserError(f"{problem}; give this script another --out")
         raise UserError(f"{problem}; give --code with that file as it was in training")
 
     def build(self, geometry_width: int, decoder_width: int) -> Fusion:
@@ -208,10 +242,15 @@ class Operator:
             return False
         return settings["norm"] in FIRST_OUTPUTS and gives_trial(self.cls, first_operator([], **settings))
 
-    def describes(self, record: Json) -> bool:
-        """Whether a stored operator is this one."""
-        same_arguments = all(record[key] == self.record[key] for key in ("pairs", "settings"))
-        return same_arguments and gives_trial(self.cls, record)
+    def differences(self, record: Json) -> str | None:
+        """How a stored operator differs from this one, if it does. A setting that is newer counts as its default."""
+        if not gives_trial(self.cls, record):
+            return OTHER_CODE
+        stored = _build(self.cls, self.record["trial"]["widths"], record["pairs"], record["settings"]).settings
+        theirs = json.loads(json.dumps(stored)) | {"pairs": record["pairs"]}
+        ours = self.record["settings"] | {"pairs": self.record["pairs"]}
+        changed = [name for name in theirs | ours if theirs.get(name) != ours.get(name)]
+        return ", ".join(f"its {name} is {theirs.get(name)}, not {ours.get(name)}" for name in changed) or None
 
     def check_unchanged(self, fusion: Fusion, geometry_width: int, decoder_width: int) -> None:
         """Before a save: the script may have changed the operator since it was recorded."""
@@ -221,24 +260,24 @@ class Operator:
             if name in dict(rebuilt.named_buffers()):  # rounded as the run's own are
                 rebuilt.get_buffer(name).copy_(rebuilt.get_buffer(name).to(buffer.dtype))
         same_tensors = fusion.state_dict().keys() == rebuilt.state_dict().keys()
-        if not (same_tensors and _agree(trial_output(rebuilt, trial), trial_output(fusion, trial), OPERATOR_TOLERANCE)):
-            raise self._not_rebuilt()
-
-    def _not_rebuilt(self) -> UserError:
-        name = self.record["class"]
-        return UserError(
-            f"{name} would open as another operator than it is now. A checkpoint builds it as {name}(geometry_width, "
-            "decoder_width, pairs, **settings), so keep all that it depends on in `settings`, parameters and buffers"
+        weights = _fixed_weights(rebuilt)
+        if same_tensors and _agree(
+            trial_output(rebuilt, trial, weights), trial_output(fusion, trial, weights), OPERATOR_TOLERANCE
+        ):
+            return
+        raise UserError(
+            f"{self.record['class']} would open as another operator than it is now. A checkpoint builds it from "
+            "its constructor's arguments, so keep all that it depends on in those, in parameters and in buffers"
         )
 
 
 def gives_trial(cls: type[Fusion], record: Json) -> bool:
     trial = record["trial"]
     try:
-        fusion = _build(cls, trial["widths"], trial["pairs"], trial["settings"])
-    except TypeError:  # it takes other settings, so it is another operator
+        output = trial_output(_build(cls, trial["widths"], trial["pairs"], trial["settings"]), trial)
+    except (TypeError, IndexError, RuntimeError):  # it takes other settings or sizes, so it is another operator
         return False
-    return _agree(trial_output(fusion, trial), trial["output"], OPERATOR_TOLERANCE)
+    return _agree(output, trial["output"], OPERATOR_TOLERANCE)
 
 
 def encoder_trial(encoder: Encoder, layers: Sequence[int]) -> Json:

@@ -120,10 +120,12 @@ class Vlm(nn.Module):
 
         # Training its old operator in silence would drop the script's, unless --code has asked for just that.
         assert self.fusion
-        if not (operator.describes(self.operator.record) or code.is_from_file(self.operator.cls)):
-            record = self.operator.record
-            problem = f"--model is fused by the operator {record['class']} of {record['file']}, and this is another"
-            raise UserError(f"{problem}; start from a model that is not fused, or give that file as --code to keep it")
+        record = self.operator.record
+        difference = operator.differences(record)
+        if difference and not (difference == same_code.OTHER_CODE and code.is_from_file(self.operator.cls)):
+            problem = f"--model is fused by the operator {record['class']} of {record['file']}, and {difference}"
+            advice = "give that file as --code to keep it" if difference == same_code.OTHER_CODE else "give the same"
+            raise UserError(f"{problem}; {advice}, or start from a model that is not fused")
         return self.fusion.requires_grad_(True)
 
     def restore_fusion(self) -> Fusion:

@@ -15,7 +15,7 @@ from topofuse.common import files, ranks
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.common.weights import read_tensors
-from topofuse.model import checkpoint, same_code
+from topofuse.model import checkpoint
 from topofuse.model.vlm import Vlm
 from topofuse.reports import model_card
 from topofuse.training.log import TrainingLog
@@ -39,16 +39,6 @@ def merge(out: Path, dtype: str) -> None:
         model = checkpoint.load(checkpoint.find(out), torch.device("cpu"), dtype)
         checkpoint.save_merged(model, merged, model_card.of_merged(model, model.backbone.stock_differences()))
         print(f"saved {merged}")
-
-
-def _check_same_code(model: Vlm, folder: Path) -> None:
-    """The script may have been edited since it wrote this checkpoint."""
-    stored = files.read_stored(folder / checkpoint.MANIFEST)["fusion"]
-    if bool(stored) != bool(model.operator) or (model.operator and not model.operator.describes(stored["operator"])):
-        problem = f"{folder} was trained with another operator than the one in this script"
-        raise UserError(f"{problem}; undo the change, or give the changed script a new --out")
-    if stored and model.geometry:
-        same_code.check_encoder(model.geometry, model.geometry_layers, stored["encoder"]["trial"], folder)
 
 
 def _set_aside(folder: Path, damage: str) -> None:
@@ -90,7 +80,7 @@ class Checkpoints:
         done = 0
         folder = self._newest_sound()
         if folder:
-            _check_same_code(model, folder)
+            checkpoint.check_trained_by(model, folder)
 
             # The optimiser holds the parameters, and not the buffers.
             if (folder / checkpoint.HEADS_FILE).exists():

@@ -61,17 +61,14 @@ class Trainer:
 # --- One trace ---
 
 
-def _without_weights(trainer: Trainer, setup: Setup) -> Vlm:
+def without_weights(spec: ModelSpec, dtype: str) -> Vlm:
     """The adapters of earlier runs are left out: they are small, and frozen."""
-    spec = trainer.spec
-    stock = spec.weights.load(transformers.AutoModelForImageTextToText, META, getattr(torch, setup.dtype))
+    stock = spec.weights.load(transformers.AutoModelForImageTextToText, META, getattr(torch, dtype))
     linear_attention.choose_path(stock, META)
     window_attention.batch_windows(stock)
     model = Vlm(spec, stock, TensorCache(memory_bytes=0))
     if spec.fusion:
         model.restore_fusion().requires_grad_(False)
-    trainer.make_trainable(model, setup.lora)
-    model.audits = True
     return model
 
 
@@ -99,7 +96,9 @@ class Traced:
 
 def trace(trainer: Trainer, setup: Setup, samples: Sequence[Sample], accumulates: bool) -> Traced:
     """A forward and a backward pass over one micro-batch, beside the optimiser's state."""
-    model = _without_weights(trainer, setup)
+    model = without_weights(trainer.spec, setup.dtype)
+    trainer.make_trainable(model, setup.lora)
+    model.audits = True
     parameters = model.start_training(setup.activation_checkpointing)
     held = []
     with tracing() as tracer:

@@ -155,13 +155,6 @@ class Run:
             merge(self.args.out, self.args.dtype)
         return True
 
-    def _check_finished_by_this_script(self) -> None:
-        """Or an edited script would take another operator's result for its own."""
-        final = self.args.out / "final"
-        fusion = files.read_stored(final / checkpoint.MANIFEST)["fusion"]
-        if fusion and not self.spec.fusion:
-            same_code.Operator.find(fusion["operator"], self.args.code, final, shipped=False)
-
     def _check_rows_read_alike(self) -> None:
         """A run that an earlier release began goes on, unless a correction since then has changed its rows."""
         flags = self.manifest["flags"]
@@ -216,7 +209,10 @@ class Run:
         args = self.args
         self._check_media_unchanged()
         if (args.out / "final").is_dir():
-            self._check_finished_by_this_script()
+            if self.encoder:  # or an edited script would take another operator's result for its own
+                model = memory.without_weights(self.spec, args.dtype)
+                make_trainable(model)
+                checkpoint.check_trained_by(model, args.out / "final")
             ranks.say(f"{args.out} has already finished")
             cli.no_effect(args, "--report-to --eval-data", "on a run that has finished")
             raise _Finished
