@@ -1,15 +1,19 @@
 """--eval-data, and --report-to with the real TensorBoard and with W&B offline."""
 
 import json
+import os
 import shutil
+import signal
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import kills
 from helpers import conversation, load, log, logits, noise, rows, script, write_rows
 from topofuse.model.inputs import about_clip
+from topofuse.training.log import TensorBoard
 
 
 @pytest.fixture
@@ -57,13 +61,50 @@ def test_tensorboard_holds_each_step_once_after_a_resume(flags, tmp_path):
         assert [(event.step, event.value) for event in shown.Scalars(tag)] == expected
 
 
-@pytest.mark.slow
-def test_wandb_gets_the_whole_of_a_run_that_it_joins_late(smolvlm, data, probed, tmp_path, monkeypatch):
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
-    wandb = pytest.importorskip("wandb")
+    return pytest.importorskip("wandb")
+
+
+@pytest.mark.parametrize(
+    "failing", ["add", *(pytest.param(name, marks=pytest.mark.slow) for name in ("start", "close"))]
+)
+def test_a_trackers_failure_only_warns(flags, tmp_path, monkeypatch, capsys, failing):
+    pytest.importorskip("tensorboard")
+    for name in ("start", "add", "close"):
+        monkeypatch.setattr(TensorBoard, name, (lambda *_: 1 / 0) if name == failing else (lambda *_: None))
+    short = flags | dict(geometry="none", merger_width=None, eval_data=None, eval_every=None, steps=2)
+    run = script("train_fusion", out=tmp_path / "run", report_to="tensorboard", **short)
+    assert (run / "final").is_dir() and capsys.readouterr().err.count("warning: TensorBoard failed") == 1
+
+
+@pytest.mark.slow
+def test_a_tracker_gets_a_step_only_after_its_checkpoint(flags, tmp_path, monkeypatch):
+    pytest.importorskip("tensorboard")
+    saved = []
+    monkeypatch.setattr(TensorBoard, "add", lambda _, point: saved.append((point[0], len(os.listdir(checkpoints)))))
+    checkpoints = tmp_path / "run/checkpoints"
+    script("train_fusion", out=tmp_path / "run", report_to="tensorboard", **flags | dict(save_every=1, keep=3))
+    assert set(saved) == {(0, 1), (1, 1), (2, 2), (3, 3)}
+
+
+@pytest.mark.slow
+def test_sigterm_to_wandbs_process_too_still_saves(flags, wandb, tmp_path):
+    run = tmp_path / "run"
+    long = flags | dict(steps=2000, save_every=5000, eval_data=None, eval_every=None, report_to="wandb", out=run)
+    with kills.started("train_fusion", long) as process:
+        assert kills.until(process, (run / "metrics.jsonl").exists), process.said()
+        kills.send([*process.children(True), process], signal.SIGTERM)
+        assert process.wait(60) == 143 and "Traceback" not in process.said(), process.said()
+    assert [path.name for path in run.glob("checkpoints/*")] == [f"step-{len(log(run)):07}"]
+
+
+@pytest.mark.slow
+def test_wandb_gets_the_whole_of_a_run_that_it_joins_late_and_no_path(smolvlm, data, probed, wandb, tmp_path):
     flags = dict(model=smolvlm, data=data, probe=probed, steps=3, batch_size=1, save_every=2, eval_every=0, workers=0)
     run = script("train_dirichlet", out=tmp_path / "run", **flags)
     shutil.rmtree(run / "final")
@@ -74,6 +115,9 @@ def test_wandb_gets_the_whole_of_a_run_that_it_joins_late(smolvlm, data, probed,
     name = json.loads((run / "wandb.json").read_text())["id"]
     (path,) = run.glob(f"wandb/offline-run-*/run-{name}.wandb")
     content = path.read_bytes()[7:]
+    assert b"smolvlm" in content and b"digests" in content
+    for folder in (smolvlm.parent, data.parent, tmp_path):
+        assert folder.name.encode() not in content
     history = []
     while content:
         length = int.from_bytes(content[4:6], "little")

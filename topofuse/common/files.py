@@ -9,7 +9,9 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
@@ -21,6 +23,11 @@ from topofuse.common.migrations import FORMAT, migrate
 
 PARTIAL = ".partial-"  # the name of a file or folder starts with this while it is being written
 LIBRARIES = ("torch", "transformers", "peft", "triton", "deepspeed", "numpy", "pillow", "scikit-learn")
+RUN_MANIFEST = "run.json"
+REASONS = ("skipped", "problems")  # the entries of a result or of a log's row that quote error messages
+WORD_START = re.compile(r"""(?<![^\s'"(=,])\S""")
+FOLDER_END = re.compile(r"""[/\\]+(?=[^\s'",/\\])""")  # a slash that a name follows
+FOLDERS = re.compile(rf"""(?:[^\s'",/\\]+{FOLDER_END.pattern})*""")
 
 
 def read_log(path: Path) -> list[Json]:
@@ -106,8 +113,44 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", newline="\n")
 
 
+def last_name(path: Path) -> str:
+    """What stands for a user's file or folder in anything that may be published."""
+    return os.path.basename(os.path.abspath(path))
+
+
+def without_folders(text: str) -> str:
+    """A message in which each path is cut down to its last name."""
+    kept = ""
+    done = 0
+    for word in WORD_START.finditer(text):
+        if word.start() < done:
+            continue
+        # A folder's name may have spaces in it, so only the disk can tell how far a path goes.
+        candidates = (text[word.start() : slash.end()] for slash in FOLDER_END.finditer(text, word.start()))
+        existing = list(takewhile(os.path.isdir, candidates))
+        if existing:
+            kept += text[done : word.start()]
+            done = word.start() + len(existing[-1])
+            if absent := FOLDERS.match(text, done):  # the folders of a missing file may be missing too
+                done = absent.end()
+    return kept + text[done:]
+
+
+def _with_public_reasons(record: Json) -> Json:
+    """The terminal shows where a skipped file is. What is stored may be published, and only names it."""
+
+    def public(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: entry if key == "id" else public(entry) for key, entry in value.items()}
+        if isinstance(value, list):
+            return [public(entry) for entry in value]
+        return without_folders(value) if isinstance(value, str) else value
+
+    return record | {key: public(record[key]) for key in REASONS if key in record}
+
+
 def write_json(path: Path, value: Json) -> None:
-    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+    write_text(path, json.dumps(_with_public_reasons(value), indent=1, allow_nan=False) + "\n")
 
 
 def write_rows(path: Path, rows: Iterable[Json]) -> None:
@@ -116,7 +159,7 @@ def write_rows(path: Path, rows: Iterable[Json]) -> None:
 
 def append_row(path: Path, row: Json) -> None:
     with writing(path), path.open("a", encoding="utf-8", newline="\n") as log:
-        log.write(json.dumps(row) + "\n")
+        log.write(json.dumps(_with_public_reasons(row)) + "\n")
 
 
 def digest(*parts: object) -> str:

@@ -21,7 +21,7 @@ from topofuse.reports import model_card
 from topofuse.training.log import TrainingLog
 from topofuse.training.optimizer import Optimizer
 
-RUN_MANIFEST = "run.json"
+RUN_MANIFEST = files.RUN_MANIFEST
 
 
 @dataclass(frozen=True)
@@ -146,6 +146,7 @@ class Checkpoints:
             ranks.say(f"SIGTERM: saved step {step}; the same command carries on")
             self.log.close()
             sys.exit(128 + signal.SIGTERM)
+        self.log.report()
 
     def finish(self, model: Vlm) -> None:
         final = self.saving.out / "final"

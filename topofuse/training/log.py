@@ -5,7 +5,8 @@ import os
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
@@ -74,37 +75,45 @@ class WeightsAndBiases:
     """One W&B run for one --out, however often it resumes. WANDB_PROJECT, WANDB_MODE and the like apply."""
 
     def __init__(self, out: Path, flags: Json) -> None:
-        import wandb
-
-        self.id_file = out / "wandb.json"
-        self.is_new = not self.id_file.exists()
-        try:
-            self.run = wandb.init(
-                project=os.environ.get("WANDB_PROJECT", "topofuse"),
-                name=os.environ.get("WANDB_NAME", out.resolve().name),
-                id=uuid.uuid4().hex[:8] if self.is_new else json_files.read_json(self.id_file)["id"],
-                resume="allow",
-                reinit="create_new",
-                dir=out,
-                config=flags,
-            )
-        except wandb.Error as error:
-            raise UserError(f"--report-to wandb: {error}. To log without an account, set WANDB_MODE=offline") from error
-        # W&B's own step cannot go back, as ours does on resuming.
-        self.run.define_metric("*", step_metric="step")
+        self.out = out
+        self.flags = flags
+        self.run: Any = None
 
     def start(self, so_far: Sequence[Point]) -> None:
-        if self.is_new:
+        import wandb
+
+        id_file = self.out / "wandb.json"
+        is_new = not id_file.exists()
+        self.run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "topofuse"),
+            name=os.environ.get("WANDB_NAME", files.last_name(self.out)),
+            id=uuid.uuid4().hex[:8] if is_new else json_files.read_json(id_file)["id"],
+            resume="allow",
+            reinit="create_new",
+            dir=self.out,
+            config=self.flags | {"digests": files.read_stored(self.out / files.RUN_MANIFEST)["inputs"]},
+            # W&B would also send the command line, the working folder and all that is printed, with their paths.
+            settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False),
+        )
+        # W&B's own step cannot go back, as ours does on resuming.
+        self.run.define_metric("*", step_metric="step")
+        if is_new:
             for earlier in so_far:
                 self.add(earlier)
-            files.write_json(self.id_file, {"id": self.run.id})
+            files.write_json(id_file, {"id": self.run.id})
 
     def add(self, point: Point) -> None:
         step, figures = point
         self.run.log({"step": step, **figures})
 
     def close(self) -> None:
-        self.run.finish()
+        import wandb
+
+        try:
+            self.run.finish()
+        except Exception:
+            wandb.teardown()  # or W&B calls on its dead process again at exit, and prints a traceback
+            raise
 
 
 def connect(names: Collection[str] | None, out: Path, flags: Json) -> list[Tracker]:
@@ -153,7 +162,8 @@ class TrainingLog:
         self.steps = steps
         self.max_skipped = max_skipped
         self.cache = cache
-        self.trackers = trackers
+        self.trackers = list(trackers)
+        self.unreported: list[Point] = []
         self.forecast_due = True
         self.terms: dict[str, list[Tensor]] = defaultdict(list)  # of the current step's micro-batches
         self.skipped = 0
@@ -173,18 +183,38 @@ class TrainingLog:
         held_out = ranks.first(
             lambda: keep_up_to(self.validation_path, done or -1)
         )  # a fresh start measures step 0 again
-        for tracker in self.trackers:
-            tracker.start([point("train", row) for row in rows] + [point("held_out", row) for row in held_out])
+        so_far = [point("train", row) for row in rows] + [point("held_out", row) for row in held_out]
+        self._tell_trackers(lambda tracker: tracker.start(so_far))
         self.skipped = sum(name in row["skipped"] for row in rows for name in row["samples"])
         self.clock = time.perf_counter()
 
+    def _tell_trackers(self, tell: Callable[[Tracker], None]) -> None:
+        """A tracker only repeats the log, so its failure must not end the run. SIGTERM also kills W&B's process."""
+        for tracker in list(self.trackers):
+            try:
+                tell(tracker)
+            except Exception as error:  # each has classes of its own
+                self.trackers.remove(tracker)
+                warn(f"{type(tracker).__name__} failed, and gets no more figures; {self.path} has them all: {error!r}")
+                with suppress(Exception):
+                    tracker.close()
+
     def _track(self, group: str, row: Json) -> None:
-        for tracker in self.trackers:
-            tracker.add(point(group, row))
+        self.unreported.append(point(group, row))
+
+    def report(self) -> None:
+        """Send the new figures on. A tracker may hang, so this comes after the step's checkpoint."""
+        points, self.unreported = self.unreported, []
+
+        def add(tracker: Tracker) -> None:
+            for new in points:
+                tracker.add(new)
+
+        self._tell_trackers(add)
 
     def close(self) -> None:
-        for tracker in self.trackers:
-            tracker.close()
+        self.report()
+        self._tell_trackers(lambda tracker: tracker.close())
 
     # --- A step ---
 
