@@ -16,8 +16,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from topofuse.cache.store import TensorCache
-from topofuse.common import outputs
-from topofuse.common.weights import Weights
+from topofuse.common import files, outputs
+from topofuse.common.weights import Weights, locations
 from topofuse.geometry import open_encoder
 from topofuse.model import checkpoint
 from topofuse.model.decoding import generate
@@ -87,6 +87,14 @@ def load(folder, resize=None, dtype="float32", cache_dir=None, clips_as=None):
     return checkpoint.load(checkpoint.find(folder, Preprocessing(resize, clips_as)), CPU, dtype, TensorCache(cache_dir))
 
 
+def save(model, run):
+    """Save a model as a finished run, whose manifest says where its base and its encoder are. Returns final/."""
+    checkpoint.save(model, run / "final", {})
+    parts = [model.spec.weights, *([model.geometry.weights] if model.geometry else [])]
+    files.write_json(run / "run.json", {"format": files.FORMAT, "weights": locations(parts, run)})
+    return run / "final"
+
+
 def fuse(model, geometry, pairs=((1, 0), (2, 1), (3, 2)), trained=True, norm="rms"):
     torch.manual_seed(0)
     model.backbone.clips_as = "images"
@@ -149,9 +157,9 @@ def subset(data, out, count):
 
 
 def tensors(run):
-    files = sorted((run / "final").glob("*.safetensors"))
-    assert files
-    return {f"{path.name}/{key}": value for path in files for key, value in load_file(path).items()}
+    paths = sorted([*run.glob("final/*.safetensors"), *run.glob(f"final/{checkpoint.PART}/*.safetensors")])
+    assert paths
+    return {f"{path.name}/{key}": value for path in paths for key, value in load_file(path).items()}
 
 
 def contents(folder):

@@ -6,8 +6,7 @@ from PIL import Image
 
 import topofuse
 from bench.baselines import stock_inputs
-from helpers import fuse, load, noise, python, script
-from topofuse.model import checkpoint
+from helpers import fuse, load, noise, python, save, script
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +52,7 @@ def test_ask_gives_the_scripts_replies_one_by_one_or_together(model, smolvlm, pi
 
 
 def test_two_models_are_open_at_once_and_give_float32(model, smolvlm, dinov2, pictures, tmp_path):
-    checkpoint.save(fuse(load(smolvlm), dinov2), tmp_path / "fused", {})
+    save(fuse(load(smolvlm), dinov2), tmp_path / "fused")
     before = model.logits(pictures, "Where?")
     state = torch.get_rng_state()
     fused = topofuse.load(tmp_path / "fused", device="cpu", dtype="bfloat16")

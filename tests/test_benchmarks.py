@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import evaluate
-from helpers import fuse, load, noise, rows, script, write_rows, write_video
+from helpers import fuse, load, noise, rows, save, script, write_rows, write_video
 from topofuse import benchmarks, geometry
 from topofuse.benchmarks.blink import BLINK_TASKS
 from topofuse.common import weights
@@ -163,7 +163,7 @@ def test_a_scene_is_decoded_and_encoded_once_and_the_answers_are_the_plain_paths
     vlm, vggt, hub_files, fused, tmp_path, monkeypatch
 ):
     if fused:
-        checkpoint.save(fuse(load(vlm), vggt), tmp_path / "fused", {})
+        save(fuse(load(vlm), vggt), tmp_path / "fused")
     calls = []
     for owner, name in (
         (video.Video, "read"),
@@ -196,12 +196,12 @@ def test_the_protocols_settings(models, hub_files, tmp_path):
     assert protocol("qwen25", "mindcube") == ("area:3136-230400", "images", 32, 4096, False)
     assert protocol("qwen25", "synspat") == ("native", "video", None, 16, True)
     for rule, expected in (("crop:140", "crop:140"), ("native", "area:200704-1605632")):
-        checkpoint.save(load(models["qwen35"], rule), tmp_path / rule[:4], {})
+        save(load(models["qwen35"], rule), tmp_path / rule[:4])
         assert protocol(tmp_path / rule[:4], "sparbench") == (expected, "images", 32, 100, True)
 
 
 def test_the_controls(smolvlm, vggt, hub_files, tmp_path):
-    checkpoint.save(fuse(load(smolvlm), vggt), tmp_path / "fused", {})
+    save(fuse(load(smolvlm), vggt), tmp_path / "fused")
     flags = dict(
         model=tmp_path / "fused",
         benchmark="vsibench",

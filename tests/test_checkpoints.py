@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from bench.baselines import stock_inputs
-from helpers import example, fuse, load, logits, noise, script
+from helpers import example, fuse, load, logits, noise, save, script
 from topofuse.common.errors import UserError
 from topofuse.model import checkpoint
 
@@ -121,7 +121,7 @@ def test_patterns_of_transformers_4_s_names_mean_what_they_meant(models, tmp_pat
 def test_a_variable_says_where_moved_weights_are(smolvlm, dinov2, tmp_path, monkeypatch):
     base, encoder = (shutil.copytree(folder, tmp_path / "old" / folder.name) for folder in (smolvlm, dinov2))
     model = fuse(load(base), encoder)
-    checkpoint.save(model, tmp_path / "run", {})
+    save(model, tmp_path / "run")
     foreign_adapter(base, tmp_path / "adapter", target_modules=["q_proj"])
     shutil.rmtree(tmp_path / "old")
     for name in ("run", "adapter"):
@@ -163,21 +163,17 @@ def test_a_quantized_checkpoint_gets_one_line(smolvlm, tmp_path, method):
         load(folder)
 
 
-@pytest.mark.parametrize("saved", ["whole decoder", "merged", "adapter"])
-def test_plain_transformers_stops_a_tuned_qwen35_at_the_end_of_its_turn(models, tmp_path, saved):
-    model = load(models["qwen35"])
-    end_of_turn = model.backbone.tokenizer.convert_tokens_to_ids("<|im_end|>")
-    assert model.stock.generation_config.eos_token_id != end_of_turn  # as in the published model
-    if saved == "merged":
-        checkpoint.save_merged(model, tmp_path / "out")
-    else:
-        model.add_lora([3], 2, 2, 0.0) if saved == "adapter" else model.unfreeze_decoder()
-        checkpoint.save(model, tmp_path / "out", {})
-    stock = hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
-    if saved == "adapter":  # transformers takes the base model's settings, so the docs give this line.
-        stock.generation_config = hf.GenerationConfig.from_pretrained(tmp_path / "out")
-    ids = torch.tensor([[20, 21]])
-    assert stock.generate(input_ids=ids, max_new_tokens=5, sequence_bias=[[[end_of_turn], 1e4]]).shape == (1, 3)
+def test_a_temperature_beside_greedy_decoding_is_saved(smolvlm, tmp_path):
+    base = shutil.copytree(smolvlm, tmp_path / "base")
+    (base / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.1, "top_k": 1}')
+    adapted, whole = load(base), load(base)
+    adapted.add_lora([3], 2, 2, 0.0)
+    whole.unfreeze_decoder()
+    folders = [save(adapted, tmp_path / "adapted"), save(whole, tmp_path / "whole"), tmp_path / "merged"]
+    checkpoint.save_merged(adapted, tmp_path / "merged")
+    for folder in folders:
+        settings = hf.GenerationConfig.from_pretrained(folder)
+        assert (settings.do_sample, settings.temperature) == (False, 0.1) and settings.eos_token_id
 
 
 # --- Downloads, from a hub of our own on this machine ---

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from helpers import ROOT, fuse, load, noise, rows, script, write_rows
+from helpers import ROOT, fuse, load, noise, rows, save, script, write_rows
 from topofuse.common.errors import UserError
 from topofuse.model import checkpoint, decoding
 from topofuse.reports import comparison, item_pages, probe_stats
@@ -64,10 +64,7 @@ def test_a_run_records_and_shows_each_item(flags, tmp_path, monkeypatch):
     out = script("evaluate run", out=tmp_path / "run", **flags)
     first, second = rows(out / "predictions.jsonl")
     assert first["question"].startswith(HOSTILE) and (first["answer"], second["answer"]) == ("left", "B")
-    assert (
-        second["media_paths"] == [str(tmp_path / "a.bmp"), str(tmp_path / "tall.bmp")]
-        and len(first["media_digest"]) == 12
-    )
+    assert second["media_paths"] == ["a.bmp", "tall.bmp"] and len(first["media_digest"]) == 12
 
     page = Page(out / "index.html")
     assert page.all("article", "class") == ["right", "wrong"] and page.all("select", "name") == ["task", "result"]
@@ -112,7 +109,7 @@ def test_a_stored_run_gains_the_new_fields_and_keeps_its_replies(tmp_path, monke
 
 
 def test_results_count_what_a_fused_model_sees_squashed(flags, dinov2, tmp_path):
-    checkpoint.save(fuse(load(flags["model"]), dinov2), tmp_path / "fused", {})
+    save(fuse(load(flags["model"]), dinov2), tmp_path / "fused")
     assert stored(script("evaluate run", out=tmp_path / "base", **flags))["squashed"] == 0
     assert (
         stored(script("evaluate run", out=tmp_path / "run", **flags | {"model": tmp_path / "fused"}))["squashed"] == 1
@@ -123,7 +120,7 @@ def test_results_count_what_a_fused_model_sees_squashed(flags, dinov2, tmp_path)
 def test_no_scorer_sees_the_map_that_a_baseline_writes(smolvlm, tmp_path, monkeypatch, baseline, score):
     model = load(smolvlm)
     model.spec.writes_map = baseline == "cogmap"
-    checkpoint.save(model, tmp_path / "model", {})
+    save(model, tmp_path / "model")
     row = dict(id=0, dataset="scannet", scene_name="s", question_type="object_counting", question="How many?")
     write_rows(tmp_path / "test.jsonl", [row | {"ground_truth": "3", "options": None}])
     (tmp_path / "pruned_ids.txt").write_text("")

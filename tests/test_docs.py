@@ -12,10 +12,9 @@ import pytest
 
 import tiny
 import topofuse
-from helpers import ROOT, fuse, load, log, noise, rows, tensors, write_video
+from helpers import ROOT, fuse, load, log, noise, rows, save, tensors, write_video
 from topofuse.benchmarks import BENCHMARKS
 from topofuse.common import outputs
-from topofuse.model import checkpoint
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -38,7 +37,7 @@ def reader(smolvlm, dinov2, data, probed, tmp_path, monkeypatch):
     tiny.save_vggt(tmp_path / "facebook/VGGT-1B", depth=24, mlp=8)
     tiny.save_dinov2(tmp_path / "facebook/dinov2-small", depth=12)
     tiny.save_vit(tmp_path / "google/vit-base-patch16-224")
-    checkpoint.save(fuse(load(smolvlm), dinov2), tmp_path / "out/fused", {})
+    save(fuse(load(smolvlm), dinov2), tmp_path / "out/fused")
     (tmp_path / "mine").mkdir()
     for name in ("a.png", "b.png", "photo.jpg", "mine/photo.jpg"):
         noise(1)[0].save(name)

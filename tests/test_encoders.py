@@ -8,11 +8,10 @@ import torch
 import transformers
 
 import tiny
-from helpers import fuse, load, logits, noise, script
+from helpers import fuse, load, logits, noise, save, script
 from topofuse import geometry
 from topofuse.common.errors import UserError
 from topofuse.common.weights import Weights
-from topofuse.model import checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +54,7 @@ def test_a_users_encoder_is_never_replaced_by_the_built_in_one_for_its_weights(s
     wanted = dinov2
     model = fuse(load(smolvlm), dinov2)
     wanted = None  # The class outlives this test.
-    checkpoint.save(model, tmp_path / "run", {})
+    save(model, tmp_path / "run")
     assert torch.equal(logits(load(tmp_path / "run")), logits(model))
     assert (logits(model) - logits(fuse(load(smolvlm), dinov2))).abs().max() > 1e-3
 

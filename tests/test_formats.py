@@ -116,6 +116,19 @@ def test_a_killed_run_and_evaluation_end_as_the_unbroken_ones(stored, tmp_path):
     assert answers(tmp_path / "eval-unfinished") == answers(tmp_path / "eval")
 
 
+@pytest.mark.slow
+def test_a_resumed_run_opens_and_its_merged_model_has_no_path(stored, tmp_path):
+    assert "weights" not in json.loads((tmp_path / "fused-unfinished/run.json").read_text())
+    run = script("train_fusion", out=tmp_path / "fused-unfinished")
+    assert json.loads((run / "run.json").read_text())["format"] == 1
+    torch.testing.assert_close(logits(load(run)), logits(load("fused")), atol=1e-2, rtol=0)
+
+    shutil.rmtree(tmp_path / "dirichlet/merged")
+    script("train_dirichlet", out="dirichlet", merge=True)
+    for name in ("topofuse_training.json", "README.md"):
+        assert "../" not in (tmp_path / "dirichlet/merged" / name).read_text()
+
+
 def test_a_changed_default_does_not_reach_a_stored_run(stored, tmp_path, monkeypatch):
     usual = cli.add_training_flags
     monkeypatch.setattr(cli, "add_training_flags", lambda parser, **recipe: usual(parser, **recipe | {"lr": 1.0}))

@@ -5,15 +5,19 @@ import hashlib
 import http.server
 import json
 import os
+import re
+import runpy
+import sys
 import threading
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
+import peft
 import pytest
 import torch
 import transformers as hf
 
-from helpers import conversation, example, load, logits, noise, script, write_rows
+from helpers import ROOT, conversation, example, fuse, load, logits, noise, save, script, write_rows
 from topofuse.common import files
 from topofuse.model import checkpoint
 from topofuse.reports import model_card
@@ -48,12 +52,10 @@ def test_every_file_follows_the_umask(fused):
     assert (fused.parent.parent / "first/final/adapter_model.safetensors").stat().st_mode & 0o777 == 0o600
 
 
-def test_the_card_warns_first_and_tells_no_path(fused, short, dinov2):
+def test_the_card_says_first_that_it_is_fused_and_tells_no_path(fused, short, dinov2):
     card = huggingface_hub.ModelCard.load(fused / "README.md")
-    assert (
-        card.text.strip().startswith("> **This is a fused model. Plain transformers") and "topofuse" in card.data.tags
-    )
-    for told in ("| base model | smolvlm |", dinov2.name, r"my\_\<b\>.jsonl", "| --lr | 0.01 |", "topofuse.load("):
+    assert card.text.strip().startswith("> **This is a fused model.**") and "topofuse" in card.data.tags
+    for told in ("| base model | smolvlm@", dinov2.name, r"my\_\<b\>.jsonl", "| --lr | 0.01 |", "topofuse.load("):
         assert told in card.text
     assert "earlier tuning" in card.text and "private" not in card.text and str(dinov2.parent) not in card.text
 
@@ -101,7 +103,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
-def test_it_opens_by_hub_id_after_an_upload(fused, tmp_path, monkeypatch):
+def test_it_opens_by_hub_id_after_an_upload(fused, smolvlm, dinov2, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOPOFUSE_WEIGHTS", f"{smolvlm}:{dinov2}")
     download = huggingface_hub.snapshot_download
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -116,19 +119,137 @@ def test_it_opens_by_hub_id_after_an_upload(fused, tmp_path, monkeypatch):
     assert torch.equal(logits(model), logits(load(fused)))
 
 
+# --- Plain transformers and peft ---
+
+
+def tune(model, how, size=0.2):
+    """As if a run had trained an adapter or the whole decoder."""
+    torch.manual_seed(len(model.adapters.loaded))
+    if how == "adapter":
+        model.add_lora([3], 2, 2, 0.0)
+    else:
+        model.unfreeze_decoder()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += size * torch.randn_like(parameter)
+    return model
+
+
+@pytest.mark.parametrize(
+    "earlier, how",
+    [
+        ("fusion", "decoder"),
+        ("adapter", "adapter"),
+        pytest.param("fusion", "adapter", marks=pytest.mark.slow),
+        pytest.param("decoder", "adapter", marks=pytest.mark.slow),
+    ],
+)
+def test_plain_loaders_refuse_a_mere_part(smolvlm, dinov2, tmp_path, monkeypatch, earlier, how):
+    if earlier == "fusion":
+        model = fuse(load(smolvlm), dinov2)
+    else:
+        model = load(save(tune(load(smolvlm), earlier), tmp_path / "earlier"))
+    final = save(tune(model, how), tmp_path / "run")
+    assert torch.equal(logits(load(final)), logits(model))
+
+    stock = hf.AutoModelForImageTextToText.from_pretrained(smolvlm)
+    for opening in [
+        hf.AutoModelForImageTextToText.from_pretrained,
+        type(stock).from_pretrained,
+        peft.AutoPeftModel.from_pretrained,
+        stock.load_adapter,
+        lambda folder: peft.PeftModel.from_pretrained(stock, folder),
+    ]:
+        with pytest.raises((OSError, ValueError)):
+            opening(str(final))
+    monkeypatch.setattr(sys, "argv", ["halve_adapter.py", str(final), str(tmp_path / "half")])
+    with pytest.raises(SystemExit, match="is not one LoRA on a stock model"):
+        runpy.run_path(ROOT / "recipes/halve_adapter.py")
+
+
+@pytest.mark.parametrize("how", ["adapter", "decoder", "merged"])
+@torch.no_grad()
+def test_a_cards_code_gives_the_tuned_model_and_stops_at_the_end_of_a_turn(models, tmp_path, how):
+    model = tune(load(models["qwen35"], "area:4096-9216", clips_as="images"), how.replace("merged", "adapter"), 0.05)
+    end_of_turn = model.backbone.tokenizer.convert_tokens_to_ids("<|im_end|>")
+    assert model.stock.generation_config.eos_token_id != end_of_turn  # as in the published model
+    expected = logits(model, example(model, 1, "Where?", size=(640, 400)))[0]
+    if how == "merged":
+        card, folder = model_card.of_merged(model, []), tmp_path / "merged"
+        checkpoint.save_merged(model, folder)
+    else:
+        card, folder = model_card.of_run(model, {}), save(model, tmp_path / "run")
+
+    (code,) = [block for block in re.findall(r"(?s)```python(.*?)```", card) if "transformers" in block]
+    made = {}
+    exec(code.replace("THIS_FOLDER_OR_ITS_HUB_ID", str(folder)).replace("THE_BASE_MODEL", str(models["qwen35"])), made)
+    inputs = stock_inputs(made["processor"], model.backbone, *noise(1, (640, 400)))
+    torch.testing.assert_close(made["model"](**inputs).logits[0, -1], expected, atol=2e-4, rtol=1e-4)
+    reply = made["model"].generate(**inputs, max_new_tokens=5, sequence_bias=[[[end_of_turn], 1e4]])
+    assert reply.shape[1] == inputs["input_ids"].shape[1] + 1
+
+
+@pytest.mark.slow
+def test_a_bare_adapter_knows_its_local_base_by_its_digest(smolvlm, tmp_path, monkeypatch):
+    model = tune(load(smolvlm), "adapter")
+    final = save(model, tmp_path / "run")
+    (final / "topofuse.json").unlink()
+    bare = final.rename(tmp_path / "bare")
+    monkeypatch.chdir(smolvlm.parent)  # where the base's bare name would be taken for a path
+    with pytest.raises(OSError, match="smolvlm@"):
+        hf.AutoModelForImageTextToText.from_pretrained(bare)
+    monkeypatch.setenv("TOPOFUSE_WEIGHTS", str(smolvlm))
+    assert torch.equal(logits(load(bare)), logits(model))
+
+
+def test_a_card_counts_the_rows_and_lists_loras_flags_only_for_an_adapter(smolvlm):
+    flags = {"lora_rank": 8, "lora_layers": [3], "lr": 0.1}
+    counts = {"mine.jsonl": {"rows": 10, "skipped": 1, "left out": 2}}
+    whole = model_card.of_run(tune(load(smolvlm), "decoder"), flags, counts)
+    assert "--lora" not in whole and "--lr" in whole and "| mine.jsonl | 10 | 1 | 2 |" in whole
+    assert "| --lora-rank | 8 |" in model_card.of_run(tune(load(smolvlm), "adapter"), flags)
+
+
 # --- --merge ---
 
 
-@torch.no_grad()
-def stock_logits(folder, backbone, image):
+@pytest.mark.parametrize(
+    "sizes, dtype",
+    [
+        ([0.3], torch.bfloat16),
+        ([1e-4], torch.float32),
+        pytest.param([0.3, 1e-4], torch.float32, marks=pytest.mark.slow),
+    ],
+)
+def test_a_merged_model_is_float32_where_bf16_would_lose_an_update(smolvlm, tmp_path, sizes, dtype):
+    folder = smolvlm
+    for size in sizes:
+        folder = save(tune(load(folder, dtype="bfloat16"), "adapter", size), tmp_path / str(size))
+    model = load(folder, dtype="bfloat16")
+    name = f"{model.backbone.decoder_path}.layers.3.self_attn.q_proj"
+    layer = model.stock.get_submodule(name)
+    updates = [layer.lora_B[stage].weight.double() @ layer.lora_A[stage].weight.double() for stage in layer.r]
+    exact = layer.weight.double() + sum(updates)
+
+    checkpoint.save_merged(model, tmp_path / "merged")
+    theirs = hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "merged")
+    assert {parameter.dtype for parameter in theirs.parameters()} == {dtype}
+    assert (theirs.get_submodule(name).weight - exact).norm() < 0.05 * updates[-1].norm()
+
+
+def stock_inputs(processor, backbone, image):
     """With nothing but the processor's defaults."""
-    processor = hf.AutoProcessor.from_pretrained(folder)
     turns = [("system", [{"type": "text", "text": backbone.system}])] if backbone.system else []
     turns += [("user", [{"type": "image"}, {"type": "text", "text": "Where?"}])]
     thinking = {"enable_thinking": False} if backbone.recurrent else {}
     messages = [{"role": role, "content": content} for role, content in turns]
     text = processor.apply_chat_template(messages, add_generation_prompt=True, **thinking)
-    inputs = processor(text=text, images=[image], return_tensors="pt")
+    return processor(text=text, images=[image], return_tensors="pt")
+
+
+@torch.no_grad()
+def stock_logits(folder, backbone, image):
+    inputs = stock_inputs(hf.AutoProcessor.from_pretrained(folder), backbone, image)
     return hf.AutoModelForImageTextToText.from_pretrained(folder).eval()(**inputs).logits[0]
 
 

@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from helpers import fuse, load, noise, rows, script, write_rows, write_video
-from topofuse.model import checkpoint
+from helpers import fuse, load, noise, rows, save, script, write_rows, write_video
 
 pytestmark = pytest.mark.lmms_eval
 
@@ -84,7 +83,7 @@ TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.
 def test_its_replies_equal_those_of_evaluate(folder, models, dinov2, family, fused, more, launcher):
     model = models[family]
     if fused:
-        checkpoint.save(fuse(load(model), dinov2), model := folder / "fused", {})
+        save(fuse(load(model), dinov2), model := folder / "fused")
     log = sample_log(folder, lmms_eval(folder, model, "generating", *more, launcher=launcher))
     flags = dict(benchmark="custom", data=folder / "items.jsonl")
     ours = script("evaluate run", model=model, frames=4, max_new_tokens=5, workers=0, out=folder / "ours", **flags)

@@ -11,11 +11,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tiny
-from helpers import example, fuse, load, logits, noise, python
+from helpers import example, fuse, load, logits, noise, python, save
 from topofuse.common.errors import UserError
 from topofuse.geometry import three_depths
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.model import checkpoint, decoding
+from topofuse.model import decoding
 from topofuse.model.inputs import about_clip
 
 assert_close = torch.testing.assert_close
@@ -218,7 +218,7 @@ def test_mergers_filled_with_a_half_load_in_a_new_process(models, dinov2, tmp_pa
         model, _ = with_lora(folder, dinov2)
         for parameter in model.fusion.parameters():
             parameter.data.fill_(0.5)
-        checkpoint.save(model, tmp_path / family, {})
+        save(model, tmp_path / family)
         expected.append(logits(model))
     code = "import sys, torch, helpers as h; torch.save([h.logits(h.load(p)) for p in sys.argv[2:]], sys.argv[1])"
     python("-c", code, tmp_path / "logits.pt", *(tmp_path / family for family in models))
@@ -226,7 +226,7 @@ def test_mergers_filled_with_a_half_load_in_a_new_process(models, dinov2, tmp_pa
 
 
 def test_a_damaged_checkpoint_is_never_scored_as_the_base_model(smolvlm, dinov2, tmp_path):
-    checkpoint.save(with_lora(smolvlm, dinov2)[0], tmp_path / "good", {})
+    save(with_lora(smolvlm, dinov2)[0], tmp_path / "good")
 
     def broken(original, name, change):
         folder = shutil.copytree(original, tmp_path / str(len(list(tmp_path.iterdir()))))
@@ -237,19 +237,20 @@ def test_a_damaged_checkpoint_is_never_scored_as_the_base_model(smolvlm, dinov2,
         return lambda tensors: {name: value for name, value in tensors.items() if name != key}
 
     with pytest.raises(UserError, match=r"missing tensors mergers\.1\.up\.bias"):
-        load(broken(tmp_path / "good", "fusion.safetensors", without("mergers.1.up.bias")))
+        load(broken(tmp_path / "good", "final/fusion.safetensors", without("mergers.1.up.bias")))
     with pytest.raises(UserError, match="unexpected tensors other"):
-        load(broken(tmp_path / "good", "adapter_model.safetensors", lambda t: {"other." + k: v for k, v in t.items()}))
+        adapter = "final/tuned/adapter_model.safetensors"
+        load(broken(tmp_path / "good", adapter, lambda t: {"other." + k: v for k, v in t.items()}))
     with pytest.raises(UserError, match=r"missing tensors lm_head\.weight"):
         load(broken(smolvlm, "model.safetensors", without("lm_head.weight")))
-    (tmp_path / "good/topofuse.json").unlink()
+    (tmp_path / "good/final/topofuse.json").unlink()
     with pytest.raises(UserError, match=r"no topofuse\.json"):
         load(tmp_path / "good")
 
 
 def test_a_checkpoint_finds_its_base_after_a_move_and_notices_a_swap(smolvlm, tmp_path):
     model, _ = with_lora(shutil.copytree(smolvlm, tmp_path / "a/base"))
-    checkpoint.save(model, tmp_path / "a/tuned", {})
+    save(model, tmp_path / "a/tuned")
     alone = shutil.copytree(tmp_path / "a/tuned", tmp_path / "alone")
     assert torch.equal(logits(load(alone)), logits(model))
     (tmp_path / "a").rename(tmp_path / "b")
@@ -279,7 +280,7 @@ def test_a_frame_goes_through_the_tower_once_unless_something_changed(smolvlm, t
     tuned = load(smolvlm)
     tuned.unfreeze_decoder()
     tuned.stock.lm_head.weight.data += 1
-    checkpoint.save(tuned, tmp_path / "tuned", {})
+    save(tuned, tmp_path / "tuned")
     assert misses(smolvlm, noise(2)) == 2
     assert misses(smolvlm, noise(3)) == 1
     assert misses(tmp_path / "tuned", noise(3)) == 0

@@ -23,6 +23,7 @@ from helpers import (
     fuse,
     load,
     log,
+    save,
     script,
     subset,
     tensors,
@@ -36,7 +37,7 @@ from topofuse.common.errors import UserError
 from topofuse.data.scenes import read_questions
 from topofuse.geometry import Encoder
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.model import checkpoint, decoding
+from topofuse.model import decoding
 from topofuse.model.batch import pack
 from topofuse.model.inputs import ask_again
 from topofuse.topology import pooling
@@ -130,8 +131,8 @@ def test_other_weights_frames_resolution_dtype_or_band_miss(models, dinov2, tmp_
         frozen_layers.FrozenLayers(model, first).collate([example(model, seed=seed)])
         return bool(computed)
 
-    checkpoint.save(with_lora(load(base), first=0), tmp_path / "adapted", {})
-    checkpoint.save(fuse(load(base), dinov2), tmp_path / "fused", {})
+    save(with_lora(load(base), first=0), tmp_path / "adapted")
+    save(fuse(load(base), dinov2), tmp_path / "fused")
     rewired = shutil.copytree(base, tmp_path / "rewired")
     config = json.loads((rewired / "config.json").read_text())
     config["text_config"]["rope_parameters"]["rope_theta"] = 100.0

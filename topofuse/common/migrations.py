@@ -3,7 +3,8 @@
 Nothing on disk is rewritten, and no other code knows what an older folder lacks. tests/stored/ has the folders.
 """
 
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from packaging.version import Version
 
@@ -57,8 +58,19 @@ def migrate(path: Path, stored: Json) -> Json:
     return stored | {"format": FORMAT}
 
 
+def _last_names(value: Any) -> Any:
+    """Format 1 kept paths among a checkpoint's flags, which would pass into cards and into merged/."""
+    if isinstance(value, dict):
+        return {name: _last_names(entry) for name, entry in value.items() if name != "root"}
+    if isinstance(value, list):
+        return [_last_names(entry) for entry in value]
+    if isinstance(value, str) and ("/" in value or "\\" in value):
+        return PureWindowsPath(value).name  # it takes either slash
+    return value
+
+
 def _checkpoint(stored: Json) -> None:
-    flags = stored.setdefault("flags", {})
+    flags = stored["flags"] = _last_names(stored.get("flags", {}))
     stored.setdefault("heads", [])
     stored["writes_map"] = flags.get("baseline") == "cogmap"
     stored["geometry_control"] = "none"

@@ -2,6 +2,8 @@
 
 A folder's manifest records the run's flags, and a digest of each input. A later command may use the folder only if it
 is the same run. Inputs are compared by content, so a run still resumes after its folder or its inputs have moved.
+
+The manifest is the only file that keeps paths. Everything else may be published, and starts from what `claim` returns.
 """
 
 import json
@@ -14,7 +16,7 @@ from typing import Any
 
 import filelock
 
-from topofuse.common import files, ranks
+from topofuse.common import files, json_files, ranks
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 
@@ -37,17 +39,22 @@ class Flags:
     free: frozenset[str] = frozenset()  # those that change how a result is reached, and not what it is
 
 
-def describe(flags: Flags, folder: Path) -> Json:
-    """What every output folder records: the format, the flags with their paths relative to it, and the versions."""
+def describe(flags: Flags, folder: Path, with_paths: bool = False) -> Json:
+    """What every output folder records: the format, the flags and the versions.
+
+    A path is cut down to its last name. `with_paths` is for the folder's manifest, and gives the way from the folder.
+    """
 
     def as_json(value: Any) -> Any:
         if isinstance(value, Path):
-            return files.relative(value, folder)
-        if is_dataclass(value):
-            return vars(value)
+            return files.relative(value, folder) if with_paths else files.last_name(value)
+        if is_dataclass(value):  # a source of --data, whose root is the folder above it
+            return {name: field for name, field in vars(value).items() if with_paths or name != "root"}
         return float(value)
 
     values = json.loads(json.dumps(flags.values, default=as_json))
+    if "arms" in values and not with_paths:  # each is a text that lists folders
+        values["arms"] = [files.without_folders(arm) for arm in values["arms"]]
     return {"format": files.FORMAT, "flags": values, "versions": files.versions()}
 
 
@@ -95,10 +102,13 @@ def _lock(out: Path) -> None:
             raise UserError(problem) from error
 
 
-def claim(out: Path, manifest_name: str, flags: Flags, inputs: Digests) -> Json:
-    """Make `out` the folder of this run, or check that it already is. Returns the manifest."""
+def claim(out: Path, manifest_name: str, flags: Flags, inputs: Digests, weights: Json | None = None) -> Json:
+    """Make `out` the folder of this run, or check that it already is. Returns the manifest without its paths.
+
+    `weights` says where the local models are that the folder's checkpoints name; `weights.locations` makes it.
+    """
     path = out / manifest_name
-    manifest = describe(flags, out) | {"inputs": inputs}
+    manifest = describe(flags, out, with_paths=True) | {"inputs": inputs}
     if _is_in_use(out) and not path.exists():
         raise UserError(f"--out {out} exists and holds no {manifest_name}; choose a new or empty folder")
     _lock(out)
@@ -114,15 +124,20 @@ def claim(out: Path, manifest_name: str, flags: Flags, inputs: Digests) -> Json:
     else:
         files.write_json(path, manifest)
 
+    # The models may have moved since the run began. The rest of the file stays in the format that it has.
+    if weights and manifest.get("weights") != weights:
+        files.write_json(path, json_files.read_json(path) | {"weights": weights})
+
     # A run that was killed may have left files half written.
     for leftover in [*out.glob(f"{files.PARTIAL}*"), *out.glob(f"*/{files.PARTIAL}*")]:
         files.remove(leftover)
-    return manifest
+    manifest.pop("weights", None)
+    return manifest | {"flags": describe(flags, out)["flags"]}
 
 
-def claim_together(out: Path, manifest_name: str, flags: Flags, inputs: Digests) -> Json:
+def claim_together(out: Path, manifest_name: str, flags: Flags, inputs: Digests, weights: Json | None = None) -> Json:
     """`claim` for all the ranks of a job, which must see one and the same folder."""
-    manifest = ranks.first(lambda: claim(out, manifest_name, flags, inputs))
+    manifest = ranks.first(lambda: claim(out, manifest_name, flags, inputs, weights))
     deadline = time.monotonic() + VISIBLE_WITHIN
     while True:
         visible = ranks.gather((out / manifest_name).exists())

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -116,6 +116,7 @@ def check_tensors(
 VGGT = "facebook/VGGT-1B"
 MOVED_VARIABLE = "TOPOFUSE_WEIGHTS"  # lists folders in which to look for the weights that a checkpoint names
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+LOCAL_ID = re.compile(r"(?P<name>[^/]*)@(?P<digest>[0-9a-f]{32})")  # no loader takes this for a hub id
 
 # These and *.safetensors are all that is downloaded of a model, so no code and no pickle is ever fetched.
 SETTINGS_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
@@ -150,6 +151,26 @@ def download(hub_id: str, revision: str | None, patterns: list[str], kind: str =
 
 def _moved_folders() -> list[Path]:
     return [Path(name).expanduser() for name in os.environ.get(MOVED_VARIABLE, "").split(os.pathsep) if name]
+
+
+def locations(models: Iterable["Weights"], run: Path) -> Json:
+    """For a run's manifest: the folders of its local models by digest, whether it moves with them or alone."""
+    found = {}
+    for weights in models:
+        if weights.is_fetched and not weights.hub_id:
+            found[weights.digest] = [files.relative(weights.folder, run), weights.folder.resolve().as_posix()]
+    return found
+
+
+def _folders_in_manifest(checkpoint: Path, digest: str) -> list[Path]:
+    """Where the run that holds a checkpoint last saw these weights. final/ lies one level below it, the others two."""
+    folders = []
+    for spelling in (Path(os.path.abspath(checkpoint)), checkpoint.resolve()):  # a link may lead into a run, or out
+        for run in spelling.parents[:2]:
+            if (run / files.RUN_MANIFEST).is_file():
+                paths = json_files.read_json(run / files.RUN_MANIFEST).get("weights", {}).get(digest, [])
+                folders += [(run / path).resolve() for path in paths]
+    return list(dict.fromkeys(folders))
 
 
 @dataclass(frozen=True)
@@ -204,12 +225,21 @@ class Weights:
         """A hash of the tensor files, which identifies these weights wherever they are kept."""
         return files.digest(*self.tensor_files())
 
-    def reference(self, seen_from: Path) -> Json:
-        """What a checkpoint in `seen_from` stores to find these weights again, whether it moves with them or alone."""
+    @property
+    def name(self) -> str:
+        """What a card calls it."""
+        return self.hub_id or files.last_name(self.folder)
+
+    @property
+    def public_id(self) -> str:
+        """What an adapter calls its base. A bare name could be another model's, on the hub or in the working folder."""
+        return self.hub_id or f"{self.name}@{self.digest}"
+
+    def reference(self) -> Json:
+        """What a checkpoint stores to know these weights again. It may be published, so it has no path."""
         if self.hub_id:
             return {"hub_id": self.hub_id, "revision": self.folder.name, "digest": self.digest}
-        paths = [files.relative(self.folder, seen_from), self.folder.resolve().as_posix()]
-        return {"paths": paths, "digest": self.digest}
+        return {"name": self.name, "digest": self.digest}
 
     @classmethod
     def follow(cls, reference: Json, seen_from: Path) -> "Weights":
@@ -218,20 +248,27 @@ class Weights:
             return NoWeights(Path(reference["built_in"]))
         folders = [seen_from / path for path in reference.get("paths", [])]
         if "digest" in reference:
+            folders += _folders_in_manifest(seen_from, reference["digest"])
             folders += _moved_folders()
         for found in map(cls, folders):
             if found.is_fetched and reference.get("digest") in (None, found.digest):
                 return found
         if "hub_id" in reference:
             return cls.find(reference["hub_id"], reference["revision"])
+        if not folders:
+            problem = f"{seen_from} is not in its run's folder, whose {files.RUN_MANIFEST} says where its models are"
+            raise UserError(f"{problem}; set {MOVED_VARIABLE} to the folder of the local model {reference['name']}")
+        wanted = reference["paths"][-1] if "paths" in reference else reference["name"]
         raise UserError(
-            f"{seen_from} needs the weights that were in {reference['paths'][-1]}; they are gone or changed. "
+            f"{seen_from} needs the weights of {wanted}; they are gone or changed. "
             f"If they have moved, set {MOVED_VARIABLE} to their new folder"
         )
 
     @classmethod
     def named_by(cls, adapter: "Weights", name: str, revision: str | None) -> "Weights":
-        """The base of another trainer's adapter. No digest was stored, so a moved one is known by its folder's name."""
+        """The base of a bare adapter. Another trainer stores no digest, so a moved one is known by its last folder."""
+        if ours := LOCAL_ID.fullmatch(name):
+            return cls.follow(ours.groupdict(), adapter.folder)
         for folder in _moved_folders():
             if folder.name == Path(name).name:
                 return cls.find(folder)
@@ -288,5 +325,5 @@ class NoWeights(Weights):
     def digest(self) -> str:
         return str(self)
 
-    def reference(self, seen_from: Path) -> Json:
+    def reference(self) -> Json:
         return {"built_in": str(self)}

@@ -5,7 +5,6 @@ reads that without touching a tensor, so mistakes are refused early. `load` then
 mirror image.
 """
 
-import copy
 import os
 import shutil
 import sys
@@ -41,6 +40,7 @@ FUSION_FILE = "fusion.safetensors"
 HEADS_FILE = "heads.safetensors"
 TRAINING_FILE = "topofuse_training.json"  # beside a merged checkpoint: how it was trained
 CARD = "README.md"
+PART = "tuned"  # the subfolder for a run's own decoder or adapter, where that is not the whole model
 
 
 # --- Finding the parts ---
@@ -52,7 +52,7 @@ def checkpoints_of(run: Path) -> list[Path]:
 
 
 def _final_folder(run: Path, name: str | Path) -> Path:
-    files.read_stored(run / "run.json")
+    files.read_stored(run / files.RUN_MANIFEST)
     if (run / "final").is_dir():
         return run / "final"
     advice = "run its command again"
@@ -153,7 +153,7 @@ def find(
     With `backbone_only` it needs no tensor file of a pretrained model, and is good only for a dry run.
     """
     found = Weights.find(name)
-    is_run = (found.folder / "run.json").exists()
+    is_run = (found.folder / files.RUN_MANIFEST).exists()
     folder = _final_folder(found.folder, name) if is_run else found.folder
     if (folder / MANIFEST).exists():
         return _find_tuned(found.complete / folder.relative_to(found.folder), asked, default, code)
@@ -241,17 +241,30 @@ def _inherit(older: Path, target: Path, pattern: str) -> None:
                 os.link(path.resolve(), target / path.name)
         if not (target / path.name).exists():
             shutil.copyfile(path, target / path.name)
+    stock.drop_paths(target)
+
+
+def opens_without_topofuse(model: Vlm) -> bool:
+    """Whether the decoder or the adapter that this run trains is all that sets the model apart from a stock one."""
+    if model.fusion or model.adapters.loaded:
+        return False
+    return model.decoder_trains or not model.spec.tuned_weights
+
+
+def _own_place(model: Vlm) -> str:
+    """Plain transformers and peft open whatever lies at the top of a folder, so a mere part must not lie there."""
+    return "." if opens_without_topofuse(model) else PART
 
 
 def _save_weights(model: Vlm, folder: Path) -> Json:
     """Write the stock weights if some run has tuned them. Returns where they are."""
     if model.decoder_trains:
-        stock.save(model.backbone, model.stock, folder)
-        return {"paths": ["."]}
+        stock.save(model.backbone, model.stock, folder / _own_place(model))
+        return {"paths": [_own_place(model)]}
     if model.spec.tuned_weights:
         _inherit(model.spec.weights.folder, folder / "inherited/weights", "*")
         return {"paths": ["inherited/weights"]}
-    return model.spec.weights.reference(folder)
+    return model.spec.weights.reference()
 
 
 def _save_adapters(model: Vlm, folder: Path) -> list[str]:
@@ -261,10 +274,10 @@ def _save_adapters(model: Vlm, folder: Path) -> list[str]:
         paths.append(f"inherited/adapter-{index}")
         _inherit(older, folder / paths[-1], "adapter_*")
     if model.adapters.has_new:
-        weights = model.spec.weights
-        model.adapters.save_new(folder, base_model=weights.hub_id or str(weights.folder.resolve()))
-        stock.save_generation_config(model.backbone, model.stock, folder)
-        paths.append(".")
+        paths.append(_own_place(model))
+        if opens_without_topofuse(model):
+            stock.save_settings(model.backbone, model.stock, folder)
+        model.adapters.save_new(folder / paths[-1], base_model=model.spec.weights.public_id)
     return paths
 
 
@@ -275,7 +288,7 @@ def _save_fusion(model: Vlm, folder: Path) -> Json | None:
     model.operator.check_unchanged(model.fusion, model.geometry.width, model.backbone.width)
     _save_tensors(model.fusion.state_dict(), folder / FUSION_FILE)
 
-    encoder: Json = {"weights": model.geometry.weights.reference(folder), "class": None, "file": None, "trial": None}
+    encoder: Json = {"weights": model.geometry.weights.reference(), "class": None, "file": None, "trial": None}
     cls = type(model.geometry)
     if cls not in BUILT_IN:
         trial = encoder_trial(model.geometry, model.geometry_layers)
@@ -283,12 +296,8 @@ def _save_fusion(model: Vlm, folder: Path) -> Json | None:
     return {"encoder": encoder, "operator": model.operator.record}
 
 
-def save(
-    model: Vlm,
-    folder: Path,
-    flags: Json,
-) -> None:
-    """Write a folder that `find` opens. It holds everything tuned, in this run or in those before it."""
+def save(model: Vlm, folder: Path, flags: Json) -> None:
+    """Write a folder that `find` opens. It holds everything tuned, in this run or in those before it, and no path."""
     folder.mkdir(parents=True)
     manifest = {
         "format": files.FORMAT,
@@ -317,14 +326,11 @@ def save_merged(model: Vlm, folder: Path, card: str | None = None) -> None:
     backbone = model.backbone
     for difference in backbone.stock_differences():
         warn(f"the stock processor of {folder} differs from training: {difference}. topofuse itself keeps to training")
-    model.adapters.merge()
+    model.adapters.merge_faithfully()
     training: Json = {"resize": backbone.resize.rule, "clips_as": backbone.clips_as}
-    training |= {"writes_map": model.spec.writes_map, "flags": model.spec.flags}
+    training |= {"writes_map": model.spec.writes_map, "flags": model.spec.flags, "origin": model.spec.origin}
     with files.atomic(folder) as scratch:
         stock.save(backbone, model.stock, scratch)
-        processor = copy.deepcopy(backbone.processor)
-        backbone.set_up_stock(processor)
-        processor.save_pretrained(scratch)
         files.write_json(scratch / TRAINING_FILE, {"format": files.FORMAT} | training)
         if card:
             files.write_text(scratch / CARD, card)

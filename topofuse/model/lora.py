@@ -6,6 +6,7 @@ of it away.
 
 import copy
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 from safetensors.torch import save_file
@@ -106,9 +108,9 @@ def read(folder: Path, modules: Collection[str]) -> StoredAdapter:
 
 
 # --- The adapters of a model ---
-#
-# Adapters stack, and only the newest trains. An older one is not folded into the weights, because bf16 would round much
-# of it away.
+
+
+MOST_ROUNDING = 0.05  # the fraction of an adapter's update, by norm, that saving it merged may change
 
 
 class Adapters:
@@ -197,6 +199,39 @@ class Adapters:
         """Fold every adapter into the stock weights."""
         if self.peft_model is not None:
             self.peft_model.merge_and_unload()
+        self._forget()
+
+    @torch.no_grad()
+    def merge_faithfully(self) -> None:
+        """`merge`, but the model becomes float32 if its own dtype would round away too much of any adapter."""
+        if self.peft_model is None:
+            return
+        dtype = self.stock.dtype
+        layers: list[Any] = [module for module in self.stock.modules() if isinstance(module, LoraLayer)]
+
+        # Squared norms, for each adapter: an earlier, larger update must not hide the loss of a small one.
+        updates: dict[str, float] = defaultdict(float)
+        roundings: dict[str, float] = defaultdict(float)
+        for layer in layers:
+            weight = layer.float().get_base_layer().weight
+            for name in layer.r:
+                before = weight.clone()
+                layer.merge(adapter_names=[name])
+                layer.merged_adapters.clear()  # or peft warns of merging a second one
+                updates[name] += float((weight - before).square().sum())
+            rounding = float((weight.to(dtype) - weight).square().sum())
+            for name in layer.r:
+                roundings[name] += rounding
+
+        if any(update and roundings[name] > MOST_ROUNDING**2 * update for name, update in updates.items()):
+            self.stock.float()
+        else:
+            for layer in layers:
+                layer.to(dtype)
+        self.peft_model.unload()
+        self._forget()
+
+    def _forget(self) -> None:
         self.peft_model = None
         self.loaded = []
         self.has_new = False

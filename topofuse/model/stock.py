@@ -1,5 +1,7 @@
 """A VLM as its own class in transformers: read under the names that any release gave its tensors, and written."""
 
+import copy
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,11 +11,14 @@ import torch
 import transformers
 
 from topofuse.backbones.base import Backbone
+from topofuse.common import files, json_files
 from topofuse.common.weights import Weights, index_tensors, read_indexed
 from topofuse.model.inputs import answer_frame
 
 # How transformers 5.4 and 5.5 saved Qwen3.5: with a prefix repeated, or with the tower inside the decoder.
 MISNESTED = re.compile(r"language_model\.(language_model|visual)\.")
+# Settings such as _name_or_path, which say where a file once was. Loading needs none of them.
+ORIGINS = ("_path", "_file", "_dir")
 
 
 def todays_name(key: str) -> str:
@@ -60,14 +65,42 @@ def stop_tokens(backbone: Backbone, model: Any) -> list[int]:
     return [token for token in stops if token is not None]
 
 
-def save_generation_config(backbone: Backbone, model: Any, folder: Path) -> None:
-    """Qwen3.5's own settings do not name the token that ends its turns, so plain `generate` would run past it."""
-    model.generation_config.eos_token_id = stop_tokens(backbone, model)
-    model.generation_config.save_pretrained(folder)
+def drop_paths(folder: Path) -> None:
+    """Take out of a model's settings files the paths that they have carried along."""
+
+    def without_paths(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        paths = [key for key, entry in value.items() if key.endswith(ORIGINS) and isinstance(entry, str)]
+        return {key: without_paths(entry) for key, entry in value.items() if key not in paths}
+
+    for path in folder.glob("*config.json"):
+        settings = json_files.read_json(path)
+        public = without_paths(settings)
+        if public != settings:
+            files.write_text(path, json.dumps(public, indent=2) + "\n")  # a new file, so a hard link's twin stays
+
+
+def save_settings(backbone: Backbone, model: Any, folder: Path) -> None:
+    """The processor, set to prepare images as training does, and the settings of `generate`."""
+    processor = copy.deepcopy(backbone.processor)
+    backbone.set_up_stock(processor)
+    processor.save_pretrained(folder)
+
+    # Qwen3.5's own settings do not name the token that ends its turns, so plain `generate` would run past it.
+    generation = copy.deepcopy(model.generation_config)
+    generation.eos_token_id = stop_tokens(backbone, model)
+    # `save_pretrained` refuses settings that load well, such as a temperature beside `do_sample: false`.
+    generation.to_json_file(folder / "generation_config.json", use_diff=True)
+    drop_paths(folder)
 
 
 def save(backbone: Backbone, model: Any, folder: Path) -> None:
     """A checkpoint that plain transformers opens."""
-    model.save_pretrained(folder)
-    save_generation_config(backbone, model, folder)
-    backbone.processor.save_pretrained(folder)
+    generation = model.generation_config
+    model.generation_config = transformers.GenerationConfig()  # one that is never refused; ours then replaces its file
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = generation
+    save_settings(backbone, model, folder)

@@ -1,10 +1,9 @@
 """The README.md of a saved model, made from its run: what it is, how to load it, and under which licences.
 
-It names data and local models by their last path component alone, so that it can be published.
+It is made to be published. The flags that it gets have no paths, and it names a local model by its last folder.
 """
 
 import re
-from pathlib import PurePosixPath
 
 from topofuse import __version__
 from topofuse.common import json_files
@@ -12,6 +11,7 @@ from topofuse.common.code import file_name
 from topofuse.common.json_files import Json
 from topofuse.common.weights import MOVED_VARIABLE, VGGT, Weights
 from topofuse.geometry import BUILT_IN
+from topofuse.model.checkpoint import opens_without_topofuse
 from topofuse.model.vlm import Vlm
 from topofuse.reports import tables
 
@@ -21,10 +21,7 @@ LICENCES = {
     "facebook/dinov2-small": "Apache-2.0",
     "depth-anything/Depth-Anything-V2-Small-hf": "Apache-2.0",
 }
-FUSED = (
-    "> **This is a fused model. Plain transformers or peft would load it without its fusion, give no error, and "
-    "answer differently.** Open it with topofuse, which also runs its geometry encoder."
-)
+FUSED = "> **This is a fused model.** Only topofuse opens it, since it also has to run the geometry encoder."
 WITH_TOPOFUSE = """```python
 import topofuse
 
@@ -41,8 +38,25 @@ processor = AutoProcessor.from_pretrained("THIS_FOLDER_OR_ITS_HUB_ID")
 ```"""
 
 
-def _name(weights: Weights) -> str:
-    return weights.hub_id or weights.folder.resolve().name
+# An adapter is opened with its base model's settings, and Qwen3.5's do not name the end of a turn.
+WITH_PEFT = """```python
+from peft import PeftModel
+from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
+
+model = AutoModelForImageTextToText.from_pretrained("THE_BASE_MODEL")
+model.generation_config = GenerationConfig.from_pretrained("THIS_FOLDER_OR_ITS_HUB_ID")
+model = PeftModel.from_pretrained(model, "THIS_FOLDER_OR_ITS_HUB_ID")
+processor = AutoProcessor.from_pretrained("THIS_FOLDER_OR_ITS_HUB_ID")
+```"""
+COUNTED = ("rows", "skipped", "left out")
+
+
+def _known_licence(name: str) -> str:
+    """By a hub id, or by the name that its download has as a folder."""
+    for hub_id, licence in LICENCES.items():
+        if name in (hub_id, hub_id.partition("/")[2]):
+            return licence
+    return "see its own page"
 
 
 def _licence(weights: Weights) -> str:
@@ -50,22 +64,24 @@ def _licence(weights: Weights) -> str:
     stated = re.search(r"(?m)^license: *(.+)", json_files.read_text(readme)) if readme.is_file() else None
     if stated:
         return stated[1]
-    return LICENCES.get(weights.hub_id or "", "see its own page")
+    return _known_licence(weights.name)
 
 
 def _flag_text(value: object) -> str:
-    """Paths lose their folders. A hub id, which looks like one, stands among the parts."""
     if isinstance(value, list):
         return " ".join(":".join(map(str, entry)) if isinstance(entry, list) else _flag_text(entry) for entry in value)
     if isinstance(value, dict):  # a source of --data
         share = value.get("share", 1)
         return _flag_text(value.get("path")) + ("" if share == 1 else f",share={share:g}")
-    return PurePosixPath(str(value).replace("\\", "/")).name or str(value)
+    return str(value)
 
 
-def _flag_table(flags: Json) -> str:
+def _flag_table(model: Vlm, flags: Json) -> str:
+    has_adapter = model.adapters.has_new or model.adapters.loaded
     rows: list[list[object]] = [["flag", "value"]]
     for name, value in flags.items():
+        if name.startswith("lora") and not has_adapter:
+            continue
         if value is not None and value is not False and name not in ("model", "geometry"):
             rows.append(["--" + name.replace("_", "-"), "" if value is True else _flag_text(value)])
     return tables.markdown(rows)
@@ -78,13 +94,12 @@ def _parts(model: Vlm, flags: Json) -> str:
     if base:
         rows.append(["base model", f"an earlier run on {base}", "see that model's page"])
     else:
-        rows.append(["base model", _name(weights), _licence(weights)])
+        rows.append(["base model", weights.public_id, _licence(weights)])
     if model.fusion and model.geometry and not model.backbone.needs_depth:
-        rows.append(["geometry encoder, frozen", _name(model.geometry.weights), _licence(model.geometry.weights)])
+        rows.append(["geometry encoder, frozen", model.geometry.weights.public_id, _licence(model.geometry.weights)])
     teacher = flags.get("geometry") or VGGT
     if flags.get("distill") is not None and teacher != "depth":
-        name = teacher if teacher in LICENCES else _flag_text(teacher)
-        rows.append(["teacher, in training only", name, LICENCES.get(teacher, "see its own page")])
+        rows.append(["teacher, in training only", teacher, _known_licence(teacher)])
     if model.spec.adapters or model.spec.fusion_file:
         earlier = _flag_text(model.spec.flags.get("data", "data that is not recorded"))
         if flags != model.spec.flags:
@@ -111,7 +126,7 @@ def _inputs(model: Vlm, flags: Json) -> list[str]:
     return notes
 
 
-def _card(model: Vlm, flags: Json, title: str, loading: list[str], notes: list[str]) -> str:
+def _card(model: Vlm, flags: Json, title: str, loading: list[str], notes: list[str], data: list[str]) -> str:
     header = ["---", "pipeline_tag: image-text-to-text", "tags: [topofuse]"]
     if model.spec.weights.hub_id:
         header.append(f"base_model: {model.spec.weights.hub_id}")
@@ -125,8 +140,9 @@ def _card(model: Vlm, flags: Json, title: str, loading: list[str], notes: list[s
         "\n".join(f"- {note}" for note in [*_inputs(model, flags), *notes]),
         "## Parts and licences",
         _parts(model, flags),
+        *data,
         "## Training flags",
-        _flag_table(flags),
+        _flag_table(model, flags),
     ]
     return "\n\n".join(blocks)
 
@@ -141,31 +157,49 @@ def _own_files(model: Vlm) -> list[str]:
     return [name or "the file with its class" for name in dict.fromkeys(names)]
 
 
-def of_run(model: Vlm, flags: Json) -> str:
-    """For final/."""
+def _processor_notes(differences: list[str]) -> list[str]:
+    if not differences:
+        return ["The processor in this folder is set to prepare an image as training did."]
+    return [f"**The stock processor differs from training:** {difference}." for difference in differences]
+
+
+def of_run(model: Vlm, flags: Json, counts: dict[str, dict[str, int]] | None = None) -> str:
+    """For final/. `counts` has, for each source of the data, its "rows", "skipped" and "left out"."""
     loading = [WITH_TOPOFUSE]
     if own := _own_files(model):
         names = " and ".join(map(tables.markdown_text, own))
         loading.append(f"It also needs its authors' code, which is not in this folder: give {names} as `code=`.")
-    needed = [] if model.decoder_trains or model.spec.tuned_weights else [model.spec.weights]
-    needed += [model.geometry.weights] if model.fusion and model.geometry and not model.backbone.needs_depth else []
+
+    # The local models that this folder names and does not hold.
+    needed = []
+    if not (model.decoder_trains or model.spec.tuned_weights):
+        needed.append(model.spec.weights)
+    if model.fusion and model.geometry and not model.backbone.needs_depth:
+        needed.append(model.geometry.weights)
     for weights in needed:
         if not weights.hub_id:
-            name = tables.markdown_text(_name(weights))
-            loading.append(
-                f"It needs the local model {name}. On another machine, set `{MOVED_VARIABLE}` to its folder."
-            )
-    if not model.fusion:
+            need = f"It needs the local model {tables.markdown_text(weights.name)}"
+            loading.append(f"{need}. Outside its run's folder, set `{MOVED_VARIABLE}` to that model's folder.")
+
+    notes = []
+    if opens_without_topofuse(model):
+        code = WITH_TRANSFORMERS if model.decoder_trains else WITH_PEFT
+        if model.spec.weights.hub_id:
+            code = code.replace("THE_BASE_MODEL", model.spec.weights.hub_id)
+        loading += ["Or without topofuse:", code]
+        notes = _processor_notes(model.backbone.stock_differences())
+    elif not model.fusion:
         loading.append("For plain transformers, give the training command again with `--merge`, and hand on `merged/`.")
-    return _card(model, flags, f"{_name(model.spec.weights)}, tuned with topofuse", loading, [])
+
+    data = []
+    if counts:
+        rows = [[source, *(counted.get(name, 0) for name in COUNTED)] for source, counted in counts.items()]
+        data = ["## Training data", tables.markdown([["source", *COUNTED], *rows])]
+    return _card(model, flags, f"{model.spec.weights.name}, tuned with topofuse", loading, notes, data)
 
 
 def of_merged(model: Vlm, differences: list[str]) -> str:
     """For merged/. `differences` are between its stock processor and training."""
-    notes = [f"**The stock processor differs from training:** {difference}." for difference in differences]
-    if not differences:
-        notes.append("The processor in this folder is set to prepare an image as training did.")
     loading = [WITH_TRANSFORMERS, "Or, with the very preprocessing of training:", WITH_TOPOFUSE]
-    return _card(
-        model, model.spec.flags, f"{_name(model.spec.weights)}, tuned with topofuse and merged", loading, notes
-    )
+    title = f"{model.spec.weights.name}, tuned with topofuse and merged"
+    return _card(model, model.spec.flags, title, loading, _processor_notes(differences), data=[])

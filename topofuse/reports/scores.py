@@ -1,6 +1,5 @@
 """From a benchmark's items and the replies to them to its figures: the rows of predictions.jsonl, and results.json."""
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,7 +28,7 @@ def prediction_row(benchmark: Benchmark, item: Item, reply: str) -> Json:
         "labels": item.labels,
         "question": item.prompt,
         "answer": item.answer,
-        "media_paths": [os.path.abspath(str(file)) for file in item.media.files],
+        "media_paths": [file.member or files.last_name(file.path) for file in item.media.files],
     }
     if item.options:
         row["options"] = item.options

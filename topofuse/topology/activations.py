@@ -86,7 +86,9 @@ def read_report(probe: Path) -> Json:
 
 def stored_in(probe: Path, report: Json) -> Path:
     """The probe folder that holds a report's vectors: its own, or the one whose vectors it analysed again."""
-    return probe / (report["flags"]["activations"] or ".")
+    if not report["flags"]["activations"]:
+        return probe
+    return probe / files.read_stored(probe / "probe.json")["flags"]["activations"]  # the report has only its name
 
 
 def read_bases(probe: Path) -> list[Tensor]:

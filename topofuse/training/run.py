@@ -13,7 +13,7 @@ import torch
 from topofuse import cli
 from topofuse.cache import frozen_layers
 from topofuse.cache.store import TensorCache
-from topofuse.common import files, migrations, outputs, ranks
+from topofuse.common import files, migrations, outputs, ranks, weights
 from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
@@ -106,7 +106,9 @@ class Run:
             inputs = {"model": self.spec.digest(), **self.data.digests(), **self.inputs}
             if self.encoder:
                 inputs |= {"geometry": self.encoder.weights.digest, "geometry.class": type(self.encoder).__name__}
-            self.manifest = outputs.claim_together(args.out, RUN_MANIFEST, cli.record(args), inputs)
+            encoders = [encoder.weights for encoder in (self.spec.geometry, self.encoder) if encoder]
+            located = weights.locations([self.spec.weights, *encoders], args.out)
+            self.manifest = outputs.claim_together(args.out, RUN_MANIFEST, cli.record(args), inputs, located)
             self.joined = stack.pop_all()
         return self
 
