@@ -333,7 +333,7 @@ def arms(texts: list[str]) -> dict[str, list[Path]]:
         else:
             name = Path(text).resolve().name
             if name in found:
-                name = text
+                name = f"{name} ({len(found) + 1})"
             folders = [Path(text)]
         if name in found:
             raise UserError(f"two arms are called {name}")

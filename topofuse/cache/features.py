@@ -6,6 +6,7 @@ shares its base model's entries, and a changed encoder misses them.
 
 from __future__ import annotations
 
+import copy
 import operator
 import uuid
 from collections import defaultdict
@@ -87,7 +88,9 @@ class Features:
     @cached_property
     def settings(self) -> str:
         """All but the weights and the code that decides what the model computes from given pixels."""
-        processors = [getattr(self.backbone.processor, name, None) for name in ("image_processor", "video_processor")]
+        as_saved = copy.deepcopy(self.backbone.processor)  # so that a tuned model shares its base's entries
+        self.backbone.set_up_stock(as_saved)
+        processors = [getattr(as_saved, name, None) for name in ("image_processor", "video_processor")]
         preprocessing = [processor.to_json_string() for processor in processors if processor]
         installed = files.versions()
         versions = [installed[name] for name in ("topofuse", "torch", "transformers")]

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from topofuse.common import files
 from topofuse.common.errors import warn
 from topofuse.common.json_files import Json
 from topofuse.reports import pages, probe_plots, stats, tables
@@ -39,7 +40,7 @@ def _valid_share(report: Json) -> str:
 
 
 def layers_warnings(report: Json) -> list[str]:
-    warnings = [f"left out {name}: {reason}" for name, reason in report["skipped"].items()]
+    warnings = [f"left out {name}: {files.without_folders(reason)}" for name, reason in report["skipped"].items()]
     if report["valid_share"] < 0.7:
         remedies = {
             "mask": "; lower --threshold, or use --pool tokens",
