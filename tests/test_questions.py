@@ -72,6 +72,11 @@ def test_only_clear_unique_and_shown_names_are_used():
     assert set(sizes.values()) == {"62"}
 
 
+def test_a_picture_is_the_framed_picture():
+    found = asked("nearer_to_camera", [thing("picture", 0, 2), thing("sofa", 1, 5)])
+    assert all("the framed picture" in question for question in found) and set(found.values()) == {"framed picture"}
+
+
 def test_a_count_needs_a_complete_list_and_every_instance_shown():
     things = [thing("chair", x, 3) for x in range(3)] + [thing("sofa", 5, 5)]
     assert list(asked("count", things).values()) == ["3"]

@@ -1,7 +1,9 @@
 """A folder of scenes, rendered or imported from scans, as the other scripts read it. docs/data.md has its layout."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,7 @@ COLORS = {
 SOLIDS = ("cube", "sphere", "cylinder")
 SOLID_NAMES = {f"{color} {shape}" for color in COLORS for shape in SOLIDS}
 VISIBLE = 2e-4  # the fraction of a frame that an object must fill to count as shown
+STRUCTURE = {"wall", "walls", "floor", "floors", "ceiling", "ceilings"}
 
 Camera = tuple[np.ndarray, np.ndarray]  # the 3x3 intrinsics and the 4x4 world-to-camera matrix
 
@@ -34,6 +37,38 @@ Camera = tuple[np.ndarray, np.ndarray]  # the 3x3 intrinsics and the 4x4 world-t
 def shown_in(mask: np.ndarray, objects: int) -> np.ndarray:
     """Which objects a mask shows: bool (objects,)."""
     return np.bincount(mask[mask > 0], minlength=objects + 1)[1:] > VISIBLE * mask.size
+
+
+def is_structure(name: str) -> bool:
+    """Whether this is a part of the building, most of which is metres from its centre.
+
+    "Wall 2" and "shower floor" are. "floor lamp" and "clock on the wall" are not.
+    """
+    words = re.findall(r"[^\W\d_]+", name.casefold())
+    return len(words) in (1, 2) and words[-1] in STRUCTURE
+
+
+def spoken(name: str) -> str:
+    """An object's name as a question has it. A model takes "the picture" for the one that it is shown."""
+    return "framed picture" if name.casefold() == "picture" else name
+
+
+def _read_depth(path: Path) -> np.ndarray:
+    (image,) = open_images([path])
+    if image.mode != "I;16":
+        raise UserError(f"{path} must have one channel of 16 bits, in millimetres")
+    millimetres = np.asarray(image)
+    missing = (millimetres == 0) | (millimetres == 65535)
+    return np.where(missing, np.nan, millimetres / 1000)
+
+
+@lru_cache(maxsize=4096)
+def _is_empty_depth(path: Path, modified: int) -> bool:
+    """`modified` makes the cache forget a file that has changed."""
+    try:
+        return bool(np.isnan(_read_depth(path)).all())
+    except UserError:
+        return False  # It is damaged, not empty. Whatever loads it says so, and skips its clip by id.
 
 
 @dataclass(frozen=True)
@@ -63,7 +98,19 @@ class Clip:
 
     @property
     def has_depth(self) -> bool:
-        return (self.folder.parent / "depth").is_dir()
+        """Whether any pixel of any frame has depth."""
+        paths = sorted((self.folder.parent / "depth").glob("[!.]*.png"))
+        return not all(_is_empty_depth(path, path.stat().st_mtime_ns) for path in paths)
+
+    @property
+    def objects(self) -> list[int]:
+        """The indices of the names that the probe and the loss take as objects: no walls, floors or ceilings."""
+        return [index for index, name in enumerate(self.names) if not is_structure(name)]
+
+    @property
+    def has_structure(self) -> bool:
+        """Whether `objects` leaves out any of its names."""
+        return any(map(is_structure, self.names))
 
     @property
     def has_siblings(self) -> bool:
@@ -94,13 +141,7 @@ class Clip:
 
     def depth_of(self, frame: Path) -> np.ndarray:
         """The depth map of the frame in this file, as `depths` gives it."""
-        path = self.folder.parent / "depth" / f"{frame.stem}.png"
-        (image,) = open_images([path])
-        if image.mode != "I;16":
-            raise UserError(f"{path} must have one channel of 16 bits, in millimetres")
-        millimetres = np.asarray(image)
-        missing = (millimetres == 0) | (millimetres == 65535)
-        return np.where(missing, np.nan, millimetres / 1000)
+        return _read_depth(self.folder.parent / "depth" / f"{frame.stem}.png")
 
     def shown(self, masks: Sequence[Image.Image]) -> list[int]:
         """The objects that some mask shows."""

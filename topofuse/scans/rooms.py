@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from topofuse.data.scenes import is_structure, spoken
 from topofuse.scans import boxes
 from topofuse.scans.boxes import Box
 from topofuse.scans.scan import Thing
 
-# These are parts of the building, or the labels that data sets give to what has no name.
-UNASKED = {"wall", "floor", "ceiling", "object", "objects", "misc", "unknown", "unlabeled", "unlabelled", ""}
+# These are the labels that data sets give to what has no name.
+UNASKED = {"object", "objects", "misc", "unknown", "unlabeled", "unlabelled", ""}
 
 # For each level of direction question: (answer, from, to), in degrees anticlockwise from straight ahead.
 SECTORS = {
@@ -35,8 +36,8 @@ def _instances(names: dict[int, str]) -> dict[str, list[int]]:
 
     clear = {}
     for words, indices in by_words.items():
-        if words not in UNASKED and words not in endings:
-            clear[names[indices[0]]] = indices
+        if words not in UNASKED and words not in endings and not is_structure(words):
+            clear[spoken(names[indices[0]])] = indices
     return clear
 
 
@@ -60,7 +61,7 @@ class Room:
         self._gaps: dict[tuple[int, int], float] = {}
 
     def name(self, index: int) -> str:
-        return self.objects[index].name
+        return spoken(self.objects[index].name)
 
     def centre(self, index: int) -> np.ndarray:
         return self.objects[index].position

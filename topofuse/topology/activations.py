@@ -59,14 +59,19 @@ def lacking(probe: Path, clip: Clip) -> str:
     return metadata["skipped"]
 
 
-def read_objects(probe: Path, clip: Clip) -> PooledObjects:
+def read_objects(probe: Path, clip: Clip, with_structure: bool = False) -> PooledObjects:
+    """Stored vectors may include those of walls, floors and ceilings. They count only `with_structure`."""
     with open_tensors(path(probe, clip)) as file:
         stored = {name: file.get_tensor(name).clone() for name in set(file.keys()) - {"pooled"}}
         skipped = file.metadata()["skipped"]
     valid = stored["valid"]
     if skipped:
         return PooledObjects(valid, torch.full((len(valid),), NO_OBJECT))
-    return PooledObjects(valid, stored.get("index", torch.arange(len(valid))), stored.get("token_grid"))
+    index = stored.get("index", torch.arange(len(valid)))
+    if with_structure or "token_grid" in stored:
+        return PooledObjects(valid, index, stored.get("token_grid"))
+    is_object = torch.isin(index, torch.tensor(clip.objects, dtype=torch.long))
+    return PooledObjects(valid & is_object, index.where(is_object, NO_OBJECT))
 
 
 def read_layer(probe: Path, clips: Sequence[Clip], layer: int) -> Tensor:

@@ -22,7 +22,7 @@ from topofuse.backbones.base import Backbone, Layout
 from topofuse.common import files
 from topofuse.common.errors import UserError
 from topofuse.data.points import DEPTH, WORLD, measure_tokens
-from topofuse.data.scenes import Clip
+from topofuse.data.scenes import Clip, is_structure
 from topofuse.kernels.dirichlet import MAX_OBJECTS, MIN_OBJECTS
 from topofuse.model.inputs import Objects, Sample, about_clip, ask_again, tokens_at
 from topofuse.model.vlm import Vlm
@@ -152,19 +152,21 @@ def _show(backbone: Backbone, clip: Clip, pooling: Pooling) -> _Shown:
         if len(chosen):
             objects = PooledObjects(torch.ones(len(chosen), dtype=torch.bool), chosen, grid)
             return _Shown(sample, objects, torch.nn.functional.one_hot(chosen, visual_tokens).float())
-    if pooling.pool == "tokens" or not clip.names:
+    if pooling.pool == "tokens" or not clip.objects:
         return _Shown(sample, no_objects(), torch.zeros(1, visual_tokens))
 
     # Where the kernel cannot take so many objects, those that fill most of the frames are kept.
     masks = clip.masks(pooling.frames)
-    kept = list(range(len(clip.names)))
+    kept = clip.objects
     if len(kept) > MAX_OBJECTS:
-        by_frame = [np.bincount(np.asarray(mask).ravel(), minlength=len(kept) + 1)[1:] for mask in masks]
-        largest_first = np.argsort(-np.sum(by_frame, 0), kind="stable")
-        kept = sorted(largest_first[:MAX_OBJECTS].tolist())
+        by_frame = [np.bincount(np.asarray(mask).ravel(), minlength=len(clip.names) + 1)[1:] for mask in masks]
+        pixels = np.sum(by_frame, 0)
+        largest_first = sorted(kept, key=lambda index: -pixels[index])
+        kept = sorted(largest_first[:MAX_OBJECTS])
 
     if pooling.pool == "names":
-        listing, ends = name_list(clip, clip.shown(masks))
+        shown = [index for index in clip.shown(masks) if not is_structure(clip.names[index])]
+        listing, ends = name_list(clip, shown)
         objects = PooledObjects(torch.tensor([index in ends for index in kept]), torch.tensor(kept))
         name_ends = tuple(ends[index] for index in kept if index in ends)
         return _Shown(sample, objects, listing=listing, name_ends=name_ends)

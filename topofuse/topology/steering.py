@@ -14,12 +14,12 @@ from topofuse.benchmarks.synspat import REPLY_WITH_MAP
 from topofuse.common.errors import UserError
 from topofuse.data.answers import MAP_LINE, RELATIONS
 from topofuse.data.cameras import floor_axes
-from topofuse.data.scenes import Clip
+from topofuse.data.scenes import Clip, spoken
 from topofuse.kernels.dirichlet import MIN_OBJECTS
 from topofuse.model import decoding
 from topofuse.model.inputs import Sample, answer_frame
 from topofuse.model.vlm import Vlm
-from topofuse.topology.pooling import PooledObjects
+from topofuse.topology.pooling import NO_OBJECT, PooledObjects
 from topofuse.topology.probes import ground_truth, ridge
 
 WORLD_AXES = ("x", "y")
@@ -58,13 +58,17 @@ def _places(
     coords = truth.coords if axis in WORLD_AXES else truth.position
     targets = torch.zeros_like(coords)
     for number, found in enumerate(objects):
-        points = coords[number, : len(found.valid)]
+        rows = (found.index != NO_OBJECT).nonzero()[:, 0]
+        if not len(rows):
+            continue
+        points = coords[number, rows]
         width = (points.amax(0) - points.amin(0)).max().clamp(min=1e-6)
-        targets[number, : len(points)] = (points - points.mean(0)) / width
+        targets[number, rows] = (points - points.mean(0)) / width
 
     held = torch.tensor([number in held_out for number in range(len(clips))])
-    training = torch.tensor([clip.split == "train" for clip in clips])
-    fit = truth.valid & (training & ~held)[:, None]
+    held_places = {clips[number].place for number in held_out}
+    training = torch.tensor([clip.split == "train" and clip.place not in held_places for clip in clips])
+    fit = truth.valid & training[:, None]
     if fit.sum() < MIN_OBJECTS:
         raise UserError("too few training objects are valid to fit a position probe")
     return targets, fit, truth.valid & held[:, None]
@@ -92,7 +96,7 @@ def displacement(
 def fit_readout(
     clips: Sequence[Clip], objects: Sequence[PooledObjects], layers: Iterable[Tensor], held_out: range, axis: str
 ) -> Readout:
-    """From each layer's vectors (C, n, D). The probes are fitted on the training clips that are not `held_out`."""
+    """From each layer's vectors (C, n, D). Probes are fitted on training places that no `held_out` clip shows."""
     targets, fit, test = _places(clips, objects, held_out, axis)
     index = AXIS_INDEX[axis]
     weights: list[Tensor] = []
@@ -150,7 +154,7 @@ def steering_question(clip: Clip, axis: str, pushed: int, other: int) -> str:
         direction = end - start
     agreement = {relation: sign * direction[index] for relation, (index, sign) in RELATIONS.items()}
     relation = max(agreement, key=lambda name: agreement[name])
-    return f"Is the {clip.names[pushed]} {relation} the {clip.names[other]}?"
+    return f"Is the {spoken(clip.names[pushed])} {relation} the {spoken(clip.names[other])}?"
 
 
 def _word_logit(model: Vlm, hidden: Tensor, word: str) -> Tensor:
