@@ -3,7 +3,8 @@
 Frames are turned upright, the world gets z up, masks are derived where there are none, and long scans are cut into
 clips. Writes DATA/scenes/<id>/ (scene.json, and frames, masks and depth per clip), the questions in DATA/train.jsonl
 and DATA/val.jsonl, which share no place, import.json with what was skipped or looks wrong, and contact_sheet.png.
-Look at that sheet before you train. docs/scans.md describes the layouts.
+Look at that sheet before you train. Given again, the command takes in scans that were mended or added; every place
+keeps its split, and rows that you added stay. docs/scans.md describes the layouts.
 
     python import_scans.py --layout scannet --scans scannet/scans --out data/scannet
     python import_scans.py --layout plain --scans captures/scans.jsonl --out data/mine --frames 4
@@ -17,8 +18,8 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -26,22 +27,23 @@ from tqdm import tqdm
 
 from topofuse import cli
 from topofuse.common import files, json_files, outputs
-from topofuse.common.errors import warn
+from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.common.outputs import check_skipped
 from topofuse.common.ranks import end_with_parent
 from topofuse.data.scenes import SPLITS
 from topofuse.data.vsibench_rooms import room_in
 from topofuse.media.images import spaced
-from topofuse.scans import checks, layouts, masks, questions, selection, shots
+from topofuse.scans import checks, layouts, masks, questions, selection, shots, splits
 from topofuse.scans.questions import Balance
 from topofuse.scans.rooms import Room
 from topofuse.scans.scan import BadScan, Frame, Scan, Source, fingerprint, reading, tracked
-from topofuse.scans.selection import validation_places
+from topofuse.scans.splits import Division, Entry
 
 # --- Settings ---
 
 SAFE_NAME = re.compile(r"[\w-]([\w. -]*[\w-])?")  # of a folder, on any system
+CLIP_KEYS = ("scene_id", "group", "trajectory", "image_path", "object_names", "object_coords")
 WARNINGS_SHOWN = 5
 
 
@@ -62,6 +64,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         help=f"of question, from {', '.join(questions.KINDS)} (default: all)",
     )
     add("--val-share", type=cli.FRACTION, default=0.1, help="fraction of the places that is validation")
+    add("--keep-suspect", action="store_true", help="import the scans that the checks find wrong, too")
     add("--allow-vsibench", action="store_true", help="let the rooms that VSI-Bench asks about into train.jsonl")
     add("--seed", type=cli.COUNT, default=0, help="sets the split and the questions")
     add("--workers", type=cli.COUNT, default=os.cpu_count(), help="processes; the output does not depend on it")
@@ -79,7 +82,7 @@ class Outcome:
 
     id: str
     problem: str | None = None  # why it was skipped
-    group: str = ""
+    entry: Entry = field(default_factory=lambda: Entry(group=""))
     in_vsibench: bool = False
     warnings: tuple[str, ...] = ()
     untracked: int = 0  # frames
@@ -147,11 +150,24 @@ def write_scene(args: argparse.Namespace, scan: Scan, cut: list[list[Frame]], fo
         seed = [args.seed, int(files.digest(scan.id), 16), number]
         candidates.append(questions.candidates(room, seen, kinds, args.questions, seed))
 
+    fault = checks.diagnose(scan, previews)
+    if fault and not args.keep_suspect:
+        raise BadScan(f"{fault} (--keep-suspect imports it all the same)")
+    warnings = [fault] if fault else []
+    if checks.has_empty_depth(previews) and fault != checks.EMPTY_DEPTH:
+        warnings.append(checks.EMPTY_DEPTH)
+    warnings += scan.warnings
+
     objects = [thing.as_json() for thing in scan.objects]
     scene = {"imported": args.layout, "group": scan.group, "objects": objects, "trajectories": trajectories}
     files.write_json(folder / "scene.json", scene)
-    warnings = [*checks.diagnose(scan, previews), *scan.warnings]
     return {"warnings": warnings, "turned_clockwise": 90 * turns, "candidates": candidates}
+
+
+def remove_rows(out: Path) -> None:
+    """Nothing is lost: splits.json has a user's rows until they are written again."""
+    for split in SPLITS:
+        files.remove(out / f"{split}.jsonl")
 
 
 def import_scan(args: argparse.Namespace, source: Source) -> Outcome:
@@ -164,24 +180,27 @@ def import_scan(args: argparse.Namespace, source: Source) -> Outcome:
             scan = masks.with_centres(tracked(whole))
             cut = selection.cut(scan, args.frames, args.clips)
             digest = fingerprint(scan, cut)
+            pictures = [files.digest(frame.image)[:16] for frames in cut for frame in frames]
 
         # A folder from an earlier run is kept only if it was made from the same content.
         if not record_path.exists() or json_files.read_json(record_path).get("digest") != digest:
             with files.atomic(folder) as scratch:
                 record = write_scene(args, scan, cut, scratch)
                 files.write_json(scratch / record_path.name, {"digest": digest} | record)
-                for split in SPLITS:  # Their rows may describe the folder that is being replaced.
-                    files.remove(args.out / f"{split}.jsonl")
-                files.remove(folder)
+                if folder.exists():
+                    remove_rows(args.out)  # They describe the folder that is being replaced.
+                    files.remove(folder)
     except BadScan as error:
         return Outcome(source.id, problem=str(error))
 
     record = json_files.read_json(record_path)
     image = os.path.relpath(scan.frames[0].image, args.scans)
+    in_vsibench = room_in(f"{scan.id} {scan.group} {image}") is not None
+    asked = "val" if in_vsibench and not args.allow_vsibench else scan.split
     return Outcome(
         id=scan.id,
-        group=scan.group,
-        in_vsibench=room_in(f"{scan.id} {scan.group} {image}") is not None,
+        entry=Entry(scan.group, pictures, asked),
+        in_vsibench=in_vsibench,
         warnings=tuple(record["warnings"]),
         untracked=len(whole.frames) - len(scan.frames),
     )
@@ -210,34 +229,124 @@ def import_all(args: argparse.Namespace, sources: list[Source]) -> list[Outcome]
     return outcomes
 
 
-def scene_rows(args: argparse.Namespace, outcome: Outcome, balance: Balance) -> Iterator[Json]:
-    folder = folder_of(args.out, outcome.id)
-    objects = json_files.read_json(folder / "scene.json")["objects"]
-    for trajectory, candidates in enumerate(json_files.read_json(folder / "record.json")["candidates"]):
-        clip = {
-            "scene_id": outcome.id,
-            "group": outcome.group,
+# --- The rows, and what is kept of earlier ones ---
+
+
+@dataclass
+class Kept:
+    """What splits.json holds."""
+
+    scans: dict[str, Entry]
+    added: dict[str, list[tuple[int, Json]]]  # a user's rows in each split, with their indices
+
+    def save(self, out: Path) -> None:
+        scans = {scan_id: asdict(entry) for scan_id, entry in self.scans.items()}
+        files.write_json(out / "splits.json", {"format": files.FORMAT, "scans": scans, "added": self.added})
+
+
+def clip_fields(out: Path, scan_id: str, place: str) -> list[Json]:
+    """For each clip of a scan, what every row about it holds."""
+    folder = folder_of(out, scan_id)
+    scene = json_files.read_json(folder / "scene.json")
+    return [
+        {
+            "scene_id": scan_id,
+            "group": place,
             "trajectory": trajectory,
             "image_path": f"scenes/{folder.name}/t{trajectory}/frames",
-            "object_names": [thing["name"] for thing in objects],
-            "object_coords": [thing["world_position"] for thing in objects],
+            "object_names": [thing["name"] for thing in scene["objects"]],
+            "object_coords": [thing["world_position"] for thing in scene["objects"]],
         }
-        yield from balance.rows(clip, candidates, args.questions)
+        for trajectory in range(len(scene["trajectories"]))
+    ]
 
 
-def write_split(args: argparse.Namespace, split: str, members: list[Outcome], captions: dict[str, list[str]]) -> None:
+def read_kept(out: Path, listed: set[str]) -> Kept:
+    """Each scan's split so far, and the rows that no import wrote. `listed` has the ids of --scans."""
+    is_remembered = (out / "splits.json").exists()
+    stored = files.read_stored(out / "splits.json") if is_remembered else {"scans": {}, "added": {}}
+    kept = Kept({scan_id: Entry(**entry) for scan_id, entry in stored["scans"].items()}, stored["added"])
+
+    @lru_cache(maxsize=1)  # the rows about one scan come one after another
+    def questions_of(scan_id: str) -> list[Json] | None:
+        path = folder_of(out, scan_id) / "record.json"
+        if not path.exists():
+            return None
+        fair = [question for clip in json_files.read_json(path)["candidates"] for question in clip]
+        return [questions.NO_QUESTION, *map(questions.as_asked, fair)]
+
+    def is_own(row: Json) -> bool:
+        scan_id = str(row.get("scene_id"))
+        if not re.fullmatch(rf"{re.escape(scan_id)}_t\d+_q\d+", str(row.get("id"))):
+            return False
+        fair = questions_of(scan_id)
+        if fair is None:  # The scan's folder has been deleted, or was never ours.
+            return scan_id in listed
+        return {key: value for key, value in row.items() if key not in ("id", *CLIP_KEYS)} in fair
+
+    # Where a file is there it has the last word, since a user may have moved a scan's rows.
+    for split in SPLITS:
+        path = out / f"{split}.jsonl"
+        if not path.exists():
+            continue
+        kept.added[split] = []
+        for index, line in enumerate(json_files.lines(path)):
+            row = json_files.parse(line.text, f"{path}:{line.number}", dict)
+            if not is_own(row):
+                kept.added[split].append((index, row))
+                continue
+            scan_id = str(row["scene_id"])
+            if scan_id not in listed:
+                problem = f"--scans holds other content: it lacks the scan {scan_id}, which {path} has rows about"
+                raise UserError(f"{problem}. List it again, delete those rows, or choose another --out")
+            found = Entry(row.get("group", scan_id), as_found=not is_remembered)
+            kept.scans[scan_id] = replace(kept.scans.get(scan_id, found), split=split)
+    return kept
+
+
+def follow_scans(out: Path, kept: Kept, division: Division) -> Kept:
+    """A user's row about a scan takes on that scan's objects and place, and moves with it."""
+    added: dict[str, list[tuple[int, Json]]] = {split: [] for split in SPLITS}
+    for split, rows in kept.added.items():
+        for index, row in rows:
+            scan_id = json_files.as_id(row.get("scene_id"))
+            new_split = split
+            if scan_id in division.places:
+                for clip in clip_fields(out, scan_id, division.places[scan_id]):
+                    if clip["image_path"] == row.get("image_path"):
+                        row = row | clip
+                if scan_id in kept.scans and kept.scans[scan_id].split == split:
+                    new_split = division.entries[scan_id].split or split
+            added[new_split].append((index, row))
+    return Kept(division.entries, added)
+
+
+def write_split(
+    args: argparse.Namespace, split: str, places: dict[str, str], kept: Kept, captions: dict[str, list[str]]
+) -> None:
     """Rows are written as they come, so that memory does not grow. The scans in `captions` get theirs added."""
     path = args.out / f"{split}.jsonl"
+    members = [scan_id for scan_id in places if kept.scans[scan_id].split == split]
     balance = Balance()
-    with files.atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
-        for outcome in tqdm(members, f"writing {path.name}", unit="scan", leave=False, delay=2):
-            for row in scene_rows(args, outcome, balance):
-                file.write(json.dumps(row) + "\n")
-                if outcome.id in captions and row["trajectory"] == 0 and row["question"]:
-                    captions[outcome.id].append(f"{row['question']}  -> {row['answer']}")
 
-    places = len({outcome.group for outcome in members})
-    print(f"{path}: {balance.kinds.total()} questions about {len(members)} scans of {places} places")
+    def own_rows() -> Iterator[Json]:
+        for scan_id in tqdm(members, f"writing {path.name}", unit="scan", leave=False, delay=2):
+            candidates = json_files.read_json(folder_of(args.out, scan_id) / "record.json")["candidates"]
+            for clip, fair in zip(clip_fields(args.out, scan_id, places[scan_id]), candidates, strict=True):
+                for row in balance.rows(clip, fair, args.questions):
+                    if scan_id in captions and row["trajectory"] == 0 and row["question"]:
+                        captions[scan_id].append(f"{row['question']}  -> {row['answer']}")
+                    yield row
+
+    taken = {str(row.get("id")) for rows in kept.added.values() for _, row in rows}
+    with files.atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
+        for row in splits.with_added(own_rows(), kept.added[split], taken):
+            file.write(json.dumps(row) + "\n")
+
+    count = len({places[scan_id] for scan_id in members})
+    print(f"{path}: {balance.kinds.total()} questions about {len(members)} scans of {count} places")
+    if kept.added[split]:
+        print(f"  and {len(kept.added[split])} rows of your own")
     if balance.kinds:
         print("  " + ", ".join(f"{count} {kind}" for kind, count in balance.kinds.most_common()))
     elif split == "val" and members:
@@ -262,13 +371,19 @@ def show_warnings(imported: list[Outcome], report_path: Path) -> None:
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     sources = layouts.find_scans(args.layout, args.scans)
-    inputs = {"scans": files.digest([source.id for source in sources])}
-    outputs.claim(args.out, "dataset.json", cli.record(args, unrecorded=["workers"]), inputs)
+    outputs.claim(args.out, "dataset.json", cli.record(args, ["scans", "keep_suspect"], unrecorded=["workers"]), {})
+    kept = read_kept(args.out, {source.id for source in sources})
+    kept.save(args.out)
 
-    # Write each scan's folder, and note what went wrong before anything can stop the run.
+    # Write each scan's folder, and split by place.
     outcomes = import_all(args, sources)
-    imported = [outcome for outcome in outcomes if not outcome.problem]
-    skipped = {outcome.id: outcome.problem for outcome in outcomes if outcome.problem}
+    entries = {outcome.id: outcome.entry for outcome in outcomes if not outcome.problem}
+    division = splits.divide(entries, kept.scans, args.val_share, args.seed)
+    imported = [outcome for outcome in outcomes if outcome.id in division.places]
+    places = {outcome.id: division.places[outcome.id] for outcome in imported}
+
+    # Note what went wrong before anything can stop the run.
+    skipped = {outcome.id: outcome.problem for outcome in outcomes if outcome.problem} | division.refused
     report = {
         "scans": len(sources),
         "imported": len(imported),
@@ -284,16 +399,18 @@ def main(argv: list[str] | None = None) -> None:
     if untracked:
         print(f"Dropped {untracked} frames that have no pose")
 
-    # Split by place. A place of which any scan shows one of VSI-Bench's rooms is held out whole.
-    held_out = {outcome.group for outcome in imported if outcome.in_vsibench}
+    held_out = {places[outcome.id] for outcome in imported if outcome.in_vsibench}
     if held_out and args.allow_vsibench:
         warn(f"{len(held_out)} places are in VSI-Bench, so its score is no fair test of a model that trains on them")
-        held_out = set()
     elif held_out:
         print(f"{len(held_out)} places are in VSI-Bench and go to val.jsonl; --allow-vsibench lets them be trained on")
     else:
         cli.no_effect(args, "--allow-vsibench", "here, since no scan is of one of its rooms")
-    validation = validation_places({outcome.group for outcome in imported}, held_out, args.val_share, args.seed)
+    if division.outdated:
+        warn(
+            f"{len(division.outdated)} scans, such as {division.outdated[0]}, stay where an earlier release put them, "
+            "though they ask for the other split or share a place with it; import into a new --out to mend that"
+        )
 
     # The sheet shows scans with warnings first, then others from all over the input.
     from topofuse.scans import sheets  # Matplotlib is too slow to import for --help.
@@ -305,10 +422,17 @@ def main(argv: list[str] | None = None) -> None:
         if len(captions) < sheets.SCANS:
             captions[outcome.id] = [outcome.id, *(f"WARNING: {warning}" for warning in outcome.warnings)]
 
-    write_split(args, "train", [outcome for outcome in imported if outcome.group not in validation], captions)
-    write_split(args, "val", [outcome for outcome in imported if outcome.group in validation], captions)
-    entries = [(folder_of(args.out, scan_id), caption) for scan_id, caption in captions.items()]
-    sheets.draw(entries, args.out / "contact_sheet.png")
+    # If a scan changes its split, a kill between the two files must not leave it in both.
+    if any(entry.split != division.entries[scan_id].split for scan_id, entry in kept.scans.items()):
+        remove_rows(args.out)
+    kept = follow_scans(args.out, kept, division)
+    kept.save(args.out)
+    for split in SPLITS:
+        write_split(args, split, places, kept, captions)
+    Kept(kept.scans, added={}).save(args.out)
+
+    shown = [(folder_of(args.out, scan_id), caption) for scan_id, caption in captions.items()]
+    sheets.draw(shown, args.out / "contact_sheet.png")
     print(f"Contact sheet: {args.out / 'contact_sheet.png'}")
 
 

@@ -616,7 +616,7 @@ def write_counterfactuals(args: argparse.Namespace, scenes: list[Path], each: Ca
         for rows in tqdm(results, "swapping", len(batch), unit="scene", leave=False):
             if rows:
                 swapped.append(rows)
-    if swapped:
+    if swapped and not (args.out / "counterfactuals.jsonl").exists():
         files.write_rows(args.out / "counterfactuals.jsonl", itertools.chain(*swapped))
     if len(swapped) < args.counterfactuals:
         warn(f"only {len(swapped)} scenes have four objects and allow both swaps, of {args.counterfactuals} asked for")
@@ -665,7 +665,8 @@ def main(argv: list[str] | None = None) -> None:
 
     for split, members in splits.items():
         path = args.out / f"{split}.jsonl"
-        files.write_rows(path, split_rows(args, members))
+        if not path.exists():  # One that exists is complete, and may have a user's rows too.
+            files.write_rows(path, split_rows(args, members))
         count = sum(row["question"] is not None for row in split_rows(args, members))
         print(f"{path}: {count} questions about {len(members)} scenes")
     print(f"Contact sheet: {args.out / 'contact_sheet.png'}")

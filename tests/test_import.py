@@ -38,7 +38,7 @@ from topofuse.data.vsibench_rooms import room_in
 from topofuse.scans import boxes, layouts, raycast, sheets, shots
 from topofuse.scans.layouts import arkitscenes
 from topofuse.scans.scan import Frame
-from topofuse.scans.selection import validation_places
+from topofuse.scans.splits import validation_places
 
 ROOT = Path(__file__).parent.parent
 REAL = ROOT.parent / "shared/real"
@@ -210,6 +210,13 @@ def test_arkitscenes_comes_back_however_the_device_was_held(filmed, tmp_path, tu
     assert scene(out, "50000001")["group"] == "visit-381658" and read_json(out / "import.json")["warnings"] == {}
 
 
+def test_arkitscenes_videos_of_unknown_visits_keep_the_releases_split(filmed, tmp_path):
+    scans = write_arkitscenes(filmed, tmp_path)
+    assert layouts.read_scan("arkitscenes", layouts.find_scans("arkitscenes", scans)[0]).split == "train"
+    (scans / "Training").rename(scans / "Validation")
+    assert layouts.read_scan("arkitscenes", layouts.find_scans("arkitscenes", scans)[0]).split == "val"
+
+
 def test_kitti_comes_back(tmp_path):
     eye = np.array([0.3, -8, 1.6])
     camera = render_scenes.look_at(eye, eye + np.array([0, 1, 0]), 0)
@@ -349,6 +356,17 @@ def halve_intrinsics(scan):
         frame["intrinsics"] = (np.diag([0.5, 0.5, 1]) @ frame["intrinsics"]).tolist()
 
 
+def fault_of(folder, scan):
+    """The scan is skipped for it, unless --keep-suspect makes it a warning."""
+    with pytest.raises(UserError, match="1 of 1 scans cannot be used"):
+        import_plain(folder, scan)
+    reason = read_json(folder / "out/import.json")["skipped"]["room"]
+    assert not (folder / "out/train.jsonl").exists()
+    (warning,) = read_json(import_plain(folder, scan, flags=["--keep-suspect"]) / "import.json")["warnings"]["room"]
+    assert reason.startswith(warning) and split(folder / "out", "train")
+    return warning
+
+
 MISTAKES = {
     "poses are inverted": with_poses(np.linalg.inv),
     "OpenGL's axes": with_poses(lambda pose: pose @ np.diag([1, -1, -1, 1])),
@@ -363,7 +381,7 @@ MISTAKES = {
 def test_a_mistake_is_named(filmed, tmp_path, capsys, cause, masks):
     scan = plain_scan(filmed, tmp_path, masks=masks)
     MISTAKES[cause](scan)
-    (warning,) = read_json(import_plain(tmp_path, scan) / "import.json")["warnings"]["room"]
+    warning = fault_of(tmp_path, scan)
     if masks and "should be" in cause:  # Here the unit is estimated, and not picked from the usual ones.
         assert 0.0008 < float(warning.split("about ")[1].split(",")[0]) < 0.0012
     else:
@@ -374,13 +392,37 @@ def test_a_mistake_is_named(filmed, tmp_path, capsys, cause, masks):
 def test_half_lengths_are_named(scan, tmp_path):
     for thing in scan["objects"]:
         thing["size"] = [length / 2 for length in thing["size"]]
-    assert "half lengths" in read_json(import_plain(tmp_path, scan) / "import.json")["warnings"]["room"][0]
+    assert "half lengths" in fault_of(tmp_path, scan)
 
 
 def test_a_wrong_up_is_named(scan, tmp_path):
     scan["frames"] = scan["frames"][:1]
-    out = import_plain(tmp_path, scan | {"up": [0, 1, 0]})
-    assert "'up' should be [0, 0, 1]" in read_json(out / "import.json")["warnings"]["room"][0]
+    assert "'up' should be [0, 0, 1]" in fault_of(tmp_path, scan | {"up": [0, 1, 0]})
+
+
+def test_views_from_opposite_sides_and_a_phone_held_sideways_are_sound(filmed, tmp_path):
+    opposite = plain_scan(film(frames=2), tmp_path / "a")
+    assert read_json(import_plain(tmp_path / "a", opposite) / "import.json")["warnings"] == {}
+
+    (focal, _, cx), (_, _, cy), _ = filmed.intrinsics
+    sideways = replace(
+        filmed,
+        intrinsics=np.array([[focal, 0, cy], [0, focal, 127 - cx], [0, 0, 1]]),
+        cameras=filmed.cameras[:, [1, 0, 2, 3]] * [[1], [-1], [1], [1]],
+        images=[np.rot90(image) for image in filmed.images],
+    )
+    out = import_plain(tmp_path, plain_scan(sideways, tmp_path, masks=False, depth=False))
+    assert np.array_equal(pictures(out, "room", "frames"), filmed.images)
+
+
+def test_empty_depth_is_no_depth(filmed, tmp_path):
+    empty = replace(filmed, cameras=filmed.cameras[:1], depths=[0 * filmed.depths[0]])
+    (clip,) = by_clip(read_questions(import_plain(tmp_path, plain_scan(empty, tmp_path)), "train"))
+    assert not clip.has_depth
+    with pytest.raises(UserError, match="has no depth"):
+        clip.depths(None)
+    with pytest.raises(UserError, match="hold no depth"):  # The masks would be derived from it.
+        import_plain(tmp_path, plain_scan(empty, tmp_path, masks=False))
 
 
 # --- Bad input ---
@@ -513,7 +555,11 @@ def test_the_size_of_validation(places, held_out, share, wanted):
 def test_places_stay_together_and_vsibench_stays_out_of_training(tmp_path):
     scan = plain_scan(film([cube("sofa", 0, 0, 1)], frames=1, width=32, height=24), tmp_path)
     groups = {"scene0025_02": "office", "hall": "office", "a1": "a", "a2": "a", "b1": "b", "b2": "b"}
-    scans = write_plain(tmp_path, *(scan | {"id": name, "group": group} for name, group in groups.items()))
+    lines = []
+    for number, (name, group) in enumerate(groups.items()):
+        save(np.full((24, 32, 3), number, np.uint8), tmp_path / f"{name}.png")
+        lines.append(scan | {"id": name, "group": group, "frames": [scan["frames"][0] | {"image": f"{name}.png"}]})
+    scans = write_plain(tmp_path, *lines)
 
     def validation(name, *flags):
         return {row["scene_id"] for row in split(run_import("plain", scans, tmp_path / name, *flags), "val")}

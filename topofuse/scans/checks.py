@@ -19,12 +19,14 @@ from topofuse.scans.shots import Shot
 PREVIEWS = 32  # most frames of a scan that are looked at
 WIDTH = 64  # pixels along the longer side of a thinned-out frame
 LEAST_PIXELS = 12  # of those, for an object or an overlap to count
-LOW = 0.3  # A score below this always gets a warning.
-SUSPECT = 0.66  # A score below this gets one if undoing a mistake mends it.
+SAME_SIDE = 0.5  # the least cosine between the axes of two cameras that see the same surfaces
+LOW = 0.3  # A score below this is always a fault.
+SUSPECT = 0.66  # A score below this is one if undoing a mistake mends it.
 MENDED = 0.25  # An undone mistake is named if it raises the score by this much.
 USUAL_DEPTH = (0.2, 50.0)  # metres, for a scan's median
 USUAL_SIZE = (0.02, 30.0)  # metres, for the median of the boxes' longest sides
 DEPTH_FACTORS = (1000, 100, 10, 5, 4, 2, 0.5, 0.25, 0.2, 0.1, 0.01, 0.001)
+EMPTY_DEPTH = "the depth files hold no depth. Likely cause: every value is 0 or 65535, which mean missing"
 OPENGL = np.diag([1.0, -1, -1, 1])
 
 
@@ -58,13 +60,18 @@ def preview_of(shot: Shot) -> Preview:
     )
 
 
-def diagnose(scan: Scan, previews: Sequence[Preview]) -> list[str]:
-    """The warnings about one scan. One mistake upsets several checks, so only the first that fails speaks."""
+def diagnose(scan: Scan, previews: Sequence[Preview]) -> str | None:
+    """What is wrong with a scan. One mistake upsets several checks, so only the first that fails speaks."""
     for check in CHECKS:
-        warning = check(scan, previews)
-        if warning:
-            return [warning]
-    return []
+        fault = check(scan, previews)
+        if fault:
+            return fault
+    return None
+
+
+def has_empty_depth(previews: Sequence[Preview]) -> bool:
+    depths = [preview.depth for preview in previews if preview.depth is not None]
+    return bool(depths) and not any(depth.any() for depth in depths)
 
 
 # --- Measures of fit ---
@@ -155,6 +162,8 @@ def _depth_between_frames(previews: Sequence[Preview], objects: Sequence[Thing])
 
         found = following.depth[landed[:, 1].astype(int), landed[:, 0].astype(int)]
         known = found > 0
+        if preview.world_to_camera[2, :3] @ following.world_to_camera[2, :3] < SAME_SIDE:
+            known = landed[:, 2] < 1.05 * found  # From another side, most points are hidden behind what is found.
         if known.sum() >= max(0.1 * len(rows), LEAST_PIXELS):
             scores.append(np.mean(np.abs(landed[known, 2] / found[known] - 1) < 0.05))
     return float(np.mean(scores)) if scores else None
@@ -225,7 +234,7 @@ def _likely_cause(scan: Scan, previews: Sequence[Preview], measure: Measure, sco
     return "; or ".join(best[:2])
 
 
-# --- Checks, each of which returns a warning or None ---
+# --- Checks, each of which returns a fault or None ---
 
 
 def _check_intrinsics(scan: Scan, previews: Sequence[Preview]) -> str | None:
@@ -250,8 +259,8 @@ def _check_lengths(scan: Scan, previews: Sequence[Preview]) -> str | None:
     if not depths:
         return None
     known = np.concatenate(depths)
-    if not len(known):
-        return "the depth files hold no depth. Likely cause: every value is 0 or 65535, which mean missing"
+    if not len(known):  # The import itself needs depth only to derive masks.
+        return EMPTY_DEPTH if scan.objects and all(preview.mask is None for preview in previews) else None
     if not USUAL_DEPTH[0] <= np.median(known) <= USUAL_DEPTH[1]:
         return (
             f"the median depth is {np.median(known):.3g} m. Likely cause: depth_unit, which is {scan.depth_unit:g}, "
@@ -315,7 +324,7 @@ def _check_box_sizes(scan: Scan, previews: Sequence[Preview]) -> str | None:
 
 
 def _check_up(scan: Scan, previews: Sequence[Preview]) -> str | None:
-    """Geometry alone cannot tell a sideways camera from a sideways world, so both readings are offered."""
+    """One view cannot tell a sideways camera from a sideways world, so both readings are offered."""
     if scan.up_is_known:
         return None
     poses = np.stack([frame.world_to_camera for frame in scan.frames])  # (n, 4, 4)
@@ -330,13 +339,17 @@ def _check_up(scan: Scan, previews: Sequence[Preview]) -> str | None:
         return None
 
     image_up = -(poses @ scan.levelling)[:, 1, :3].mean(0)  # in the files' world
+
+    # Cameras turn about the true up. If the given one holds steadier than the image's, they were held sideways.
+    if np.linalg.norm(poses[:, :3, 2].mean(0)) > np.linalg.norm(image_up) + 0.05:
+        return None
     axis = np.abs(image_up).argmax()
     suggested = [0, 0, 0]
     suggested[axis] = int(np.sign(image_up[axis]))
-    warning = f"{symptom}, the likely cause is that 'up' should be {suggested}"
+    fault = f"{symptom}, the likely cause is that 'up' should be {suggested}"
     if turns == 2:
-        warning += ", or that the cameras have OpenGL's axes"
-    return warning
+        fault += ", or that the cameras have OpenGL's axes"
+    return fault
 
 
 CHECKS = (

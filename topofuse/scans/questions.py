@@ -286,6 +286,11 @@ def candidates(room: Room, seen: Seen, kinds: Collection[str], most: int, seed: 
     return rows
 
 
+def as_asked(candidate: Json) -> Json:
+    """The fields that a candidate gives its row."""
+    return {key: value for key, value in candidate.items() if key != "about"}
+
+
 class Balance:
     """Picks the questions of one split, so that its kinds and its right answers are spread evenly.
 
@@ -302,9 +307,8 @@ class Balance:
         """The rows of one clip, each with the fields of `clip`. A clip with no question still gets one."""
         rows = []
         for number, question in enumerate(self._pick(candidates, most) or [NO_QUESTION]):
-            fields = {key: value for key, value in question.items() if key != "about"}
             row_id = f"{clip['scene_id']}_t{clip['trajectory']}_q{number}"
-            rows.append({"id": row_id} | fields | clip)
+            rows.append({"id": row_id} | as_asked(question) | clip)
         return rows
 
     def _pick(self, candidates: list[Json], most: int) -> list[Json]:

@@ -83,6 +83,7 @@ class Scan:
     levelling: np.ndarray = field(default_factory=lambda: np.eye(4))  # from the files' world to this one
     up_is_known: bool = True  # whether the layout fixes which way is up, so that a user cannot have it wrong
     warnings: tuple[str, ...] = ()
+    split: str | None = None  # "train" or "val", if it asks for one
 
 
 def untracked() -> np.ndarray:

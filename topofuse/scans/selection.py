@@ -1,10 +1,7 @@
-"""What an import keeps of its scans: which frames become clips, and which places are held out."""
-
-from collections.abc import Collection
+"""What an import keeps of its scans: the frames that become clips."""
 
 import numpy as np
 
-from topofuse.common import files
 from topofuse.data.cameras import to_camera
 from topofuse.media.images import spaced
 from topofuse.scans.scan import Frame, Scan
@@ -47,17 +44,3 @@ def _facing_objects(scan: Scan, at_least: int) -> np.ndarray:
     for number in facing:
         away = np.minimum(away, np.abs(everything - number))
     return np.sort(np.argsort(away, kind="stable")[:at_least])
-
-
-def validation_places(places: Collection[str], held_out: Collection[str], share: float, seed: int) -> set[str]:
-    """The `held_out` places, and as many others, drawn by the seed, as bring them up to `share` of all places.
-
-    With a share above 0, two or more places leave neither split empty, unless all of them are held out.
-    """
-    wanted = 0
-    if share > 0:
-        wanted = max(round(share * len(places)), 1)
-        wanted = min(wanted, len(places) - 1)
-    others = sorted(set(places) - set(held_out), key=lambda place: files.digest(seed, place))
-    missing = max(wanted - len(held_out), 0)
-    return {*held_out, *others[:missing]}

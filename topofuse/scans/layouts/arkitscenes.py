@@ -36,7 +36,9 @@ def read(source: Source) -> Scan:
     for index, entry in enumerate(records(annotation.get("data", []), f"{annotation_path}: 'data'")):
         objects.append(_thing(entry, f"{annotation_path}: data[{index}]"))
 
+    # Without its visit, only the release's own split keeps a video with the others of its room.
     visit = _visit(source)
+    released_split = "val" if source.path.parent.name == "Validation" else "train"
     return Scan(
         id=source.id,
         group=f"visit-{visit}" if visit else source.id,
@@ -44,6 +46,7 @@ def read(source: Source) -> Scan:
         objects=objects,
         complete=not annotation.get("skipped"),
         warnings=() if visit else (NO_VISIT,),
+        split=None if visit else released_split,
     )
 
 

@@ -15,7 +15,8 @@ from topofuse.scans.layouts.values import label, numbers, records
 from topofuse.scans.scan import Frame, Scan, Source, Thing
 
 EXPECTED = "a JSON Lines file with one scan a line"
-SCAN_KEYS = ("id", "group", "up", "depth_unit", "complete", "frames", "objects")
+SCAN_KEYS = ("id", "group", "split", "up", "depth_unit", "complete", "frames", "objects")
+SPLITS = {"train": "train", "val": "val", "test": "val"}
 FRAME_KEYS = ("image", "depth", "mask", "intrinsics", "camera_to_world", "world_to_camera")
 OBJECT_KEYS = ("name", "centre", "size", "yaw")
 
@@ -50,6 +51,9 @@ def read(source: Source) -> Scan:
     complete = row.get("complete", True)
     if complete not in (True, False):
         raise UserError(f"'complete' must be true or false, not {complete!r}")
+    split = label(row["split"], "'split'").casefold() if "split" in row else None
+    if split not in (None, *SPLITS):
+        raise UserError(f"'split' must be train, val or test, not {row['split']!r}")
     levelling = _levelling(numbers(row.get("up", [0, 0, 1]), (3,), "'up'"))
 
     frames = []
@@ -67,6 +71,7 @@ def read(source: Source) -> Scan:
         complete=bool(complete),
         levelling=levelling,
         up_is_known=False,
+        split=SPLITS[split] if split else None,
     )
 
 
