@@ -10,7 +10,7 @@ roi             for a box on an image, map what the geometry encoder and the vis
 
     python probe.py layers --model Qwen/Qwen2.5-VL-7B-Instruct --data data/rooms --out out/probe
     python probe.py layers --model HuggingFaceTB/SmolVLM-256M-Instruct --data data/small --out out/probe \\
-        --basis-rank 9 --threshold 0.15
+        --threshold 0.15
 
 Axes: C clips, n objects, L layers, D the decoder's width. A tally is a numerator and a denominator, (..., 2).
 """
@@ -53,8 +53,9 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add(
         "--basis",
         choices=["prototypes", "logistic", "adjusted"],
-        help="class means (Eq. 5), classifier weights (Appendix I.2), or what the labels add once position is "
-        "accounted for (default: prototypes for rendered scenes, else adjusted)",
+        default="adjusted",
+        help="the paper's class means (Eq. 5) or classifier weights (Appendix I.2), or what the labels add once "
+        "position is accounted for",
     )
     add("--basis-rank", type=cli.POSITIVE, help="identity directions to remove (default: all)")
     add("--rank-sweep", type=cli.POSITIVE, nargs="*", default=[2, 4, 8, 9, 11, 16, 23], help="ranks to try too")
@@ -142,7 +143,17 @@ from topofuse.common.outputs import Ledger, check_skipped
 from topofuse.common.weights import VGGT, Weights
 from topofuse.data import answers, points
 from topofuse.data.other_scenes import OtherScenes, clip_names
-from topofuse.data.scenes import Clip, Question, by_clip, data_digests, is_rendered, read_file, read_questions
+from topofuse.data.scenes import (
+    SPLITS,
+    Clip,
+    Question,
+    by_clip,
+    data_digests,
+    is_rendered,
+    read_file,
+    read_questions,
+    spoken,
+)
 from topofuse.geometry import open_encoder
 from topofuse.kernels.dirichlet import MIN_OBJECTS
 from topofuse.media.images import open_images, to_rgb
@@ -173,6 +184,10 @@ def load_model(args: argparse.Namespace, spec: ModelSpec, device: torch.device) 
     return checkpoint.load(spec, device, args.dtype, TensorCache(args.cache_dir, args.cache_size))
 
 
+def model_name(args: argparse.Namespace, spec: ModelSpec) -> str:
+    return args.model if spec.weights.hub_id == args.model else Path(args.model).resolve().name
+
+
 # --- layers, step 1: each object's vector at every layer ---
 
 
@@ -189,7 +204,7 @@ def plan_extraction(args: argparse.Namespace) -> tuple[ModelSpec, Json]:
         "resize": spec.backbone.resize.rule,
         "clips_as": spec.backbone.clips_as,
         "depth": spec.backbone.depth,
-        "model": args.model if spec.weights.hub_id == args.model else Path(args.model).name,
+        "model": model_name(args, spec),
         "origin": spec.origin,
         "tuned": spec.tuned_from is not None,
     }
@@ -205,6 +220,17 @@ def check_reusable(args: argparse.Namespace, older: Json, data: dict[str, str]) 
         stored = older["extraction"][name]
         if asked not in (None, stored):
             raise UserError(f"--activations holds vectors made with {name} {stored}, not {asked}")
+
+
+def check_resumable(args: argparse.Namespace, manifest: Json, clips: list[Clip]) -> None:
+    """Vectors that an earlier release made are not joined by any that it would have made otherwise."""
+    missing = [clip for clip in clips if not activations.path(args.out, clip).exists()]
+    if len(missing) in (0, len(clips)) or not began_before("0.5", manifest):
+        return
+    if args.geometry_control == "other":
+        raise read_otherwise(args.out, manifest, "the control now chooses other scenes")
+    if args.pool != "tokens" and any(clip.has_structure for clip in missing):
+        raise read_otherwise(args.out, manifest, "walls, floors and ceilings are no longer objects")
 
 
 def extract(
@@ -243,6 +269,8 @@ class Probed:
     controls: Controls
     fold: Tensor  # (C,); validation clips are in fold -1
     scene_splits: dict[str, str]  # by scene id
+    scene_places: dict[str, str]
+    with_structure: bool  # whether stored walls, floors and ceilings count, as they did before release 0.5
 
     @property
     def training(self) -> Tensor:
@@ -265,11 +293,19 @@ class Probed:
         return fit_basis(vectors[fit], labels, self.truth.position[fit], method, rank)
 
     def by_scene(self, tally: Tensor) -> np.ndarray:
-        """(C, 2) -> (scenes, 2)"""
-        number = {scene: index for index, scene in enumerate(self.scene_splits)}
-        summed = np.zeros((len(number), 2))
-        np.add.at(summed, [number[clip.scene_id] for clip in self.clips], tally.cpu().numpy())
-        return summed
+        """(C, 2) -> (scenes, 2), as scores are stored."""
+        return stats.by_place(tally.cpu().numpy(), [clip.scene_id for clip in self.clips])
+
+    def by_place(self, tally: np.ndarray) -> np.ndarray:
+        """(..., scenes, 2) -> (..., places, 2), as scores are resampled."""
+        return stats.by_place(tally, list(self.scene_places.values()))
+
+    @property
+    def splits(self) -> dict[str, np.ndarray]:
+        """The places of each split: bool (places,)."""
+        split_of = {self.scene_places[scene]: split for scene, split in self.scene_splits.items()}
+        is_val = np.array([split == "val" for split in split_of.values()])
+        return {"train": ~is_val, "val": is_val, "all": np.ones_like(is_val)}
 
 
 def deal_folds(clips: list[Clip], seed: int) -> Tensor:
@@ -280,9 +316,11 @@ def deal_folds(clips: list[Clip], seed: int) -> Tensor:
     return torch.tensor([fold_of.get(clip.place, -1) for clip in clips])
 
 
-def read_probed(args: argparse.Namespace, clips: list[Clip], frames: int | None, device: torch.device) -> Probed:
+def read_probed(
+    args: argparse.Namespace, clips: list[Clip], frames: int | None, with_structure: bool, device: torch.device
+) -> Probed:
     folder = args.activations or args.out
-    objects = [activations.read_objects(folder, clip) for clip in clips]
+    objects = [activations.read_objects(folder, clip, with_structure) for clip in clips]
     return Probed(
         folder=folder,
         clips=clips,
@@ -291,6 +329,8 @@ def read_probed(args: argparse.Namespace, clips: list[Clip], frames: int | None,
         controls=controls.gather(clips, objects, frames, device),
         fold=deal_folds(clips, args.seed).to(device),
         scene_splits={clip.scene_id: clip.split for clip in clips},
+        scene_places={clip.scene_id: clip.place for clip in clips},
+        with_structure=with_structure,
     )
 
 
@@ -351,7 +391,7 @@ def other_basis(args: argparse.Namespace, probed: Probed, other: Json, same_data
 
     # Its stored basis has seen these very scenes, so it is fitted again from its vectors, fold by fold.
     folder = activations.stored_in(args.probe, other)
-    objects = [activations.read_objects(folder, clip) for clip in probed.clips]
+    objects = [activations.read_objects(folder, clip, probed.with_structure) for clip in probed.clips]
     theirs = replace(probed, folder=folder, objects=objects, truth=ground_truth(probed.clips, objects, device))
     vectors = theirs.vectors(layer)
 
@@ -408,8 +448,31 @@ def propose_band(ratios: np.ndarray) -> tuple[list[int], list[int]] | tuple[None
     return list(range(start, start + lora)), list(range(start + margin, start + margin + loss))
 
 
+def middle_band(depth: int) -> tuple[list[int], list[int]] | tuple[None, None]:
+    """The band that is centred on the middle of the decoder."""
+    return propose_band(np.abs(np.arange(depth) - (depth - 1) / 2))
+
+
+def choose_band(args: argparse.Namespace, tallies: Json, splits: dict[str, np.ndarray]) -> Json:
+    """From each metric's tally (L, places, 2). Without a 3D map the lowest ratio says nothing about where to train."""
+    # The band is chosen on training places, unless only the validation places have a ratio.
+    ratio = tallies["ratio"]
+    deciding = splits["train"] if ratio[:, splits["train"], 1].any() else splits["all"]
+    lora_layers, loss_layers = propose_band(stats.quotients(ratio, deciding.astype(float)))
+
+    # The map must show both where it was chosen and on the places that the page is about.
+    def shows_on(places: np.ndarray) -> bool:
+        summary = {name: stats.estimate(tally[loss_layers][:, places]) for name, tally in tallies.items()}
+        return probe_stats.has_3d_map(summary)
+
+    middle = loss_layers is not None and not (shows_on(deciding) and shows_on(splits[args.split]))
+    if middle:
+        lora_layers, loss_layers = middle_band(len(ratio))
+    return {"lora_layers": lora_layers, "loss_layers": loss_layers, "proposes_middle": middle}
+
+
 def sweep_ranks(args: argparse.Namespace, probed: Probed, layer: int, chosen: np.ndarray) -> Json | None:
-    """Appendix E.1: the scores of the `chosen` scenes at one layer, with fewer and more directions removed."""
+    """Appendix E.1: the scores of the `chosen` places at one layer, with fewer and more directions removed."""
     vectors = probed.vectors(layer)
     most = probed.basis(vectors, probed.training, args.basis, None).shape[1]
     tried = sorted({min(rank, most) for rank in args.rank_sweep} - {0})
@@ -424,7 +487,7 @@ def sweep_ranks(args: argparse.Namespace, probed: Probed, layer: int, chosen: np
     nothing = torch.zeros(len(probed.clips), 2)
     metrics = {}
     for name in [*MAP_METRICS, *probe_metric_names(probed.truth)]:
-        by_rank = [probed.by_scene(scored[str(rank)].get(name, nothing)) for rank in tried]
+        by_rank = [probed.by_place(probed.by_scene(scored[str(rank)].get(name, nothing))) for rank in tried]
         metrics[name] = [stats.within(stats.estimate(tally[chosen]), *probe_stats.range_of(name)) for tally in by_rank]
     return {"layer": layer, "ranks": tried, "metrics": metrics}
 
@@ -433,31 +496,33 @@ def sweep_ranks(args: argparse.Namespace, probed: Probed, layer: int, chosen: np
 
 
 def build_report(
-    args: argparse.Namespace, probed: Probed, tallies: Json, bases: list[Tensor], band: tuple | None
+    args: argparse.Namespace, probed: Probed, by_scene: Json, bases: list[Tensor], band: Json | None
 ) -> Json:
-    is_val = np.array([split == "val" for split in probed.scene_splits.values()])
-    splits = {"train": ~is_val, "val": is_val, "all": np.ones_like(is_val)}
+    splits = probed.splits
+    tallies = {}
+    for view, metrics in by_scene.items():
+        tallies[view] = {name: probed.by_place(tally) for name, tally in metrics.items()}
+    scenes = Counter(probed.scene_splits.values())
 
-    # The band is chosen on training scenes, unless only the validation scenes have a ratio.
-    ratio = tallies["spatial"]["ratio"]  # (L, scenes, 2)
-    deciding = splits["train"] if ratio[:, splits["train"], 1].any() else splits["all"]
-    lora_layers, loss_layers = band or propose_band(stats.quotients(ratio, deciding.astype(float)))
+    band = band or choose_band(args, tallies["spatial"], splits)
+    loss_layers = band["loss_layers"]
     summarised = loss_layers or list(range(len(bases)))
     centre = summarised[len(summarised) // 2]
 
     return {
         "split": args.split,
-        "scenes": {split: int(members.sum()) for split, members in splits.items()},
+        "scenes": {"train": scenes["train"], "val": scenes["val"], "all": scenes.total()},
+        "places": {split: int(members.sum()) for split, members in splits.items()},
         "rendered": probed.truth.rendered,
         "valid_share": probe_stats.valid_fraction(probed.objects, probed.controls, probed.truth),
         "chance": {f"{label}_knn": probed.truth.majority_fraction(label) for label in probed.truth.labels},
         "basis_rank": bases[centre].shape[1],
-        "lora_layers": lora_layers,
-        "loss_layers": loss_layers,
+        **band,
         "summary": probe_stats.for_each(tallies, splits, lambda tally: stats.estimate(tally[summarised])),
         "metrics": probe_stats.for_each(tallies, splits, lambda tally: [stats.estimate(layer) for layer in tally]),
         "rank_sweep": sweep_ranks(args, probed, centre, splits[args.split]) if loss_layers else None,
         "scene_splits": probed.scene_splits,
+        "scene_places": probed.scene_places,
     }
 
 
@@ -500,9 +565,8 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
     data = data_digests(questions)
     if unknown := set(args.show or []) - {clip.scene_id for clip in clips}:
         raise UserError(f"--show: {args.data} has no scene {min(unknown)}")
-    if args.pool != "tokens" and not args.activations and not any(clip.names for clip in clips):
+    if args.pool != "tokens" and not args.activations and not any(clip.objects for clip in clips):
         warn(f"--data {args.data} lists no objects, so there will be nothing to measure; use --pool tokens")
-    args.basis = args.basis or ("prototypes" if is_rendered(clips) else "adjusted")
 
     # The vectors come from the model, or from an earlier probe.
     other = activations.read_report(args.probe) if args.probe else {}
@@ -528,9 +592,7 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
         raise UserError(f"--probe {args.probe} was made for another model or pooling")
     manifest = outputs.claim_together(args.out, "probe.json", cli.record(args, free=["show"]), inputs)
     if spec:
-        stored = [activations.path(args.out, clip).exists() for clip in clips]
-        if args.geometry_control == "other" and any(stored) and not all(stored) and began_before("0.5", manifest):
-            raise read_otherwise(args.out, manifest, "the control now chooses other scenes")
+        check_resumable(args, manifest, clips)
         ranks.barrier()
         extract(args, spec, clips, control, device)
     ranks.barrier()
@@ -540,7 +602,7 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
     # Score every layer.
     skipped = {clip.id: reason for clip in clips if (reason := activations.lacking(args.activations or args.out, clip))}
     check_skipped(skipped, len(clips), "clips", args.max_skipped)
-    probed = read_probed(args, clips, extraction["frames"], device)
+    probed = read_probed(args, clips, extraction["frames"], began_before("0.5", manifest), device)
     same_data = bool(other) and other["inputs"]["data"] == data["data"]
     tallies, bases = score_all_layers(args, probed, extraction["depth"], other, same_data)
 
@@ -549,7 +611,7 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
     band = None
     if earlier and earlier["skipped"].keys() == skipped.keys() and (args.out / "basis.safetensors").exists():
         bases = [basis.clone() for basis in activations.read_bases(args.out)]
-        band = earlier["lora_layers"], earlier["loss_layers"]
+        band = {name: earlier.get(name) for name in ("lora_layers", "loss_layers", "proposes_middle")}
 
     # Write down what was found.
     report = manifest | {"extraction": extraction} | build_report(args, probed, tallies, bases, band)
@@ -581,6 +643,15 @@ def settle_steering(args: argparse.Namespace, report: Json, clips: list[Clip]) -
         args.layer = int(np.argmax(scores[:-1] or scores))  # a push at the last layer leaves no later one to watch
 
 
+def is_steered_otherwise(trial: steering.Trial, clips: list[Clip], held_out: range) -> bool:
+    """Whether a release before 0.5 gave this trial other objects, other words or a probe that had seen its place."""
+    names = [trial.clip.names[trial.pushed], trial.clip.names[trial.other]]
+    reworded = any(spoken(name) != name for name in names)
+    held_places = {clips[number].place for number in held_out}
+    was_fitted_on = any(clip.split == "train" and clip.place in held_places for clip in clips[: held_out.start])
+    return trial.clip.has_structure or reworded or was_fitted_on
+
+
 def steer(args: argparse.Namespace, device: torch.device) -> None:
     # The probe must be of this model and data.
     questions = read_questions(args.data, "all")
@@ -602,7 +673,8 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
 
     # Fit a position probe at the pushed layer and at each later one. The last scenes are held out.
     folder = activations.stored_in(args.probe, report)
-    objects = [activations.read_objects(folder, clip) for clip in clips]
+    is_older = began_before("0.5", manifest)
+    objects = [activations.read_objects(folder, clip, with_structure=is_older) for clip in clips]
     held_out = range(len(clips) - args.scenes, len(clips))
     watched = list(range(args.layer, extraction["depth"]))
     vectors = (activations.read_layer(folder, clips, layer).to(device) for layer in watched)
@@ -617,6 +689,8 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
 
     # Push each chosen object along the axis, and along a control that the probe cannot read.
     ledger = Ledger(args.out / "trials.jsonl", [trial.id for trial in trials])
+    if is_older and any(is_steered_otherwise(each, clips, held_out) for each in trials if each.id not in ledger.done):
+        raise read_otherwise(args.out, manifest, "its remaining trials would now be made otherwise")
     todo = [trial for trial in ranks.my_share(trials) if trial.id not in ledger.done]
     model = load_model(args, spec, device)
     settings = Pooling(extraction["pool"], extraction["threshold"], extraction["frames"])
@@ -627,7 +701,8 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
         question = steering.steering_question(trial.clip, args.axis, trial.pushed, trial.other)
         sample = pooling.scene_sample(model.backbone, trial.clip, settings, question)
         sample.geometry_frames = control(trial.clip)
-        moved, margin = steering.pushed_pass(model, sample, trial.row, pushes.float(), watched)
+        pooled = pooling.pooled_objects(model.backbone, trial.clip, settings).index.tolist()
+        moved, margin = steering.pushed_pass(model, sample, pooled.index(trial.pushed), pushes.float(), watched)
 
         shift = (moved[:, 1:] - moved[:, :1]).double() @ readout.weights  # (layers, 2A, 3)
         row = {"id": trial.id, "scene_id": trial.clip.scene_id, "question": question}
@@ -645,9 +720,13 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
         return
 
     results = manifest | {"layer": args.layer, "layers": watched, "axis": args.axis, "alphas": args.alphas}
+    results["model"] = model_name(args, spec)
     results["direction"] = args.direction
     results["probe_r2"] = stats.finite(readout.held_out_r2)
-    results |= probe_stats.steering_effects(rows, args.alphas, readout.axis)
+    place_of = {clip.scene_id: clip.place for clip in clips}
+    results |= probe_stats.steering_effects(
+        rows, [place_of[row["scene_id"]] for row in rows], args.alphas, readout.axis
+    )
     files.write_json(args.out / "results.json", results)
     probe_pages.steer_page(args.out, results)
 
@@ -727,13 +806,16 @@ def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
             truth = answers.choice(question, question.answer)
             by_question[row["original_id"]][row["variant"]] = row | replies[question.id] | {"truth": truth}
     scenes = [group["original"]["scene_id"] for group in by_question.values()]
+    place_of = {question.clip.scene_id: question.clip.place for question in questions}
+    places = [place_of[scene] for scene in scenes]
     kinds = [group["original"]["kind"] for group in by_question.values()]
     training_scenes = {question.clip.scene_id for question in read_questions(args.data, "train")}
 
     results = manifest | {
+        "model": model_name(args, spec),
         "questions": len(by_question),
         "scenes": len(set(scenes)),
-        "rates": probe_stats.rates_by_kind([flips(group) for group in by_question.values()], scenes, kinds),
+        "rates": probe_stats.rates_by_kind([flips(group) for group in by_question.values()], places, kinds),
         "training_scenes": len(training_scenes & set(scenes)),
         "tuned": spec.tuned_from is not None,
         "skipped": skipped,
@@ -743,6 +825,26 @@ def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
 
 
 # --- compare ---
+
+
+def scene_places(reports: dict[Path, Json]) -> dict[str, str] | None:
+    """Each scene's place, for probes of one --data. Where no report lists them, that folder does, if it is there."""
+    for report in reports.values():
+        if "scene_places" in report:
+            return report["scene_places"]
+    for folder, report in reports.items():
+        if report.get("rendered", True):
+            return {scene: scene for scene in report["scene_splits"]}
+        data = folder / files.read_stored(folder / "probe.json")["flags"]["data"]
+        if not all((data / f"{split}.jsonl").is_file() for split in SPLITS):
+            continue
+        questions: dict[str, Question] = {}
+        for split in SPLITS:
+            read_file(data / f"{split}.jsonl", split, questions, need_frames=False)
+        places = {clip.scene_id: clip.place for clip in by_clip(questions.values())}
+        if places.keys() >= report["scene_splits"].keys():
+            return places
+    return None
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -770,19 +872,32 @@ def compare(args: argparse.Namespace) -> None:
         args.out = first_folder.resolve().parent / f"compare-{name}"
     manifest = outputs.claim(args.out, "compare.json", cli.record(args), {"arms": content})
 
-    # Every arm is resampled on the same scenes, so the differences are paired.
+    # Every arm is resampled on the same places, so the differences are paired.
     in_split = np.array([args.split in ("all", split) for split in first["scene_splits"].values()])
     if not in_split.any():
         raise UserError(f"--split {args.split}: the probes have no such scene; use --split all")
+    place_of = scene_places(reports)
+    if place_of is None:
+        # They may all show one place, and one place gives no interval.
+        warnings.append(
+            "there are no intervals, since the probes do not record their places and their --data has moved; "
+            f"run `probe.py layers --out {first_folder}` again with --data"
+        )
+    places = np.array([place_of[scene] if place_of else "" for scene in first["scene_splits"]])[in_split]
+    models = {}
+    for arm, seeds in arms.items():
+        models[arm] = sorted({reports[folder]["extraction"]["model"] for folder in seeds})
     metrics = probe_stats.shared_metrics(list(reports.values()))
     results = manifest | {
         "split": args.split,
         "view": args.view,
         "layers": chosen,
         "scenes": int(in_split.sum()),
+        "places": len(set(places)) if place_of else None,
+        "models": models,
         "chance": first["chance"],
         "warnings": warnings,
-        "arms": probe_stats.compare_arms(arms, args.view, metrics, chosen, in_split),
+        "arms": probe_stats.compare_arms(arms, args.view, metrics, chosen, in_split, places),
     }
     files.write_json(args.out / "results.json", results)
     probe_pages.compare_page(args.out, results)

@@ -51,7 +51,8 @@ def level(name: str, tally: np.ndarray) -> Json:
 
 def difference(name: str, ours: np.ndarray, theirs: np.ndarray) -> Json:
     draws = stats.resamples(len(ours))
-    result = stats.interval(stats.quotients(ours, draws) - stats.quotients(theirs, draws), len(ours))
+    places = stats.counted_places(np.stack([ours, theirs]))
+    result = stats.interval(stats.quotients(ours, draws) - stats.quotients(theirs, draws), places)
     if name in ANSWERS:
         return scores.credible(stats.within(result, -100, 100))
     return result
@@ -114,10 +115,10 @@ def about_rooms(out: Path, plain: Tallies) -> list[str]:
         return []
     folder = out / "rooms-plain"
     results = files.read_stored(folder / "results.json")
-    scans = len(plain["rooms"])
+    places = len(plain["rooms"])
     return [
-        f"The real rooms are {results['count']} other questions about {scans} scans. A guesser that sees no image gets "
-        f"{results['blind_floor']:.1f}% of them, and {folder / 'index.html'} has plain LoRA's answers."
+        f"The real rooms are {results['count']} other questions about {places} places. A guesser that sees no image "
+        f"gets {results['blind_floor']:.1f}% of them, and {folder / 'index.html'} has plain LoRA's answers."
     ]
 
 
@@ -182,14 +183,15 @@ def main() -> None:
         tallies[arm] = {name: answer_tallies(folder)["accuracy"] for name, folder in folders.items() if folder.exists()}
         if arm != "blind":
             vectors[arm] = maps.vectors(load(out / arm, out / "cache"))
-            tallies[arm] |= maps.tallies(vectors[arm])
+            for name, tally in maps.tallies(vectors[arm]).items():
+                tallies[arm][name] = stats.by_place(tally, maps.places)
     summary = summarise(tallies, layers)
     files.write_json(out / "summary.json", summary)
 
     # One scene's map, before and after the Dirichlet loss.
     probed = torch.stack([activations.read_layer(probe, clips, layer) for layer in layers])
     before = Stage("Its map before", probed, maps.tallies(probed)["ratio"][:, 0])
-    after = Stage("After the Dirichlet loss", vectors["dirichlet"], tallies["dirichlet"]["ratio"][:, 0])
+    after = Stage("After the Dirichlet loss", vectors["dirichlet"], maps.tallies(vectors["dirichlet"])["ratio"][:, 0])
     change = after.ratios - before.ratios
     counts = maps.truth.valid.sum(1).numpy()
     fullest = sorted(np.flatnonzero(counts == counts.max()), key=lambda index: change[index])

@@ -38,6 +38,7 @@ class Maps:
         self.pooling = Pooling(extraction["pool"], extraction["threshold"], extraction["frames"])
         self.bases = activations.read_bases(probe)
         self.clips = clips
+        self.places = [clip.place for clip in clips]
         self.layers = layers
         objects = [pooled_objects(backbone, clip, self.pooling) for clip in clips]
         self.truth = ground_truth(clips, objects, CPU)
@@ -61,9 +62,10 @@ class Maps:
         in_scene = (pooled, self.truth.coords, valid)
         scores = map_metrics(*in_scene, basis) | controls.map_controls(*in_scene, self.cues, basis)
 
-        # Each half of the clips is scored by a probe of depth that was fitted on the other.
+        # Each half of the places is scored by a probe of depth that was fitted on the other.
         z = remove_basis(pooled, basis)
-        even = (torch.arange(len(valid)) % 2 == 0)[:, None]
+        number = {place: index for index, place in enumerate(dict.fromkeys(self.places))}
+        even = torch.tensor([number[place] % 2 == 0 for place in self.places])[:, None]
         first = controls.depth_probe(z, self.truth, self.cues, fit=valid & even, test=valid & ~even)
         second = controls.depth_probe(z, self.truth, self.cues, fit=valid & ~even, test=valid & even)
         scores["depth_gain_r2"] = first["depth_gain_r2"] + second["depth_gain_r2"]

@@ -1,7 +1,7 @@
 """The study's result files, and the table and figure that are made from them alone.
 
 study_results.py map MEASURED RUN LAYERS PROBE OUT  the map metrics of the scenes in OUT/test, into MEASURED
-study_results.py record MEASURED RUN LAYERS FILE    one arm and seed: a numerator and denominator for each scene
+study_results.py record MEASURED RUN LAYERS FILE    one arm and seed: a numerator and denominator for each place
 study_results.py table RESULTS                      writes table.md and figure.png there
 """
 
@@ -69,7 +69,7 @@ MAPS = {
 }
 TRAINING = ("steps", "batch_size", "lr", "lambda_dir", "distill", "read_out", "pairs", "lora_layers", "seed", "dtype")
 
-Draws = dict[str, np.ndarray]  # for each metric, (draws of scenes,); the first draw is the scenes as they are
+Draws = dict[str, np.ndarray]  # for each metric, (draws of places,); the first draw is the places as they are
 Results = dict[str, dict[int, Draws]]  # by arm and seed
 
 
@@ -87,26 +87,28 @@ def measure_map(measured: Path, run: Path, layers: list[int], probe: Path, out: 
     maps = Maps(model.backbone, clips, probe, layers)
     tallies = maps.tallies(maps.vectors(model))
 
-    # The clips' tallies are summed by scene, in the order of the scenes' ids.
-    _, scene_of = np.unique([clip.scene_id for clip in clips], return_inverse=True)
+    # The clips' tallies are summed by place, in the order of the places' names.
+    order = np.argsort(maps.places, kind="stable")
     prefix = "names_" if maps.pooling.pool == "names" else ""
     kept = {}
     for name, tally in tallies.items():
         if prefix + name in MAPS:
-            kept[prefix + name] = np.stack([np.bincount(scene_of, column) for column in tally.T], 1).tolist()
+            kept[prefix + name] = stats.by_place(tally[order], sorted(maps.places)).tolist()
     files.write_json(measured / f"{prefix}map.json", {"format": files.FORMAT, "tallies": kept})
 
 
 def answer_tallies(folder: Path) -> Tallies:
-    """In all and for each kind of question: (scenes, 2), in the order of the scenes' ids."""
+    """In all and for each kind of question: (places, 2), in the order of the places' names."""
     if files.read_stored(folder / "results.json")["partial"]:
         raise UserError(f"{folder} answers only some of the questions")
     rows = files.read_log(folder / "predictions.jsonl")
-    scenes = [row["scene"] for row in rows]
+    data = folder / files.read_stored(folder / "eval.json")["flags"]["data"]
+    place_of = {clip.scene_id: clip.place for clip in by_clip(read_questions(data, "all"))}
+    places = [place_of[row["scene"]] for row in rows]
     scores = 100 * np.array([row["score"] for row in rows], float)
     kinds = np.array([row["task"] for row in rows])
-    by_kind = {kind: stats.tally(scenes, scores, kinds == kind) for kind in ANSWERS if kind in kinds}
-    return {"accuracy": stats.tally(scenes, scores)} | by_kind
+    by_kind = {kind: stats.tally(places, scores, kinds == kind) for kind in ANSWERS if kind in kinds}
+    return {"accuracy": stats.tally(places, scores)} | by_kind
 
 
 def record(measured: Path, run: Path, layers: list[int], path: Path) -> None:
@@ -134,7 +136,7 @@ def record(measured: Path, run: Path, layers: list[int], path: Path) -> None:
 
 
 def read(folder: Path) -> tuple[Results, dict[str, int]]:
-    """Every arm on the same resamples, and each metric's number of scenes."""
+    """Every arm on the same resamples, and how many places have each metric."""
     stored = {
         (arm, int(path.stem.removeprefix(f"{arm}-"))): files.read_stored(path)
         for arm in ARMS
@@ -150,13 +152,14 @@ def read(folder: Path) -> tuple[Results, dict[str, int]]:
         raise UserError(f"{folder} must hold results on one set of real rooms")
 
     results: Results = {}
-    scenes: dict[str, int] = {}
+    places: dict[str, int] = {}
     for (arm, seed), result in stored.items():
         tallies = {name: np.array(tally) for name, tally in result["tallies"].items()}
         draws = {name: stats.quotients(tally, stats.resamples(len(tally))) for name, tally in tallies.items()}
         results.setdefault(arm, {})[seed] = draws
-        scenes |= {name: len(tally) for name, tally in tallies.items()}
-    return results, scenes
+        for name, tally in tallies.items():
+            places[name] = min(stats.counted_places(tally), places.get(name, len(tally)))
+    return results, places
 
 
 def _by_seed(seeds: dict[int, Draws], name: str) -> dict[int, np.ndarray]:
@@ -188,16 +191,16 @@ def _paired(results: Results, ours: str, theirs: str, name: str) -> tuple[np.nda
     return np.array([mine[seed] for seed in seeds]), np.array([other[seed] for seed in seeds])
 
 
-def _difference(results: Results, ours: str, theirs: str, name: str, scenes: int) -> str:
+def _difference(results: Results, ours: str, theirs: str, name: str, places: int) -> str:
     pair = _paired(results, ours, theirs, name)
     if not pair:
         return ""
     bounds = (0, 100) if name in ANSWERS else stats.UNBOUNDED
-    _, change = stats.compare(*pair, scenes, bounds)
+    _, change = stats.compare(*pair, places, bounds)
     return _cell(change, name, "+")
 
 
-def _tables(results: Results, titles: dict[str, str], scenes: dict[str, int]) -> list[str]:
+def _tables(results: Results, titles: dict[str, str], places: dict[str, int]) -> list[str]:
     """Each arm's level, and then the planned differences. Empty rows and columns are left out."""
     names = [name for name in titles if any(_by_seed(seeds, name) for seeds in results.values())]
     levels: list[list[object]] = [["arm", "seeds", *(titles[name] for name in names)]]
@@ -210,19 +213,19 @@ def _tables(results: Results, titles: dict[str, str], scenes: dict[str, int]) ->
     against_plain = [(arm, "plain") for arm in ARMS if arm != "plain"]
     for ours, theirs in against_plain + SECOND_COMPARISONS:
         if ours in results and theirs in results:
-            cells = [_difference(results, ours, theirs, name, scenes[name]) for name in names]
+            cells = [_difference(results, ours, theirs, name, places[name]) for name in names]
             if any(cells):
                 differences.append([f"{ARMS[ours]} - {ARMS[theirs]}", *cells])
     return [tables.markdown(table) for table in (levels, differences) if len(table) > 1]
 
 
 def markdown(folder: Path, titles: tuple[dict[str, str], ...] = (ANSWERS, MAPS)) -> str:
-    results, scenes = read(folder)
-    return "\n".join(table for each in titles for table in _tables(results, each, scenes))
+    results, places = read(folder)
+    return "\n".join(table for each in titles for table in _tables(results, each, places))
 
 
 def figure(folder: Path) -> None:
-    results, scenes = read(folder)
+    results, places = read(folder)
     arms = [arm for arm in results if arm not in FLOORS and arm != "plain"]
     if "plain" not in results or not arms:
         return
@@ -234,13 +237,13 @@ def figure(folder: Path) -> None:
         for y, arm in enumerate(arms):
             if pair := _paired(results, arm, "plain", name):
                 ours, plain = pair
-                _, change = stats.compare(ours, plain, scenes[name])
+                _, change = stats.compare(ours, plain, places[name])
                 axes.plot([change["low"], change["high"]], [y, y], color=f"C{y}")
                 axes.plot(change["value"], y, "o", color=f"C{y}")
                 axes.plot(ours[:, 0] - plain[:, 0], [y] * len(ours), "|", color="black")
         axes.set(title=title, ylim=(len(arms) - 0.5, -0.5), yticks=range(len(arms)))
         axes.set_yticklabels(ARMS[arm] for arm in arms)
-    drawn.supxlabel("Change from plain LoRA, with its 95% interval over scenes. A tick is one seed.", size=10)
+    drawn.supxlabel("Change from plain LoRA, with its 95% interval over places. A tick is one seed.", size=10)
     plots.save(drawn, folder / "figure.png")
 
 
@@ -258,7 +261,7 @@ def main() -> None:
             files.write_text(folder / "table.md", table)
             if page.exists() and f"<!-- {folder.name} -->" in json_files.read_text(page):
                 tables.fill_block(page, folder.name, markdown(folder, (ANSWERS,)))
-            print(f"{table}\nIn brackets, a 95% interval over scenes; after ±, 2 SE over seeds. See {folder}")
+            print(f"{table}\nIn brackets, a 95% interval over places; after ±, 2 SE over seeds. See {folder}")
         case _:
             sys.exit(__doc__)
 

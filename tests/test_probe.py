@@ -1,3 +1,4 @@
+import argparse
 import itertools
 import json
 import shutil
@@ -23,7 +24,7 @@ from topofuse.backbones.base import Layout
 from topofuse.common.errors import UserError
 from topofuse.data.scenes import by_clip, read_questions
 from topofuse.model import checkpoint
-from topofuse.reports import stats
+from topofuse.reports import probe_stats, stats
 from topofuse.topology import activations, pooling, steering
 from topofuse.topology.basis import fit_basis, remove_basis
 from topofuse.topology.maps import map_metrics, recovered_map
@@ -129,6 +130,20 @@ def test_the_two_bases():
         assert after.std(0).max() < 0.01 * classifier.decision_function(x).std(0).min()
 
 
+def test_the_default_basis_leaves_a_planted_position_subspace_alone():
+    torch.manual_seed(0)
+    color, shape, position = torch.randint(8, (250,)), torch.randint(3, (250,)), torch.randn(250, 3)
+    code = torch.linalg.qr(torch.randn(576, 2)).Q.T
+    identity = 0.3 * torch.randn(8, 576)[color] + 0.4 * torch.randn(3, 576)[shape]
+    vectors = identity + position[:, :2] @ code + 0.05 * torch.randn(250, 576)
+
+    def left(method):
+        return remove_basis(code, fit_basis(vectors, [color, shape], position, method, None)).square().sum() / 2
+
+    default = probe.parse_args(["layers", "--data", "data", "--out", "no/such/folder"]).basis
+    assert left(default) > 0.94 and left("prototypes") < 0.2
+
+
 def test_validation_scenes_shape_no_basis_or_probe():
     pooled, truth = planted(shuffled=False)
     before = scored(pooled, truth)["spatial"]
@@ -149,6 +164,32 @@ def test_the_band_is_centred_on_the_lowest_ratio_and_stays_inside_the_model():
     assert probe.propose_band(abs(np.arange(28.0) - 17)) == ([*range(13, 22)], [*range(15, 20)])
     assert probe.propose_band(np.arange(28.0)) == ([*range(9)], [*range(2, 7)])
     assert probe.propose_band(np.array([1.0, np.nan, 0.5])) == ([0, 1, 2], [0, 1, 2])
+
+
+@pytest.mark.parametrize("partial_rsa, first", [(0.3, 0), (0.0, 10)])
+def test_a_map_that_a_flat_picture_explains_proposes_the_middle_layers(partial_rsa, first):
+    def tally(by_layer):
+        values = np.broadcast_to(by_layer, 30)[:, None] + np.linspace(-0.05, 0.05, 8)
+        return np.stack([values, np.ones_like(values)], 2)
+
+    tallies = {"ratio": tally(np.linspace(0.5, 0.9, 30)), "rsa": tally(0.5), "partial_rsa": tally(partial_rsa)}
+    band = probe.choose_band(
+        argparse.Namespace(split="all"), tallies, dict.fromkeys(["train", "all"], np.ones(8, bool))
+    )
+    assert band["lora_layers"] == [*range(first, first + 9)] and band["proposes_middle"] == bool(first)
+
+
+def test_a_difference_counts_only_the_places_that_have_the_metric(tmp_path):
+    """Of 40 places, three have a value, each in two scenes."""
+    for name, values in {"a": [0.0, 0.0, 0.0], "b": [0.1, 0.2, 0.3]}.items():
+        tally = torch.zeros(1, 80, 2)
+        tally[0, :6] = torch.tensor([[value, 1.0] for value in values]).repeat_interleave(2, 0)
+        (tmp_path / name).mkdir()
+        save_file({"raw/rsa": tally}, tmp_path / name / "scores.safetensors")
+    arms = {name: [tmp_path / name] for name in "ab"}
+    arm = probe_stats.compare_arms(arms, "raw", ["rsa"], [0], np.ones(80, bool), np.arange(80) // 2)["b"]
+    assert arm["summary"]["rsa"]["low"] < 0
+    assert arm["difference"]["rsa"] == pytest.approx(arm["summary"]["rsa"] | {"two_se": None})
 
 
 def test_intervals_resample_scenes_not_items():
@@ -258,6 +299,7 @@ def test_steering_moves_the_readout_by_the_push_when_the_layers_pass_it_on(smolv
     script("probe layers", threshold=0.1, show=[], rank_sweep=[], out=tmp_path / "probe", **flags)
     flags |= dict(probe=tmp_path / "probe", scenes=3, objects=2, layer=2, out=tmp_path / "steer")
     report = read(script("probe steer", **flags), "results.json")
+    assert "Steering model" in (tmp_path / "steer/index.html").read_text()
     assert (report["trials"], report["scenes"], report["layers"]) == (6, 3, [2, 3, 4, 5])
     for direction, expected in (("axis", 1), ("null", 0)):
         effects = report["effects"][direction]
@@ -326,6 +368,7 @@ def test_counterfactual_rates(smolvlm, tmp_path, monkeypatch):
     )
     flags, facts = dict(model=smolvlm, data=data, out=tmp_path / "out"), rows(data / "counterfactuals.jsonl")
     script("probe counterfactual", **flags)
+    assert f"scenes for {smolvlm.name}" in (tmp_path / "out/index.html").read_text()
     assert [row["id"] for row in rows(tmp_path / "out/replies.jsonl")] == [fact["id"] for fact in facts]
 
     def option(fact):  # of a model that is always right

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from topofuse.common.errors import UserError
 from topofuse.data.scenes import by_clip, read_questions
 from topofuse.model import checkpoint
 from topofuse.reports import probe_pages, probe_plots, stats
-from topofuse.topology import controls, pooling
+from topofuse.topology import activations, controls, pooling, steering
 from topofuse.topology.basis import fit_basis, remove_basis
 from topofuse.topology.pooling import Pooling
 from topofuse.topology.probes import GroundTruth
@@ -86,6 +87,70 @@ def test_identity_is_the_category_and_chance_comes_from_the_data(probed_rooms, r
 
     valid = torch.stack([load_file(path)["valid"] for path in (probed_rooms / "activations").iterdir()])  # (C, n)
     assert report["chance"] == {"category_knn": pytest.approx(float(valid[:, :2].sum() / valid.sum()))}
+
+
+def test_intervals_resample_places_in_new_and_stored_probes(probed_rooms, rooms, smolvlm, tmp_path, capsys):
+    report = read(probed_rooms)
+    assert (report["scenes"]["all"], report["places"]["all"]) == (12, 6)
+    assert report["proposes_middle"] and "the middle layers" in (probed_rooms / "index.html").read_text()
+    by_scene = load_file(probed_rooms / "scores.safetensors")["spatial/rsa"].numpy()[report["loss_layers"]]
+    expected = stats.estimate(by_scene.reshape(-1, 6, 2, 2).sum(2))
+    assert report["summary"]["all"]["spatial"]["rsa"] == pytest.approx(expected)
+
+    # A stored report lists no places. Its --data does, and without that no interval can be trusted.
+    del report["scene_places"]
+    manifest = read(probed_rooms, "probe.json")
+    for name, data, interval in (("here", rooms, expected), ("moved", "gone", expected | {"low": None, "high": None})):
+        old, twin = (shutil.copytree(probed_rooms, tmp_path / name / each) for each in ("old", "twin"))
+        for folder in (old, twin):
+            (folder / "report.json").write_text(json.dumps(report))
+            (folder / "probe.json").write_text(
+                json.dumps(manifest | {"flags": manifest["flags"] | {"data": str(data)}})
+            )
+        out = script(f"probe compare {old} {twin}", split="all", out=tmp_path / name / "out")
+        assert read(out, "results.json")["arms"]["old"]["summary"]["rsa"] == pytest.approx(interval)
+        assert f"old probes {smolvlm.name}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("pool", ["mask", "names"])
+def test_walls_floors_and_ceilings_are_no_objects(smolvlm, rooms, probed_rooms, pool):
+    backbone = checkpoint.find(smolvlm).backbone
+    furniture = read_questions(rooms, "train")[0].clip
+    clip = replace(furniture, names=("Wall 2", "picture", "ceiling", "floor lamp", "shower floor"))
+    assert clip.has_structure and not furniture.has_structure
+
+    sample = pooling.scene_sample(backbone, clip, Pooling(pool, 0.02, None))
+    torch.testing.assert_close(sample.objects.coords, torch.tensor(clip.coords)[[1, 3]])
+    assert sample.objects.valid.all() and "ceiling" not in backbone.tokenizer.decode(sample.ids)
+    assert not activations.read_objects(probed_rooms, clip).valid[[0, 2, 4]].any()
+    assert steering.steering_question(clip, "right", 1, 3).startswith("Is the framed picture ")
+
+
+@pytest.mark.slow
+def test_an_older_probe_with_walls_ends_as_it_did_or_is_refused(smolvlm, rooms, tmp_path, monkeypatch):
+    data = shutil.copytree(rooms, tmp_path / "data")
+    for path in (data / "train.jsonl", data / "val.jsonl"):
+        write_rows(path, [row | {"object_names": [*NAMES[:-1], "wall"]} for row in rows(path)])
+    with monkeypatch.context() as older:
+        older.setattr("topofuse.data.scenes.STRUCTURE", set())
+        older.setattr("topofuse.common.files.__version__", "0.4.1")
+        out = script("probe layers", model=smolvlm, data=data, out=tmp_path / "probe", **QUICK)
+        steered = script("probe steer", model=smolvlm, data=data, probe=out, scenes=2, out=tmp_path / "steer")
+    before = read(out), read(steered, "results.json")
+    assert (read(script("probe layers", out=out)), read(script("probe steer", out=steered), "results.json")) == before
+    again = script("probe layers", data=data, activations=out, out=tmp_path / "again", **QUICK)
+    assert read(again)["basis_rank"] == read(out)["basis_rank"] - 1
+
+    trials = rows(
+        script("probe steer", model=smolvlm, data=data, probe=out, scenes=2, out=again / "s") / "trials.jsonl"
+    )
+    assert trials and not any("wall" in trial["question"] for trial in trials)
+    write_rows(steered / "trials.jsonl", rows(steered / "trials.jsonl")[:1])
+    with pytest.raises(UserError, match="remaining trials would now be made otherwise"):
+        script("probe steer", out=steered)
+    next((out / "activations").iterdir()).unlink()
+    with pytest.raises(UserError, match=r"release 0\.4\.1 began it, and walls"):
+        script("probe layers", out=out)
 
 
 def test_the_clips_of_one_place_share_a_fold(rooms):

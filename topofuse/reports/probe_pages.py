@@ -6,6 +6,7 @@ from topofuse.common.errors import warn
 from topofuse.common.json_files import Json
 from topofuse.reports import pages, probe_plots, stats, tables
 from topofuse.reports.probe_plots import curves, label_of, title
+from topofuse.reports.probe_stats import has_3d_map, has_map, is_above
 from topofuse.topology.controls import FLAT_METRICS, ROOM_METRICS
 from topofuse.topology.maps import MAP_METRICS
 
@@ -22,8 +23,8 @@ def _finish(out: Path, heading: str, findings: list[str], warnings: list[str], s
         warn(warning)
 
 
-def _is_above(result: Json, level: float) -> bool:
-    return result["low"] is not None and result["low"] > level
+def _counted(count: int, thing: str) -> str:
+    return f"{count} {thing}" if count == 1 else f"{count} {thing}s"
 
 
 def _shown(summary: Json) -> dict[str, str]:
@@ -51,12 +52,9 @@ def layers_warnings(report: Json) -> list[str]:
     before = report["summary"]["all"]["raw"]["position_r2"]["value"]
     after = report["summary"]["all"]["spatial"]["position_r2"]["value"]
     if before is not None and after is not None and before > 0 and after < before - 0.01:
-        if report["rendered"]:
-            advice = "use more scenes, and keep --basis-rank at most 9, the directions that colour and shape span"
-        elif report["flags"]["basis"] != "adjusted":
-            advice = "in real rooms, use --basis adjusted"
-        else:
-            advice = "use more scans, or a lower --basis-rank"
+        advice = "use more scenes, or a lower --basis-rank"
+        if report["flags"]["basis"] != "adjusted":
+            advice = "use --basis adjusted"
         warnings.append(
             f"removing the basis lowers position R² from {before:.2f} to {after:.2f}, so it may erase position too; "
             + advice
@@ -72,10 +70,10 @@ def layers_warnings(report: Json) -> list[str]:
 def _verdict(summary: Json) -> str:
     ratio = summary["ratio"]
     if ratio["high"] is None:
-        return "cannot be held against chance, as one scene gives no interval"
-    if ratio["high"] >= 1 or not _is_above(summary["rsa"], 0):
+        return "cannot be held against chance, as one place gives no interval"
+    if not has_map(summary):
         return "hold no map that can be told from chance"
-    if not _is_above(summary["partial_rsa"], 0):
+    if not has_3d_map(summary):
         return "hold a map, which cannot be told from a flat picture"
     return "hold a faint map" if ratio["value"] > 0.9 else "hold a clear map"
 
@@ -92,12 +90,12 @@ def _map_finding(report: Json, summary: Json) -> str:
     else:
         figures = f"With no identity basis, which needs objects of several kinds in several places, the {figures}"
 
-    count = report["scenes"][report["split"]]
-    scenes = "1 scene" if count == 1 else f"{count} scenes"
+    scenes = _counted(report["scenes"][report["split"]], "scene")
+    places = _counted(report["places"][report["split"]], "place")
     layers = report["loss_layers"]
     brackets = "" if summary["spatial"]["ratio"]["high"] is None else "; brackets are 95% intervals"
     return (
-        f"On {scenes} ({report['split']}), layers {layers[0]}-{layers[-1]} {_verdict(summary['spatial'])}. "
+        f"On {scenes} of {places} ({report['split']}), layers {layers[0]}-{layers[-1]} {_verdict(summary['spatial'])}. "
         f"{figures}. Chance is 1 and 0{brackets}."
     )
 
@@ -113,7 +111,7 @@ def _control_findings(summary: Json) -> list[str]:
             f" The picture's cues predict depth with an R² of {shown['flat_depth_r2']}, and the vectors add "
             f"{shown['depth_gain_r2']}."
         )
-    if _is_above(summary["partial_rsa"], 0):
+    if is_above(summary["partial_rsa"], 0):
         text += " So the map's distances hold more than a flat picture does."
     elif summary["partial_rsa"]["low"] is not None:
         text += " So the map's distances cannot be told from a flat picture's."
@@ -121,7 +119,7 @@ def _control_findings(summary: Json) -> list[str]:
 
     # Only a probe of tokens is held against another room.
     if "own_room_rsa" in summary and summary["own_room_rsa"]["value"] is not None:
-        verdict = "some of the map is" if _is_above(summary["own_room_rsa"], 0) else "none of the map is shown to be"
+        verdict = "some of the map is" if is_above(summary["own_room_rsa"], 0) else "none of the map is shown to be"
         findings.append(
             f"Against another room's depth the ratio is {shown['other_room_ratio']} and the partial RSA "
             f"{shown['other_room_rsa']}. A room's own depth adds {shown['own_room_rsa']}, so {verdict} about this room "
@@ -170,7 +168,10 @@ def _layers_findings(report: Json) -> list[str]:
     if not lora:
         return [*findings, "No band of layers is proposed."]
     proposal = f"--lora-layers {lora[0]}-{lora[-1]} --loss-layers {loss[0]}-{loss[-1]}"
-    return [*findings, f"{_valid_share(report)}. By the lowest ratio, the proposal is {proposal}."]
+    reason = "By the lowest ratio, the proposal is"
+    if report["proposes_middle"]:
+        reason = "No 3D map was found where the ratio is lowest, so the proposal is the middle layers:"
+    return [*findings, f"{_valid_share(report)}. {reason} {proposal}."]
 
 
 def _layers_sections(out: Path, report: Json, scene_figures: dict[str, Path]) -> dict[str, list]:
@@ -186,7 +187,7 @@ def _layers_sections(out: Path, report: Json, scene_figures: dict[str, Path]) ->
     sections: dict[str, list] = {}
     sections["The map, layer by layer"] = [
         "Do objects that are close in the scene have close vectors, and is that more than being close in the picture? "
-        "Shading is the 95% interval over scenes.",
+        "Shading is the 95% interval over places.",
         curves(lines, of_map, chance, out / "layers.png", band),
     ]
     sections["What the vectors encode"] = [
@@ -243,7 +244,11 @@ def compare_page(out: Path, results: Json) -> None:
     arms = results["arms"]
     base, *others = arms
     layers = ", ".join(map(str, results["layers"]))
-    findings = [f"{results['scenes']} scenes ({results['split']}), mean of layers {layers}, {VIEWS[results['view']]}."]
+    scenes = _counted(results["scenes"], "scene")
+    if results["places"]:
+        scenes += f" of {_counted(results['places'], 'place')}"
+    findings = [f"{scenes} ({results['split']}), mean of layers {layers}, {VIEWS[results['view']]}."]
+    findings += [f"{name} probes {', '.join(models)}." for name, models in results["models"].items()]
     for name in others:
         moved = []
         for metric, change in arms[name]["difference"].items():
@@ -252,11 +257,10 @@ def compare_page(out: Path, results: Json) -> None:
         outcome = "no difference can be told from zero"
         if moved:
             outcome = f"the interval excludes zero for {'; '.join(moved)}"
-        seeds = arms[name]["seeds"]
-        findings.append(f"{name} ({seeds} seed{'' if seeds == 1 else 's'}) against {base}: {outcome}.")
+        findings.append(f"{name} ({_counted(arms[name]['seeds'], 'seed')}) against {base}: {outcome}.")
 
     note = (
-        "Brackets are 95% intervals from resampling the same scenes in both arms; among this many metrics, one may "
+        "Brackets are 95% intervals from resampling the same places in both arms; among this many metrics, one may "
         "exclude zero by chance. They do not cover the choice of training seed: that is the 2 SE, given several seeds."
     )
     table = _comparison_table(arms)
@@ -279,7 +283,7 @@ def steer_page(out: Path, results: Json) -> None:
 
     at_first = against(along["slope_by_layer"][0], control["slope_by_layer"][0])
     at_last = against(along["slope_by_layer"][-1], control["slope_by_layer"][-1])
-    if _is_above(results["margin_slope_over_control"], 0):
+    if is_above(results["margin_slope_over_control"], 0):
         verdict = "the answer follows the push"
     else:
         verdict = "this does not show that the answer uses the direction"
@@ -312,7 +316,7 @@ def steer_page(out: Path, results: Json) -> None:
     for key, text in titles.items():
         table.append([text, stats.show(along[key]), stats.show(control[key])])
     figure = probe_plots.steering(results, out / "steer.png")
-    _finish(out, "Steering", findings, warnings, {"Effects": [figure, table]})
+    _finish(out, f"Steering {results['model']}", findings, warnings, {"Effects": [figure, table]})
 
 
 # --- counterfactual ---
@@ -354,4 +358,5 @@ def counterfactual_page(out: Path, results: Json) -> None:
             "others with another --seed"
         )
     print(tables.text_table(table))
-    _finish(out, "Counterfactual scenes", findings, warnings, {"Rates, with 95% intervals over scenes": [table]})
+    heading = f"Counterfactual scenes for {results['model']}"
+    _finish(out, heading, findings, warnings, {"Rates, with 95% intervals over places": [table]})

@@ -1,4 +1,4 @@
-"""The probes' raw scores as values with intervals over scenes."""
+"""The probes' raw scores as values with intervals over places."""
 
 import math
 import re
@@ -40,7 +40,7 @@ def range_of(metric: str) -> tuple[float, float]:
 def for_each(
     tallies: Json, splits: Mapping[str, np.ndarray], describe: Callable[[np.ndarray], Json | list[Json]]
 ) -> Json:
-    """`describe` of each tally (L, scenes, 2), which is one estimate or several: by split, then view, then metric."""
+    """`describe` of each tally (L, places, 2), which is one estimate or several: by split, then view, then metric."""
     described: Json = {}
     for split, members in splits.items():
         described[split] = {}
@@ -54,6 +54,21 @@ def for_each(
                 else:
                     described[split][view][name] = stats.within(found, *bounds)
     return described
+
+
+def is_above(result: Json, level: float) -> bool:
+    return result["low"] is not None and result["low"] > level
+
+
+def has_map(summary: Json) -> bool:
+    """Whether these estimates, by metric, tell the vectors' distances from chance."""
+    high = summary["ratio"]["high"]
+    return high is not None and high < 1 and is_above(summary["rsa"], 0)
+
+
+def has_3d_map(summary: Json) -> bool:
+    """Whether they also tell them from a flat picture's."""
+    return has_map(summary) and is_above(summary["partial_rsa"], 0)
 
 
 def valid_fraction(objects: Sequence[PooledObjects], controls: Controls, truth: GroundTruth) -> float:
@@ -74,16 +89,15 @@ def valid_fraction(objects: Sequence[PooledObjects], controls: Controls, truth: 
 # --- Steering ---
 
 
-def steering_effects(rows: Sequence[Json], alphas: Sequence[float], axis: int) -> Json:
-    """From the rows of trials.jsonl, what pushes along the axis and along the control did."""
-    scenes = [row["scene_id"] for row in rows]
+def steering_effects(rows: Sequence[Json], places: Sequence[str], alphas: Sequence[float], axis: int) -> Json:
+    """From the rows of trials.jsonl and the place of each, what pushes along the axis and along the control did."""
     readouts = np.array([row["readout"] for row in rows])  # (trials, 2, A, layers, 3)
     margins = np.array([row["margin"] for row in rows])  # (trials, 2, A)
     unpushed = [row["unpushed_margin"] for row in rows]  # None where it was not measured
     sizes = np.array(alphas)
 
     def mean(values: np.ndarray) -> Json:
-        return stats.estimate(stats.tally(scenes, values))
+        return stats.estimate(stats.tally(places, values))
 
     def slope(values: np.ndarray) -> Json:
         """Of changes (trials, A) against the size of the push, through zero."""
@@ -107,7 +121,8 @@ def steering_effects(rows: Sequence[Json], alphas: Sequence[float], axis: int) -
             effects[direction]["answer_swing"] = stats.within(mean(swing), -1, 1)
     return {
         "trials": len(rows),
-        "scenes": len(set(scenes)),
+        "scenes": len({row["scene_id"] for row in rows}),
+        "places": len(set(places)),
         "effects": effects,
         "largest_push": float(np.median([row["size"] for row in rows])),
         "margin_slope_over_control": slope(margins[:, 0] - margins[:, 1]),
@@ -117,7 +132,7 @@ def steering_effects(rows: Sequence[Json], alphas: Sequence[float], axis: int) -
 # --- Counterfactuals ---
 
 
-def rates_by_kind(events: Sequence[Mapping[str, bool]], scenes: Sequence[str], kinds: Sequence[str]) -> Json:
+def rates_by_kind(events: Sequence[Mapping[str, bool]], places: Sequence[str], kinds: Sequence[str]) -> Json:
     """How often each event happens, for each kind of question and for all. The three lists run over the questions."""
     rates: Json = {}
     for kind in [*sorted(set(kinds)), "all"]:
@@ -125,7 +140,7 @@ def rates_by_kind(events: Sequence[Mapping[str, bool]], scenes: Sequence[str], k
         rates[kind] = {}
         for name in events[0]:
             happened = np.array([events[index][name] for index in chosen])
-            rate = stats.estimate(stats.tally([scenes[index] for index in chosen], happened))
+            rate = stats.estimate(stats.tally([places[index] for index in chosen], happened))
             rates[kind][name] = stats.within(rate, 0, 1)
     return rates
 
@@ -157,26 +172,34 @@ def shared_metrics(reports: Sequence[Json]) -> list[str]:
 
 
 def compare_arms(
-    arms: Mapping[str, Sequence[Path]], view: str, metrics: Sequence[str], layers: Sequence[int], scenes: np.ndarray
+    arms: Mapping[str, Sequence[Path]],
+    view: str,
+    metrics: Sequence[str],
+    layers: Sequence[int],
+    scenes: np.ndarray,
+    places: np.ndarray,
 ) -> Json:
-    """Each arm's curves, its mean over `layers`, and the difference of that from the first arm's."""
-    count = int(scenes.sum())
-    draws = stats.resamples(count)
+    """Each arm's curves, its mean over `layers`, and the difference of that from the first arm's.
+
+    `scenes` says which of the stored scenes to take, and `places` has the place of each that is taken.
+    """
+    draws = stats.resamples(len(set(places)))
     results = {}
-    first: dict[str, np.ndarray] = {}
+    first: dict[str, tuple[np.ndarray, int]] = {}
     for name, seeds in arms.items():
         stored = [load_arrays(folder / "scores.safetensors") for folder in seeds]
         arm: Json = {"seeds": len(seeds), "curves": {}, "summary": {}, "difference": {}}
         for metric in metrics:
-            tally = np.stack([arrays[f"{view}/{metric}"][:, scenes] for arrays in stored])  # (seeds, L, scenes, 2)
+            by_scene = np.stack([arrays[f"{view}/{metric}"][:, scenes] for arrays in stored])
+            tally = stats.by_place(by_scene, places)  # (seeds, L, places, 2)
             bounds = range_of(metric)
             by_layer = [stats.estimate(layer) for layer in tally.swapaxes(0, 1)]
             arm["curves"][metric] = [stats.within(result, *bounds) for result in by_layer]
 
             ours = stats.quotients(tally[:, layers], draws).mean(1)  # (seeds, draws)
-            theirs = first.setdefault(metric, ours)
-            counted = int(np.count_nonzero(tally[0, layers[0], :, 1]))  # a scene with too few objects has no value
-            mean, difference = stats.compare(ours, theirs, count, bounds, counted)
+            counted = stats.counted_places(tally[:, layers])  # a place with too few objects has no value
+            theirs, their_counted = first.setdefault(metric, (ours, counted))
+            mean, difference = stats.compare(ours, theirs, counted, bounds, their_counted)
             arm["summary"][metric] = {key: mean[key] for key in ("value", "low", "high")}
             arm["difference"][metric] = difference
         results[name] = arm

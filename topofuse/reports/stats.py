@@ -1,6 +1,6 @@
-"""Bootstrap intervals that resample scenes, since the questions and objects of one scene are not independent.
+"""Bootstrap intervals that resample places, since the photos, questions and objects of one place are not independent.
 
-A metric is kept as a tally: for each scene, a numerator and a denominator, (..., scenes, 2). Its value is the
+A metric is kept as a tally: for each place, a numerator and a denominator, (..., places, 2). Its value is the
 quotient of their sums, which covers means, accuracies, fractions of variance and R^2 alike.
 """
 
@@ -20,26 +20,40 @@ UNBOUNDED = (-math.inf, math.inf)
 
 
 @lru_cache(maxsize=8)
-def resamples(scenes: int) -> np.ndarray:
-    """How often each scene is drawn in each resample, (1 + RESAMPLES, scenes). Row 0 is the data as it is."""
-    if not scenes:
+def resamples(places: int) -> np.ndarray:
+    """How often each place is drawn in each resample, (1 + RESAMPLES, places). Row 0 is the data as it is."""
+    if not places:
         return np.zeros((1 + RESAMPLES, 0))
-    once_each = np.ones(scenes)
-    drawn = np.random.default_rng(0).multinomial(scenes, once_each / scenes, RESAMPLES)
+    once_each = np.ones(places)
+    drawn = np.random.default_rng(0).multinomial(places, once_each / places, RESAMPLES)
     return np.vstack([once_each, drawn])
 
 
-def tally(scenes: Sequence[str] | np.ndarray, values: np.ndarray, counted: np.ndarray | None = None) -> np.ndarray:
-    """The tally (scenes, 2) of the mean of `values`, or of those that are `counted`, given each one's scene."""
-    _, scene_index = np.unique(scenes, return_inverse=True)
+def tally(places: Sequence[str] | np.ndarray, values: np.ndarray, counted: np.ndarray | None = None) -> np.ndarray:
+    """The tally (places, 2) of the mean of `values`, or of those that are `counted`, given each one's place."""
+    _, place_index = np.unique(places, return_inverse=True)
     weights = np.ones(len(values)) if counted is None else counted
-    numerators = np.bincount(scene_index, values * weights)
-    denominators = np.bincount(scene_index, weights)
+    numerators = np.bincount(place_index, values * weights)
+    denominators = np.bincount(place_index, weights)
     return np.stack([numerators, denominators], 1)
 
 
+def by_place(tallies: np.ndarray, places: Sequence[str] | np.ndarray) -> np.ndarray:
+    """Sum the tallies of clips or scenes (..., n, 2), given each one's place: (..., places, 2), in the order given."""
+    number = {place: index for index, place in enumerate(dict.fromkeys(places))}
+    summed = np.zeros((*tallies.shape[:-2], len(number), 2))
+    for index, place in enumerate(places):
+        summed[..., number[place], :] += tallies[..., index, :]
+    return summed
+
+
+def counted_places(tallies: np.ndarray) -> int:
+    """How many places have the metric, which sets the width of its interval. Of several tallies, the fewest."""
+    return int(np.count_nonzero(tallies[..., 1], axis=-1).min())
+
+
 def quotients(tallies: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """The metric on each draw of scenes: (..., scenes, 2) -> (..., draws). It is NaN where nothing is counted."""
+    """The metric on each draw of places: (..., places, 2) -> (..., draws). It is NaN where nothing is counted."""
     with np.errstate(divide="ignore", invalid="ignore"):
         numerators = tallies[..., 0] @ draws.T
         denominators = tallies[..., 1] @ draws.T
@@ -52,35 +66,34 @@ def finite(value: SupportsFloat) -> float | None:
 
 
 @lru_cache
-def _widening(scenes: int) -> float:
+def _widening(places: int) -> float:
     """How much wider a 95% t interval is than the bootstrap's, which is normal and lacks Bessel's correction."""
-    t_over_normal = student.ppf(0.975, scenes - 1) / norm.ppf(0.975)
-    return t_over_normal * math.sqrt(scenes / (scenes - 1))
+    t_over_normal = student.ppf(0.975, places - 1) / norm.ppf(0.975)
+    return t_over_normal * math.sqrt(places / (places - 1))
 
 
-def interval(values: np.ndarray, scenes: int) -> dict[str, float | None]:
-    """The value and its 95% interval, from a statistic on each row of `resamples`. One scene gives no interval.
+def interval(values: np.ndarray, places: int) -> dict[str, float | None]:
+    """The value and its 95% interval, from a statistic on each row of `resamples`. One place gives no interval.
 
-    With few scenes the percentiles lie too close together, so they are moved apart to the width of a t interval.
+    With few places the percentiles lie too close together, so they are moved apart to the width of a t interval.
     """
     value = values[0]
     drawn = values[1:]
     drawn = drawn[np.isfinite(drawn)]
-    if len(drawn) == 0 or scenes <= 1:
+    if len(drawn) == 0 or places <= 1:
         return {"value": finite(value), "low": None, "high": None}
     offsets = np.percentile(drawn, [2.5, 97.5]) - value
-    low, high = value + offsets * _widening(int(scenes))
+    low, high = value + offsets * _widening(int(places))
     return {"value": finite(value), "low": finite(low), "high": finite(high)}
 
 
 def estimate(tallies: np.ndarray) -> dict[str, float | None]:
-    """The value of a tally (scenes, 2), or the mean value of several (..., scenes, 2), with its interval."""
+    """The value of a tally (places, 2), or the mean value of several (..., places, 2), with its interval."""
     count = math.prod(tallies.shape[:-2])
-    tallies = tallies.reshape(count, *tallies.shape[-2:])  # (count, scenes, 2)
+    tallies = tallies.reshape(count, *tallies.shape[-2:])  # (count, places, 2)
     draws = resamples(tallies.shape[1])
     values = quotients(tallies, draws).mean(0)
-    counted_scenes = int(np.count_nonzero(tallies[0, :, 1]))
-    return interval(values, counted_scenes)
+    return interval(values, counted_places(tallies))
 
 
 def two_se(values: np.ndarray) -> float | None:
@@ -93,21 +106,22 @@ def two_se(values: np.ndarray) -> float | None:
 def compare(
     ours: np.ndarray,
     theirs: np.ndarray,
-    scenes: int,
+    places: int,
     bounds: tuple[float, float] = UNBOUNDED,
-    counted: int | None = None,
+    their_places: int | None = None,
 ) -> tuple[Json, Json]:
     """An arm's mean over its seeds, and its paired difference from another arm: each a value, low, high and two_se.
 
-    Both arms are (seeds, draws), on the same draws of `scenes` scenes. Intervals are over scenes, and are cut to what a
-    metric within `bounds` allows. If our arm has the metric in only some scenes, `counted` says how many, which widens
-    the interval of its mean.
+    Both arms are (seeds, draws), on the same draws. `places` is how many have the metric in our arm, and `their_places`
+    in theirs, if that differs. Intervals are cut to what a metric within `bounds` allows.
     """
-    mean = interval(ours.mean(0), scenes if counted is None else counted)
+    mean = interval(ours.mean(0), places)
     mean["two_se"] = two_se(ours[:, 0])
 
+    fewest = places if their_places is None else min(places, their_places)
+    difference = interval(ours.mean(0) - theirs.mean(0), fewest)
+
     # Seeds are paired in order, which needs as many in both arms, or one in theirs.
-    difference = interval(ours.mean(0) - theirs.mean(0), scenes)
     difference["two_se"] = None
     if len(theirs) in (1, len(ours)):
         difference["two_se"] = two_se(ours[:, 0] - theirs[:, 0])
@@ -117,7 +131,7 @@ def compare(
 
 
 def within(result: dict[str, float | None], least: float, most: float) -> dict[str, float | None]:
-    """The result with its interval cut to the values that are possible. With few scenes it can reach past them."""
+    """The result with its interval cut to the values that are possible. With few places it can reach past them."""
     low = result["low"]
     high = result["high"]
     if low is None or high is None:
