@@ -152,7 +152,7 @@ def shuffled_places(args: argparse.Namespace, clip: Clip, objects: PooledObjects
         places[cycle] = places[np.roll(cycle, 1)]
         return torch.tensor(places).float()
     places = np.array(clip.coords)
-    cycle = rng.permutation(len(places))
+    cycle = rng.permutation(clip.objects)
     places[cycle] = places[np.roll(cycle, 1)]
     return torch.tensor(places).float()[objects.index]
 

@@ -76,7 +76,9 @@ def opened(folder, *files):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_it_opens_as_it_was_trained_with_its_code_and_not_without(train, tmp_path, monkeypatch, name):
     trained, finish = [], Checkpoints.finish
-    monkeypatch.setattr(Checkpoints, "finish", lambda run, model: trained.append(model) or finish(run, model))
+    monkeypatch.setattr(
+        Checkpoints, "finish", lambda run, model, *more: trained.append(model) or finish(run, model, *more)
+    )
     run = train(OPERATORS[name])
     assert torch.equal(logits(opened(run, tmp_path / "mine.py")), logits(trained[0]))
     assert "mine.py" in (run / "final/README.md").read_text()

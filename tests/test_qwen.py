@@ -33,7 +33,9 @@ def test_full_size_parameter_counts():
 @pytest.mark.slow
 def test_train_save_load_in_a_new_process_and_generate(models, vggt, published, data, tmp_path, monkeypatch):
     trained, finish = [], Checkpoints.finish
-    monkeypatch.setattr(Checkpoints, "finish", lambda run, model: trained.append(model) or finish(run, model))
+    monkeypatch.setattr(
+        Checkpoints, "finish", lambda run, model, *more: trained.append(model) or finish(run, model, *more)
+    )
     flags = dict(geometry=vggt, merger_width=16, resize="crop:140", steps=4, batch_size=6, micro_batch=3, lr=1e-2)
     flags |= dict(
         data=[published / name for name in ("spar.json", "hound.json", "own.jsonl")], activation_checkpointing=True

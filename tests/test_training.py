@@ -62,7 +62,9 @@ def test_the_defaults_are_the_papers():
 def test_a_trainer_overfits_and_its_output_gives_the_same_logits_in_a_new_process(trainer, data, tmp_path, monkeypatch):
     name, flags = trainer
     trained, finish = [], Checkpoints.finish
-    monkeypatch.setattr(Checkpoints, "finish", lambda run, model: trained.append(model) or finish(run, model))
+    monkeypatch.setattr(
+        Checkpoints, "finish", lambda run, model, *more: trained.append(model) or finish(run, model, *more)
+    )
     few = subset(data, tmp_path / "few", 4)
     run = script(name, **flags | dict(data=few, out=tmp_path / "run", steps=100, lr=3e-3, micro_batch=4, frames=1))
     assert log(run)[-1].get("cross_entropy", log(run)[-1]["loss"]) < 0.1 < 3 < log(run)[0]["loss"]

@@ -72,6 +72,7 @@ def _last_names(value: Any) -> Any:
 def _checkpoint(stored: Json) -> None:
     flags = stored["flags"] = _last_names(stored.get("flags", {}))
     stored.setdefault("heads", [])
+    stored["trained_on"] = {}  # its places are not known
     stored["writes_map"] = flags.get("baseline") == "cogmap"
     stored["geometry_control"] = "none"
     if fusion := stored.get("fusion"):

@@ -29,7 +29,7 @@ from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.data import dialogues, spar_marks
 from topofuse.data.dialogues import IMAGE, VIDEO, Dialogue, Turn
-from topofuse.data.scenes import Question, check_apart, fingerprint_questions, read_file, read_questions
+from topofuse.data.scenes import Question, check_apart, fingerprint_questions, is_structure, read_file, read_questions
 from topofuse.data.vsibench_rooms import room_in
 from topofuse.media import open_frames
 from topofuse.media.images import Blob, Frames, Stills, frame_files, spaced
@@ -47,9 +47,9 @@ LABEL_KEYS = frozenset({"id", "data_source", "scene_name", "question_type"})
 
 SPAR_TYPE = re.compile(r"""["']type["']: *["']([^"']+)""")
 
-# Data sets label things so too, but in a question these words mean the viewer, the building or a measure.
+# Data sets label things so too, but in a question these words mean the viewer, any thing or a measure.
 NOT_NAMES = {
-    *("camera", "video", "scene", "wall", "floor", "ceiling", "object", "objects", "misc", "unknown"),
+    *("camera", "video", "scene", "object", "objects", "misc", "unknown"),
     *(
         "point",
         "distance",
@@ -366,7 +366,11 @@ def names_in(text: str, names: Sequence[str]) -> list[tuple[int, list[int]]]:
     Only whole words count, and the longest name that fits.
     """
     spelled = [name.casefold() for name in names]
-    longest_first = sorted({name for name in spelled if name.strip() and name not in NOT_NAMES}, key=len, reverse=True)
+    longest_first = sorted(
+        {name for name in spelled if name.strip() and name not in NOT_NAMES and not is_structure(name)},
+        key=len,
+        reverse=True,
+    )
     if not longest_first:
         return []
     pattern = rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)"

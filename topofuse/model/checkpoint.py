@@ -75,6 +75,7 @@ def _find_pretrained(
         saved = Preprocessing(training["resize"], training["clips_as"])
         spec.flags = training["flags"]
         spec.writes_map = training["writes_map"]
+        spec.trained_on = training["trained_on"]
     decide(spec, asked, saved, default, bool(fused))
     if fused:
         spec.geometry, operator = released.find_fusion(
@@ -126,6 +127,7 @@ def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing, code
             heads_file=folder / HEADS_FILE if stored["heads"] else None,
             flags=stored["flags"],
             writes_map=stored["writes_map"],
+            trained_on=stored["trained_on"],
         )
         fusion = stored["fusion"]
         saved = Preprocessing(stored["resize"], stored["clips_as"], stored["geometry_control"])
@@ -312,6 +314,7 @@ def save(model: Vlm, folder: Path, flags: Json) -> None:
         "geometry_control": model.spec.geometry_control if model.fusion else "none",
         "writes_map": model.spec.writes_map,
         "flags": flags,
+        "trained_on": model.spec.trained_on,
     }
     head_tensors = {**model.stored_heads, **model.head_tensors()}
     if head_tensors:
@@ -329,6 +332,7 @@ def save_merged(model: Vlm, folder: Path, card: str | None = None) -> None:
     model.adapters.merge_faithfully()
     training: Json = {"resize": backbone.resize.rule, "clips_as": backbone.clips_as}
     training |= {"writes_map": model.spec.writes_map, "flags": model.spec.flags, "origin": model.spec.origin}
+    training["trained_on"] = model.spec.trained_on
     with files.atomic(folder) as scratch:
         stock.save(backbone, model.stock, scratch)
         files.write_json(scratch / TRAINING_FILE, {"format": files.FORMAT} | training)

@@ -86,6 +86,7 @@ class ModelSpec:
     fusion_file: Path | None = None  # None for mergers that are among `weights`, in SpatialStack's own layout
     heads_file: Path | None = None  # what a copy of a trainer added to the model
     flags: Json = field(default_factory=dict)  # of the run that saved it
+    trained_on: dict[str, list[str]] = field(default_factory=dict)  # its places: see data/seen.py
     geometry_control: str = "none"  # "other" or "zero": the operator never gets the geometry of the scene itself
     writes_map: bool = False  # it was trained to list the objects' places ahead of each answer
 

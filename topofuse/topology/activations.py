@@ -38,7 +38,11 @@ def write(probe: Path, clip: Clip, pooled: Tensor, objects: PooledObjects, skipp
     if objects.token_grid is not None:
         tensors["token_grid"] = objects.token_grid
     with files.atomic(path(probe, clip)) as scratch:
-        save_file(tensors, scratch, {"clip": clip.id, "skipped": skipped, "checksum": _checksum(tensors)})
+        save_file(
+            tensors,
+            scratch,
+            {"clip": clip.id, "skipped": files.without_folders(skipped), "checksum": _checksum(tensors)},
+        )
 
 
 def skip(probe: Path, clip: Clip, layers: int, width: int, reason: str) -> None:

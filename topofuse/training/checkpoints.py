@@ -125,9 +125,12 @@ class Checkpoints:
             doomed = old.rename(old.with_name(files.PARTIAL + old.name))  # so that none is ever half there
             files.remove(doomed)
 
-    def save_if_due(self, step: int, model: Vlm) -> None:
-        """Every `save_every` steps, and after SIGTERM to any rank, which then ends the run."""
-        stop = any(ranks.gather(self.terminated)) and step < self.saving.steps
+    def must_stop(self, step: int) -> bool:
+        """Whether SIGTERM has reached any rank. After the last step, the run may as well finish."""
+        return any(ranks.gather(self.terminated)) and step < self.saving.steps
+
+    def save_if_due(self, step: int, model: Vlm, stop: bool) -> None:
+        """Every `save_every` steps, and with `stop`, which then ends the run."""
         if stop or step % self.saving.save_every == 0:
             with self._writing(self.saving.out / "checkpoints" / f"step-{step:07}", model) as folder:
                 self.optimizer.save(folder / "optimizer")
@@ -138,11 +141,11 @@ class Checkpoints:
             sys.exit(128 + signal.SIGTERM)
         self.log.report()
 
-    def finish(self, model: Vlm) -> None:
+    def finish(self, model: Vlm, counts: dict[str, dict[str, int]]) -> None:
         final = self.saving.out / "final"
         with self._writing(final, model) as folder:  # a finished run needs no optimiser state
             if ranks.RANK == 0:
-                files.write_text(folder / checkpoint.CARD, model_card.of_run(model, self.flags))
+                files.write_text(folder / checkpoint.CARD, model_card.of_run(model, self.flags, counts))
         self.log.close()
         signal.signal(signal.SIGTERM, self.usual_handler)
         ranks.say(f"saved {final}; {self.log.tally.summary()}; curves in {self.log.curves_path}")

@@ -31,7 +31,9 @@ def cognitive_map(clip: Clip, frames: int | None) -> str:
     coords = np.array(clip.coords).reshape(-1, 3)
     floor = floor_axes(coords, pose)
     lines = ""
-    for index in sorted(clip.shown(clip.masks(frames)), key=lambda index: clip.names[index]):
+    for index in sorted(
+        set(clip.shown(clip.masks(frames))).intersection(clip.objects), key=lambda index: (clip.names[index], index)
+    ):
         right, ahead = floor[index]
         lines += f"{clip.names[index]}: ({right:z.1f}, {ahead:z.1f}, {coords[index, 2]:.1f})\n"
     return lines

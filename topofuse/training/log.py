@@ -294,6 +294,9 @@ class TrainingLog:
 
     # --- Validation ---
 
+    def has_validated(self, step: int) -> bool:
+        return ranks.first(lambda: any(row["step"] == step for row in files.read_log(self.validation_path)))
+
     def first_validation(self) -> Json | None:
         rows = files.read_log(self.validation_path) if ranks.RANK == 0 else []
         return rows[0] if rows else None

@@ -152,7 +152,7 @@ class Run:
             return bool(self.joined.__exit__(kind, error, trace))
         with self.joined:
             if not error:
-                self.checkpoints.finish(self.model)
+                self.checkpoints.finish(self.model, self.log.tally.by_source(self.data.left_out))
         if self.args.merge:
             merge(self.args.out, self.args.dtype)
         return True
@@ -173,6 +173,9 @@ class Run:
         if migrations.began_before("0.5", self.manifest) and inherits_map and questions:
             changes.append("its answers now begin with the map that its --model writes")
         if migrations.began_before("0.5", self.manifest):
+            pools_objects = isinstance(self.data, Scenes) and self.data.pooling.pool != "tokens"
+            if pools_objects and any(question.clip.has_structure for question in questions):
+                changes.append("walls, floors and ceilings are no objects any more")
             frames = self.data.sampling.frames
             for question in tqdm(questions, "checking questions", delay=5, leave=False):
                 with suppress(UserError):  # it is skipped, as it was then
@@ -229,6 +232,7 @@ class Run:
         self.model = model = checkpoint.load(self.spec, self.device, args.dtype, cache)
         torch.manual_seed(args.seed)
         make_trainable(model)
+        self.spec.trained_on = self.spec.trained_on | ranks.first(lambda: self.data.places)
         if self.encoder:
             use = f"fusing by {type(model.fusion).__name__}" if model.fusion else "reading"
             ranks.say(f"{use}: {type(self.encoder).__name__} from {self.encoder.weights}")
@@ -248,8 +252,8 @@ class Run:
         same_code.watch_hooks(model.stock)
         collate = frozen_layers.collator(model, self.args.max_tokens)
         done = self.checkpoints.resume(model)
-        if done == 0:
-            self._validate(0)
+        if not self.log.has_validated(done):
+            self._validate(done)
 
         schedule = cli.fill(Schedule, self.args)
         for step in loader.steps(self.dealer, done, collate):
@@ -261,11 +265,12 @@ class Run:
     def end_step(self, step: Step, grad_norm: float) -> None:
         """Log a step that the optimiser has taken, and validate and save if those are due."""
         self.log.end_step(step, grad_norm)
-        if self.validation and (step.number % self.args.eval_every == 0 or step.number == self.args.steps):
+        stop = self.checkpoints.must_stop(step.number)
+        if not stop:  # a scheduler allows little time, so saving comes first, and the next command validates
             self._validate(step.number)
-        self.checkpoints.save_if_due(step.number, self.model)
+        self.checkpoints.save_if_due(step.number, self.model, stop)
 
     def _validate(self, step: int) -> None:
-        if self.validation:
+        if self.validation and (step % self.args.eval_every == 0 or step == self.args.steps):
             measured = self.validation.measure(self.model)
             self.log.add_validation(step, measured, warning=collapse(self.log.first_validation() or measured, measured))
