@@ -1,4 +1,4 @@
-# What demo.sh and study.sh share. They set `root` to the checkout, and then source this.
+# What the recipes for a CPU share. They set `root` to the checkout, and then source this.
 
 # glibc would hand each large tensor's memory back and fetch it again, which costs up to a fifth of the time on a CPU.
 export MALLOC_MMAP_THRESHOLD_=${MALLOC_MMAP_THRESHOLD_:-1000000000}
@@ -27,6 +27,10 @@ side_by_side() ( # FIRST SECOND
 
 fastest_dtype() { # A CPU that has instructions for bfloat16 is several times as fast in it, and any other far slower.
     if grep -qsE 'avx512_bf16|amx_bf16' /proc/cpuinfo; then echo bfloat16; else echo auto; fi
+}
+
+one_resize() { # MODEL. Left to their defaults, the two trainers would show a Qwen different views.
+    case ${1##*/} in *[Qq]wen*) echo "${RESIZE:-fit:518}" ;; *) echo "${RESIZE:-native}" ;; esac
 }
 
 import_rooms() { # SCANS in the plain layout, OUT. The two kinds of question that are nearest to the rendered scenes'.

@@ -12,7 +12,7 @@ source "$root/recipes/common.sh"
 model=$(dirname "$0")/warm-up
 dtype=${DTYPE:-$(fastest_dtype)}
 # One cache for every script: each frame goes through the vision tower once.
-running=(--cache-dir "$out/cache" --dtype "$dtype")
+running=(--cache-dir "$out/cache" --dtype "$dtype" --resize native)
 shared=(--data "$out/data" "${running[@]}")
 # SmolVLM has only 8 x 8 tokens a frame, hence the low threshold. Colour and shape span nine directions.
 probing=(--threshold 0.15 --basis-rank 9 --rank-sweep)

@@ -2,20 +2,17 @@
 # Real scans from end to end: import, probe, train with the Dirichlet loss and with fusion, probe again, and evaluate.
 # The defaults suit a few hundred RGB-D photos on two CPU cores. Run again, it resumes. docs/rooms.md has its results.
 #   bash recipes/rooms.sh SCANS [OUT]
-# Variables: PYTHON, LAYOUT, MODEL, GEOMETRY, DTYPE, LAYERS, LOSS_LAYERS, STEPS
+# Variables: PYTHON, LAYOUT, MODEL, GEOMETRY, DTYPE, RESIZE, LAYERS, LOSS_LAYERS, STEPS
 set -euo pipefail
 root=$(dirname "$0")/..
 scans=${1:?give the scans: for the plain layout a JSON Lines file, else a folder}
 out=${2:-out/rooms}
 base=${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
 loss_layers=${LOSS_LAYERS:-15-19}
+source "$root/recipes/common.sh"
 
-run() {
-    printf '\n[%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"
-    "${PYTHON:-python}" "$root/$1" "${@:2}"
-}
 # One cache for every script: each frame goes through the vision tower once.
-shared=(--data "$out/data" --cache-dir "$out/cache" --dtype "${DTYPE:-auto}")
+shared=(--data "$out/data" --cache-dir "$out/cache" --dtype "${DTYPE:-auto}" --resize "$(one_resize "$base")")
 
 probe_objects() { # NAME, MODEL. SmolVLM has only 8 x 8 tokens a frame, hence the low threshold.
     run probe.py layers --model "$2" "${shared[@]}" --split val --rank-sweep --threshold 0.15 --out "$out/$1/objects"

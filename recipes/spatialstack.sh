@@ -6,6 +6,7 @@ root=$(dirname "$0")/..
 data=${DATA:-data}
 out=${OUT:-out/spatialstack}
 model=${MODEL:-Qwen/Qwen3.5-4B}
+resize=(--resize crop:518) # the paper's, for training and for both arms
 benchmarks="vsibench cvbench blink sparbench"
 read -r -a launch <<<"${LAUNCH:-torchrun --standalone --nproc-per-node gpu}"
 
@@ -35,16 +36,18 @@ download)  # 334 GB, and as much again unpacked
     ln -sfn ../aweb/ScanNet/videos/train "$data/vsi590k/scannet"
     ;;
 check)
-    python "$root/train_fusion.py" --model "$model" --data "${mix[@]}" --out "$out" --dry-run --workers 16 \
-        --ranks "${RANKS:-32}"
+    python "$root/train_fusion.py" --model "$model" --data "${mix[@]}" --out "$out" "${resize[@]}" --dry-run \
+        --workers 16 --ranks "${RANKS:-32}"
     ;;
 train) # With exec, a scheduler's signal reaches torchrun, and the job step lasts until the ranks have saved.
-    exec "${launch[@]}" "$root/train_fusion.py" --model "$model" --data "${mix[@]}" --out "$out" --workers 4
+    exec "${launch[@]}" "$root/train_fusion.py" --model "$model" --data "${mix[@]}" --out "$out" "${resize[@]}" \
+        --workers 4
     ;;
 score)
     for benchmark in $benchmarks; do
-        "${launch[@]}" "$root/evaluate.py" run --model "$out" --benchmark "$benchmark" --out "$out-$benchmark"
-        "${launch[@]}" "$root/evaluate.py" run --model "$model" --resize crop:518 --benchmark "$benchmark" \
+        "${launch[@]}" "$root/evaluate.py" run --model "$out" "${resize[@]}" --benchmark "$benchmark" \
+            --out "$out-$benchmark"
+        "${launch[@]}" "$root/evaluate.py" run --model "$model" "${resize[@]}" --benchmark "$benchmark" \
             --out "$out-base-$benchmark"
     done
     ;;

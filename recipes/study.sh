@@ -3,7 +3,8 @@
 #   bash recipes/study.sh          every arm and seed that has no file in RESULTS yet, then the table and figure
 #   bash recipes/study.sh tune     runs from which to choose LR and LAMBDA, on validation scenes
 #   bash recipes/study.sh causal   steering and counterfactuals on the read-out arm; see docs/probing.md
-# Each capital name below is a variable that you can set. ROOMS names real scans to answer about too. For a GPU:
+# Each capital name below is a variable that you can set. RESIZE is every arm's. ROOMS names real scans to answer about too.
+# For a GPU:
 #   MODEL=Qwen/Qwen2.5-VL-3B-Instruct GEOMETRY=facebook/VGGT-1B LAYERS=14-22 LOSS_LAYERS=16-20 make study
 set -euo pipefail
 root=$(dirname "$0")/..
@@ -22,7 +23,7 @@ layers=${LAYERS:-13-21}
 loss_layers=${LOSS_LAYERS:-15-19}
 first=${layers%%[-,]*} # the lowest layer that trains
 
-common=(--cache-dir "$out/cache" --dtype "${DTYPE:-$(fastest_dtype)}")
+common=(--cache-dir "$out/cache" --dtype "${DTYPE:-$(fastest_dtype)}" --resize "$(one_resize "$model")")
 scenes=(--frames 1 --trajectories 1 --objects 4 5 --depth)
 matched=("${common[@]}" --data "$out/data" --lora-layers "$layers" --lora-dropout 0 --pack --batch-size 8
     --schedule cosine --warmup 20 --weight-decay 0 --workers 0)

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The topology paper at its own scale, one stage at a time. docs/gpu.md explains each.
 #   bash recipes/topology.sh download|render|probe|sweep|train|score|table
-# Variables: DATA, OUT, MODEL, LAUNCH, LAMBDAS, SEEDS, BENCHMARKS, and from `train` on the LAMBDA that you chose.
+# Variables: DATA, OUT, MODEL, LAUNCH, LAMBDAS, SEEDS, BENCHMARKS, RESIZE, and from `train` on the LAMBDA that you chose.
 set -euo pipefail
 root=$(dirname "$0")/..
 model=${MODEL:-Qwen/Qwen2.5-VL-7B-Instruct}
@@ -24,6 +24,16 @@ evaluate() { # ARM, NAME of the result, then flags
     for seed in $seeds; do
         "${launch[@]}" "$root/evaluate.py" run --model "$out/$1/$seed/run" "${@:3}" --out "$out/$1/$seed/$2"
     done
+}
+
+resize_for() { # BENCHMARK. The protocol's, by name, since an untuned model alone would get its processor's tiles.
+    case ${model##*/}:$1 in
+    Qwen2.5*:mindcube) echo area:3136-230400 ;;
+    Qwen2.5*) echo crop:518 ;;
+    Qwen*:mindcube) echo area:4096-230400 ;;
+    Qwen*) echo area:200704-1605632 ;;
+    *) echo native ;;
+    esac
 }
 
 compare() { # SCRIPT, NAME of the result, then arms; differences are from the first. Prints where it wrote
@@ -59,8 +69,9 @@ sweep)
 train) for arm in "${arms[@]}"; do train "$arm"; done ;;
 score)
     for benchmark in $benchmarks; do
-        "${launch[@]}" "$root/evaluate.py" run --model "$model" --benchmark "$benchmark" --out "$out/$benchmark"
-        for arm in "${arms[@]}"; do evaluate "$arm" "$benchmark" --benchmark "$benchmark"; done
+        asking=(--benchmark "$benchmark" --resize "${RESIZE:-$(resize_for "$benchmark")}")
+        "${launch[@]}" "$root/evaluate.py" run --model "$model" "${asking[@]}" --out "$out/$benchmark"
+        for arm in "${arms[@]}"; do evaluate "$arm" "$benchmark" "${asking[@]}"; done
     done
     for arm in "${arms[@]}"; do
         for seed in $seeds; do
