@@ -49,7 +49,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     def command(name: str, purpose: str, manifest: str | None, model: bool = False) -> cli.Parser:
         sub = commands.add_parser(name, description=purpose, help=purpose, manifest=manifest)
         if model:
-            cli.add_model_flags(sub, "the protocol's", "32; for synspat, all", controls=["none", "other", "zero"])
+            controls = ["none", "other", "zero"]
+            cli.add_model_flags(sub, "the protocol's", "32; for synspat, all", controls=controls, stock=True)
             sub.add_argument("--seed", type=cli.COUNT, default=0, help="recorded only; decoding is greedy")
             sub.no_effect("--seed", "on greedy decoding", lambda args: True)
         else:
@@ -128,7 +129,7 @@ from topofuse.data import answers, points
 from topofuse.data.other_scenes import OtherScenes
 from topofuse.media.references import DIGEST_LENGTH, Media, local_path, user_media
 from topofuse.model import checkpoint, decoding
-from topofuse.model.inputs import Sample, about_media, ask_again, differ_in_shape, views_of
+from topofuse.model.inputs import Sample, about_media, ask_again, changed_since_format_1, views_of
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
 from topofuse.reports import comparison, item_pages, scores, stats
@@ -194,6 +195,8 @@ def describe_protocol(args: argparse.Namespace, benchmark: Benchmark, backbone: 
 
 # --- run ---
 
+UNSEEN: Json = dict.fromkeys(("media_digest", "picture", "visual_tokens", "view_digest"))
+
 
 def plan(items: Sequence[Item], args: argparse.Namespace) -> list[list[Item]]:
     """Units of work: all the questions about one piece of media, or a batch of questions that each have their own.
@@ -249,30 +252,39 @@ class Prepared:
     items: list[Item]
     samples: list[Sample]  # their prompts
     skipped: dict[str, str]  # id -> why
-    squashed: set[Media]  # images of different shapes, which a fused model takes at the first one's size
+    seen: dict[Media, Json]  # what a prediction records of the views
+
+
+def record_views(out: Path, media_digest: str | None, sample: Sample) -> Json:
+    """Write the thumbnail of what the model sees, and return a prediction's fields about it."""
+    tokens = int(sample.visual.sum())
+    if not media_digest:
+        return UNSEEN | {"visual_tokens": tokens}
+    item_pages.write(out, media_digest, sample.frames)
+    view = files.digest(sample.pixels, tokens, sample.layout.video, sample.layout.times)
+    return {
+        "media_digest": media_digest,
+        "picture": item_pages.thumbnail_name(media_digest),
+        "visual_tokens": tokens,
+        "view_digest": view[:DIGEST_LENGTH],
+    }
 
 
 def prepare(
     backbone: Backbone,
-    fused: bool,
     args: argparse.Namespace,
     others: OtherScenes[Item] | None,
     digests: dict[Media, str | None],
     unit: list[Item],
 ) -> Prepared:
     """Runs in a loader worker. `others` is for the control that gives the encoder another scene."""
-    ready = Prepared([], [], {}, set())
+    ready = Prepared([], [], {}, {})
 
     def show(item: Item) -> Sample:
         media = Media() if args.blind else item.media
-        images = media.load(args.frames)
-        sample = about_media(backbone, images, media.clip, fused)
+        sample = about_media(backbone, media.load(args.frames), media.clip)
         if others:
             sample.geometry_frames = others.load(item, lambda other: views_of(backbone, other.media.load(args.frames)))
-        if fused and not media.clip and differ_in_shape([image.size for image in images]):
-            ready.squashed.add(media)
-        if digest := digests[item.media]:
-            item_pages.write(args.out, digest, images)
         return sample
 
     shown: dict[Media, Sample] = {}
@@ -281,11 +293,16 @@ def prepare(
             if item.media not in shown:
                 shown[item.media] = show(item)
             prompt = ask_again(backbone, shown[item.media], item.prompt)
-            prompt.recurs = False  # a unit has all the questions about its media
-            ready.samples.append(prompt)
-            ready.items.append(item)
         except (UserError, OSError) as error:
             ready.skipped[item.id] = explain(error)
+            continue
+        prompt.recurs = False  # a unit has all the questions about its media
+        ready.samples.append(prompt)
+        ready.items.append(item)
+
+        # A disk that is too full for the thumbnail is no fault of the item's, so it ends the run.
+        if item.media not in ready.seen:
+            ready.seen[item.media] = record_views(args.out, digests[item.media], prompt)
     return ready
 
 
@@ -318,18 +335,14 @@ def answer(
 ) -> dict[str, str]:
     """Answer and log these units. Returns the items that could not be read, which are never scored."""
     benchmark = BENCHMARKS[args.benchmark]
-    load_unit = partial(prepare, model.backbone, model.fusion is not None, args, others, digests)
+    load_unit = partial(prepare, model.backbone, args, others, digests)
     skipped: dict[str, str] = {}
     with tqdm(desc="answering", total=sum(map(len, units)), unit="question", disable=ranks.RANK > 0) as progress:
         for ready in feeding.feed(model, load_unit, units, args.workers):
             skipped |= ready.skipped
             for item, text in zip(ready.items, generate(model, ready, args), strict=True):
                 row = scored_row(benchmark, item, text, model.spec.writes_map)
-                digest = digests[item.media]
-                row |= {"media_digest": digest, "picture": digest and item_pages.thumbnail_name(digest)}
-                if item.media in ready.squashed:
-                    row["squashed"] = True
-                ledger.append(row)
+                ledger.append(row | ready.seen[item.media])
             progress.update(len(ready.items) + len(ready.skipped))
     return skipped
 
@@ -342,6 +355,25 @@ def is_answered(item: Item, digest: str | None, ledger: Ledger) -> bool:
     if str(row["media_digest"]).startswith("sizes:"):  # all that a migrated row may have, ahead of its depth's digest
         digest = f"sizes:{item.media.stamp()}{digest[DIGEST_LENGTH:]}"
     return row["media_digest"] == digest
+
+
+def now_read_otherwise(spec: ModelSpec, items: Sequence[Item], args: argparse.Namespace) -> str | None:
+    """Why an evaluation of format 1 would not go on as it began, if it would not."""
+    if args.blind:
+        return None
+    if spec.geometry_control == "other":
+        return "the control now chooses other scenes"
+    for media, item in {item.media: item for item in items}.items():
+        count = args.frames if media.is_sampled else None
+        video = media.clip and spec.backbone.clips_as == "video"
+        squashed = media.clip or spec.fusion is not None
+        try:
+            reason = changed_since_format_1(spec.backbone, media.open(), count, video, squashed)
+        except (UserError, OSError):  # it cannot be loaded either, and is then skipped with the reason
+            continue
+        if reason:
+            return f"the item {item.id} is read otherwise: {reason}"
+    return None
 
 
 def run(args: argparse.Namespace, device: torch.device) -> None:
@@ -362,10 +394,13 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
 
     # Answer what has no prediction yet.
     ledger = Ledger(args.out / "predictions.jsonl", [item.id for item in chosen])
-    is_half_done = ledger.done and any(item.id not in ledger.done and item.id not in skipped for item in chosen)
-    if others and is_half_done and migrations.began_before("0.5", manifest):
-        raise migrations.read_otherwise(args.out, manifest, "the control now chooses other scenes")
-    units = ranks.my_share(plan([item for item in chosen if item.id not in skipped], args))
+    present = [item for item in chosen if item.id not in skipped]
+    is_half_done = ledger.done and any(item.id not in ledger.done for item in present)
+    if is_half_done and migrations.began_before("0.5", manifest):
+        reason = now_read_otherwise(spec, present, args)
+        if reason:
+            raise migrations.read_otherwise(args.out, manifest, reason)
+    units = ranks.my_share(plan(present, args))
     my_media = {item.media for unit in units for item in unit}
     checking = tqdm(my_media, "checking media", delay=5, leave=False)
     digests = {media: None if args.blind else digest_of(media, spec.backbone.needs_depth) for media in checking}
@@ -400,7 +435,8 @@ def report(args: argparse.Namespace, record: Json, everything: list[Item], rows:
     predictions = {name: row["prediction"] for name, row in rows.items()}
     results = record | {"benchmark": args.benchmark, "split": args.split}
     results |= scores.results(args.benchmark, benchmark, everything, predictions)
-    results["squashed"] = sum("squashed" in row for row in rows.values())
+    tokens = [row["visual_tokens"] for row in rows.values()]
+    results["visual_tokens"] = None if None in tokens else float(np.mean(tokens))
     files.write_json(args.out / "results.json", results)
     if unfinished := sum(prediction == answers.STILL_REASONING for prediction in predictions.values()):
         warn(f"{unfinished} replies ended before their reasoning did, and score nothing; raise --max-new-tokens")
@@ -448,8 +484,7 @@ def score(args: argparse.Namespace) -> None:
     inputs = {"data": fingerprint(chosen), "predictions": files.digest(predictions)}
     manifest = outputs.claim(args.out, "eval.json", cli.record(args), inputs)
 
-    unseen = {"media_digest": None, "picture": None}
-    rows = {item.id: scores.prediction_row(benchmark, item, predictions[item.id]) | unseen for item in chosen}
+    rows = {item.id: scores.prediction_row(benchmark, item, predictions[item.id]) | UNSEEN for item in chosen}
     files.write_rows(args.out / "predictions.jsonl", rows.values())
     protocol = dict.fromkeys(("prompt", "frames", "resize"), "unknown")
     report(args, manifest | {"protocol": protocol, "revision": revision, "skipped": {}}, everything, rows)
@@ -508,6 +543,7 @@ def compare(args: argparse.Namespace) -> None:
 
     # Each run's figures, on the same resamples of the scenes.
     rows = read_answers(results)
+    different_views = comparison.different_views(arms, results, rows)
     scenes_of = defaultdict(set)
     for row in rows[first_folder].values():
         scenes_of[row["task"]].add(row["scene"])
@@ -533,12 +569,12 @@ def compare(args: argparse.Namespace) -> None:
     content = files.digest(list(arms), *(folder / "predictions.jsonl" for folder in results))
     args.out = args.out or first_folder.resolve().parent / f"compare-{content[:8]}"
     manifest = outputs.claim(args.out, "compare.json", cli.record(args), {"arms": content})
-    compared = {"benchmark": first["benchmark"], "scenes": scenes, "arms": summary}
+    compared = {"benchmark": first["benchmark"], "scenes": scenes, "arms": summary, "different_views": different_views}
     files.write_json(args.out / "comparison.json", manifest | compared)
     name = f"{first['benchmark']} (partial)" if first["partial"] else first["benchmark"]
     title = f"{name}: {first['count']} items in {scenes} scenes"
-    comparison.comparison(args.out, title, summary, settings)
-    item_pages.changes_page(args.out, title, changed_pairs(arms, rows))
+    comparison.comparison(args.out, title, summary, settings, different_views)
+    item_pages.changes_page(args.out, title, changed_pairs(arms, rows), different_views)
 
 
 # --- ask ---

@@ -34,7 +34,7 @@ from topofuse import cli
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__, manifest="run.json")
     cli.add_model_flags(
-        parser, default_resize="crop:518 for Qwen, else native", default_frames="8 of a video, all of a scene"
+        parser, default_resize="fit:518 for Qwen, else native", default_frames="8 of a video, all of a scene"
     )
     cli.add_conversation_flags(parser)
 

@@ -42,7 +42,7 @@ def evaluation(setting: Setting) -> dict[str, Json]:
 
     # Reading and resizing the frames is left out on both sides, since both can do it in loader workers.
     flags = argparse.Namespace(blind=False, frames=None, out=setting.scratch / "evaluation")
-    ready = evaluate.prepare(backbone, bool(model.fusion), flags, None, {items[0].media: "clip"}, items)
+    ready = evaluate.prepare(backbone, flags, None, {items[0].media: "clip"}, items)
     prompts = ready.samples
     Preparer(model)(prompts)
     frames = baselines.for_encoder(model, prompts[0].frames)

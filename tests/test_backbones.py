@@ -18,7 +18,7 @@ from topofuse.common.errors import UserError
 from topofuse.data.scenes import Clip, read_questions
 from topofuse.kernels.window_merge import window_merge
 from topofuse.model import checkpoint
-from topofuse.model.inputs import about_clip, about_images, ask_again
+from topofuse.model.inputs import about_clip, about_media, ask_again
 from topofuse.model.stock import stop_tokens
 from topofuse.topology import pooling
 from topofuse.topology.pooling import Pooling
@@ -57,7 +57,7 @@ def test_ids_logits_and_replies_equal_the_stock_path(vlm, clips_as):
 @torch.no_grad()
 def test_images_of_their_own_sizes_equal_the_stock_path(vlm):
     model, images = load(vlm, clips_as="images"), noise(1, (96, 64)) + noise(1, (64, 160))
-    sample = ask_again(model.backbone, about_images(model.backbone, images), "Which?")
+    sample = ask_again(model.backbone, about_media(model.backbone, images, is_clip=False), "Which?")
     ours = model.stock.lm_head(model.states(model.collate([sample]))[0])
     assert_close(ours, model.stock(**stock_inputs(model.backbone, images, "Which?")).logits, atol=2e-4, rtol=1e-4)
 
@@ -118,7 +118,7 @@ def make_local(*encoders):
 
 @pytest.mark.parametrize("resize", ["native", "crop:518"])
 @pytest.mark.parametrize(
-    "sizes", [[(518, 392)], [(640, 480)], [(480, 640)], [(20, 20)], [(640, 480), (300, 400)]], ids=str
+    "sizes", [[(518, 392)], [(640, 480)], [(480, 640)], [(20, 20)], [(640, 480), (320, 240)]], ids=str
 )
 def test_a_lit_cell_reaches_the_same_token_everywhere(vlm, vggt, dinov2, sizes, resize):
     if sizes == [(20, 20)] and resize != "native":

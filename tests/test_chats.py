@@ -1,15 +1,18 @@
 """The part of the lmms-eval plug-in that needs no lmms-eval. test_lmms_eval.py runs the real package."""
 
+import math
+
 import pytest
 import torch.nn.functional as F
 
 from helpers import fuse, load, logits, noise, write_video
 from topofuse.common.errors import UserError
+from topofuse.data.answers import NO_REPLY
 from topofuse.media import load_frames
 from topofuse.model import decoding
 from topofuse.model.api import Model
 from topofuse.model.inputs import about_clip, conversation
-from topofuse.plugins.chats import Answerer, Request
+from topofuse.plugins.chats import Answerer, Request, read_chat
 
 
 def user(*parts):
@@ -66,3 +69,30 @@ def test_turns_spans_stops_and_losses(smolvlm, tmp_path):
     for part, cause in (({"type": "audio", "url": "a.wav"}, "holds audio"), (image("https://a.invalid/a.png"), "web")):
         with pytest.raises(UserError, match=cause):
             answerer.generate([asking(user(part, "What?"))])
+
+
+@pytest.mark.parametrize(
+    "text, keeps_order, expected",
+    [
+        ("<image>\nWhich?\nA: <image>\nB: <image>", True, "<image>Which?\nA: <image>\nB: <image>"),
+        ("<image>\nWhich? A: <image> B: <image>", False, "<image><image><image>Which? A: [image 2] B: [image 3]"),
+        ("A: <image> B: <image>", True, "<image><image><image>A: [image] B: [image]"),
+    ],
+)
+def test_options_that_are_images_are_kept(text, keeps_order, expected):
+    assert read_chat([user(*map(image, noise(3)), text)], keeps_order).turns == [(expected, None)]
+
+
+def test_an_unreadable_item_is_skipped_and_counted(smolvlm, tmp_path, capsys):
+    answerer = Answerer(load(smolvlm), frames=2, batch_size=2)
+    good = user(image(*noise(1)), "Where?")
+    gone = user(image(tmp_path / "gone.png"), "Where?")
+    unopened = Request((tmp_path / "gone.json").read_text)
+    (alone,) = answerer.generate([asking(good)])
+    assert answerer.generate([asking(gone, name="task 7"), asking(good), unopened]) == [NO_REPLY, alone, NO_REPLY]
+    said = capsys.readouterr().err
+    assert "skipped task 7" in said and "2 of 3 requests" in said
+
+    answer = {"role": "assistant", "content": "left"}
+    lost, kept = answerer.losses([asking(gone, answer), asking(good, answer)])
+    assert lost == (math.inf, False) and math.isfinite(kept[0])

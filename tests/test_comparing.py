@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from helpers import ROOT, fuse, load, noise, rows, script, write_rows
+from helpers import ROOT, load, noise, rows, script, write_rows
 from topofuse.common.errors import UserError
 from topofuse.model import checkpoint, decoding
 from topofuse.reports import comparison, item_pages, probe_stats
@@ -109,14 +109,6 @@ def test_a_stored_run_gains_the_new_fields_and_keeps_its_replies(tmp_path, monke
     noise(1)[0].save(next(tmp_path.glob("data/scenes/*/t0/frames/*")))
     with pytest.raises(pytest.fail.Exception):  # the changed picture is to be answered anew
         script("evaluate run", model=tmp_path / "model", out=out)
-
-
-def test_results_count_what_a_fused_model_sees_squashed(flags, dinov2, tmp_path):
-    checkpoint.save(fuse(load(flags["model"]), dinov2), tmp_path / "fused", {})
-    assert stored(script("evaluate run", out=tmp_path / "base", **flags))["squashed"] == 0
-    assert (
-        stored(script("evaluate run", out=tmp_path / "run", **flags | {"model": tmp_path / "fused"}))["squashed"] == 1
-    )
 
 
 @pytest.mark.parametrize("baseline, score", [("cogmap", 100), ("plain", 0)])

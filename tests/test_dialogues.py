@@ -182,9 +182,9 @@ def test_either_kind_of_json_is_read_under_either_suffix(root, name):
     assert [json.loads(row.content) for row in found] == records
 
 
-def test_the_dry_run_counts_unread_media_and_squashed_images(smolvlm, root, tmp_path):
+def test_the_dry_run_counts_unread_media(smolvlm, root, tmp_path):
     records = [IMAGES, IMAGES | {"images": ["a.png", "tall.png"]}, conversation("Q", "A", video_path="v.mp4")]
     flags = dict(model=smolvlm, geometry="none", workers=0, dry_run=True)
     out = script("train_fusion", data=write_rows(root / "dry.jsonl", records), out=tmp_path, **flags)
     report = json.loads(next((out / "dry-run").glob("*.json")).read_text())
-    assert report["squashed"] == ["dry.jsonl:2"] and [row["id"] for row in report["problems"]] == ["dry.jsonl:3"]
+    assert [row["id"] for row in report["problems"]] == ["dry.jsonl:3"]

@@ -87,7 +87,10 @@ def test_its_replies_equal_those_of_evaluate(folder, models, dinov2, family, fus
         checkpoint.save(fuse(load(model), dinov2), model := folder / "fused", {})
     log = sample_log(folder, lmms_eval(folder, model, "generating", *more, launcher=launcher))
     flags = dict(benchmark="custom", data=folder / "items.jsonl")
-    ours = script("evaluate run", model=model, frames=4, max_new_tokens=5, workers=0, out=folder / "ours", **flags)
+    resize = None if fused else "stock"
+    ours = script(
+        "evaluate run", model=model, resize=resize, frames=4, max_new_tokens=5, workers=0, out=folder / "ours", **flags
+    )
     theirs = script("evaluate score", predictions=log, out=folder / "theirs", **flags)
     replies = [[row["prediction"] for row in rows(out / "predictions.jsonl")] for out in (ours, theirs)]
     assert replies[0] == replies[1] and len(set(replies[0])) > 1

@@ -209,7 +209,7 @@ def test_unreadable_media_is_named(tmp_path):
 )  # fmt: skip
 def test_the_training_resize(size, unit, view):
     resize = Resize("crop:518", unit)
-    assert [image.size for image in resize([Image.new("RGB", size), Image.new("RGB", (50, 70))])] == [view, view]
+    assert [image.size for image in resize([Image.new("RGB", size), Image.new("RGB", size)])] == [view, view]
     assert resize.size(size) == view
 
 

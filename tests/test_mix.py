@@ -14,7 +14,7 @@ from topofuse.common.errors import UserError
 from topofuse.data import conversations
 from topofuse.media.images import spaced
 from topofuse.model import checkpoint
-from topofuse.model.spec import TRAINING, Preprocessing
+from topofuse.model.spec import Preprocessing
 from topofuse.training.data import ConversationLoader
 
 ARGS = train_fusion.parse_args(["--data", "x", "--out", "y"])
@@ -53,7 +53,7 @@ def test_placeholders(published):
 
 @pytest.mark.parametrize("family, opening, tokens", [("qwen25", "", 252), ("qwen35", "<think>\n\n</think>\n\n", 192)])
 def test_the_chat_layout_and_what_is_supervised(models, published, family, opening, tokens):
-    spec = checkpoint.find(models[family], default=Preprocessing(TRAINING, "images"))
+    spec = checkpoint.find(models[family], Preprocessing("crop:518", "images"))
     backbone = spec.backbone
     record = conversation("<image>\nHow far?", 1.8, "Sure?", "Yes.\\n", images=["spar/0.jpg"])
     record["conversations"].insert(0, {"from": "gpt", "value": "dropped"})
@@ -68,7 +68,7 @@ def test_the_chat_layout_and_what_is_supervised(models, published, family, openi
 
 
 def test_marks_are_painted_before_the_resize(models, published):
-    spec = checkpoint.find(models["qwen35"], default=Preprocessing(TRAINING, "images"))
+    spec = checkpoint.find(models["qwen35"], Preprocessing("crop:518", "images"))
     frames = ConversationLoader(spec, ARGS, [], 0)(read(published / "spar.json")[0]).frames
     red = [x for x in range(512) if frames[1].getpixel((x, 98))[1] < 60]
     assert (red[0] + red[-1]) / 2 == pytest.approx(259, abs=1) and len(red) == pytest.approx(41 * 518 / 1296, abs=2)

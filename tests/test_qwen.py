@@ -72,10 +72,10 @@ def test_ablations(models, vggt, data, tmp_path, pairs):
     flags = dict(model=models["qwen35"], data=data, steps=2, batch_size=1, frames=1, lr=1e-2, workers=0)
     script("train_fusion", geometry=vggt if pairs else "none", pairs=pairs, merger_width=8, out=tmp_path, **flags)
     model = load(tmp_path)
-    assert model.backbone.resize.rule == "crop:518"
+    assert model.backbone.resize.rule == "fit:518"
     if not pairs:
         assert model.fusion is None and not torch.equal(
-            logits(model), logits(load(models["qwen35"], "crop:518", clips_as="images"))
+            logits(model), logits(load(models["qwen35"], "fit:518", clips_as="images"))
         )
         return
     assert [

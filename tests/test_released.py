@@ -148,7 +148,7 @@ def test_it_works_in_every_script(models, vggt, data, tmp_path):
         assert torch.equal(one_image(load(run, expected.backbone.resize.rule)), one_image(expected))
     trained = script("train_fusion", model=folder, data=data, steps=1, batch_size=1, frames=1, out=tmp_path / "518")
     assert (
-        load(trained).backbone.resize.rule == "crop:518"
+        load(trained).backbone.resize.rule == "fit:518"
     )  # the evaluation resize would put long samples over the limit
     tuned = load(script("train_fusion", lr=1e-2, lora=True, out=tmp_path / "tuned", **shared))
     assert not torch.equal(tuned.fusion.mergers[0].up.weight, expected.fusion.mergers[0].up.weight)

@@ -41,9 +41,10 @@ def load(
 ) -> "Model":
     """Open a hub id, a model folder, or a run or checkpoint of either trainer.
 
-    `resize`, `clips_as` and `geometry_control` default to what a checkpoint was trained with. `code` is the Python file
-    that has its operator or encoder, if they are your own. `cache_dir` keeps up to `cache_size` GiB of the encoders'
-    features from one program to the next. Mistakes raise `topofuse.UserError`.
+    `resize`, `clips_as` and `geometry_control` default to what a checkpoint was trained with; `resize="stock"` lets the
+    processor tile still images. `code` is the Python file that has its operator or encoder, if they are your own.
+    `cache_dir` keeps up to `cache_size` GiB of the encoders' features from one program to the next.
+    Mistakes raise `topofuse.UserError`.
     """
     from topofuse.model import api  # this imports PyTorch, which takes seconds
     from topofuse.model.spec import Preprocessing

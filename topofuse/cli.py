@@ -17,7 +17,7 @@ from topofuse.common import files, limits, ranks
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.outputs import Flags
 from topofuse.data import conversations
-from topofuse.media.resize import check_rule
+from topofuse.media.resize import STOCK, check_rule
 
 Record = TypeVar("Record")
 AddFlag = Callable[..., object]  # the `add_argument` of a parser or of a group
@@ -277,6 +277,14 @@ def resize(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error).removeprefix("--resize ")) from error
 
 
+def untiled_resize(text: str) -> str:
+    if text == STOCK:
+        raise argparse.ArgumentTypeError(
+            "stock is only for evaluate.py, since this script needs each image as one grid"
+        )
+    return resize(text)
+
+
 def data_source(text: str) -> conversations.Part:
     """PATH[,root=FOLDER][,share=0.6]"""
     path, *rest = re.split(r",(root|share)=", text)
@@ -348,6 +356,7 @@ def add_model_flags(
     default_frames: str = "all",
     clips: bool = True,
     controls: Sequence[str] = ("none", "other"),
+    stock: bool = False,
 ) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
@@ -359,8 +368,9 @@ def add_model_flags(
     add_code_flag(add)
     add(
         "--resize",
-        type=resize,
-        help=f"native, crop:WIDTH or area:MIN-MAX (default: the checkpoint's, else {default_resize})",
+        type=resize if stock else untiled_resize,
+        help=f"native, {'stock, ' if stock else ''}fit:SIDE, crop:WIDTH or area:MIN-MAX (default: the checkpoint's, "
+        f"else {default_resize})",
     )
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto is CUDA where there is one")
     add("--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="auto is bfloat16 on CUDA only")

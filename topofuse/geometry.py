@@ -37,8 +37,11 @@ def stretched(frames: Sequence[Image.Image], patches: tuple[int, int], patch: in
     """The first `seen` of each side of the frames, stretched to (h, w) patches of this side: uint8 (S, 3, H, W)."""
     h, w = patches
     size = (w * patch, h * patch)
-    box = (0, 0, frames[0].width * seen, frames[0].height * seen)
-    return torch.stack([pil_to_tensor(frame.resize(size, Image.Resampling.BICUBIC, box)) for frame in frames])
+    images = []
+    for frame in frames:
+        box = (0, 0, frame.width * seen, frame.height * seen)
+        images.append(pil_to_tensor(frame.resize(size, Image.Resampling.BICUBIC, box)))
+    return torch.stack(images)
 
 
 class Encoder(ABC):

@@ -1,7 +1,8 @@
 """What differs between families of VLM: where the parts are, how pixels become tokens, positions, LoRA targets.
 
-A backbone holds a config and a processor but no weights, so loader workers and dry runs can use it. No backbone
-splits an image into tiles: a frame, or a pair of frames, is always one row-major grid of tokens, called a slot.
+A backbone holds a config and a processor but no weights, so loader workers and dry runs can use it. A frame, or a
+pair of frames, is one row-major grid of tokens, called a slot. Only `--resize stock` cuts an image into tiles, and it
+leaves all the work to the stock processor and model.
 """
 
 import math
@@ -17,15 +18,16 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoProcessor
 
+from topofuse.common import limits
 from topofuse.common.errors import UserError
 from topofuse.common.weights import Weights
 from topofuse.media.pixels import on_device
-from topofuse.media.resize import Resize, check_rule
+from topofuse.media.resize import Resize, check_rule, common_size, padded
 
 Grid = tuple[int, int]  # rows and columns of visual tokens
 FrameList = Sequence[Image.Image]
 AS_BYTES = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}  # a processor then only resizes
-VIDEO_FPS = 2  # the rate that a model is told a clip has
+VIDEO_FPS = 2  # the rate that a model is told for frames that have no times
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class Layout:
     video: bool = False
     stride: int = 1  # frames that share a slot
     own_grids: tuple[Grid, ...] = ()  # of images that keep their own sizes
+    times: tuple[float, ...] = ()  # of a video's frames, in seconds, if it has times
+    duration: float | None = None  # of that video
+
+    @property
+    def seconds(self) -> tuple[float, ...]:
+        """When the model is told that each frame of a video is shown."""
+        return self.times or tuple(frame / VIDEO_FPS for frame in range(self.frames))
 
     @property
     def grids(self) -> tuple[Grid, ...]:
@@ -71,6 +80,10 @@ class Backbone(ABC):
     blocks_path: str  # the tower's transformer blocks
     system: str | None = None  # the system turn that opens every conversation
     takes_video = True
+    reads_times = False  # a video's times reach the model, as text or as positions
+    tiles = False  # left to itself, the processor cuts a still image into tiles
+    keeps_order = True  # the chat template leaves each image where it stands in the text
+    has_encoder = False  # a geometry encoder sees the frames too, and takes one grid for all of a sample's
     recurrent = False  # some layers carry a state, which padding in the middle of a sequence would disturb
     needs_depth = False  # the model is fused with true depth, so its views must carry their 3D points
     deep_levels = 0  # the first decoder layers, after which the model adds more of its tower's features (DeepStack)
@@ -97,7 +110,7 @@ class Backbone(ABC):
         if not (self.processor.chat_template or self.tokenizer.chat_template):
             raise UserError(f"{weights} has no chat template; copy it from the base model")
 
-        # topofuse/model/preprocessing.py decides these two.
+        # topofuse/model/spec.py decides these two.
         self.resize = Resize("native", self.token_side)
         self.clips_as = "images"
 
@@ -118,17 +131,47 @@ class Backbone(ABC):
         return self.paper_centre if (self.depth, self.width) == (28, 3584) else None
 
     def view(self, images: FrameList, video: bool, masks: bool = False) -> list[Image.Image]:
-        """What the tower, the geometry encoder and the pooling all stretch to their own grids."""
-        return self.resize(images, Image.Resampling.NEAREST if masks else Image.Resampling.BICUBIC)
+        """What the tower, the geometry encoder and the pooling all stretch to their own grids. All have one size."""
+        resample = Image.Resampling.NEAREST if masks else Image.Resampling.BICUBIC
+        if len({image.size for image in images}) < 2:
+            return self.resize(images, resample)
 
-    def numbered_views(self, sizes: Sequence[tuple[int, int]], video: bool) -> list[Image.Image]:
+        views = self.own_views(images, video, masks)
+        size = common_size([view.size for view in views])
+        limits.check_image("an image padded to its sample's size", size)
+        limits.check_sample("the padded sample", len(views), len(views) * math.prod(size))
+        if self.token_side == 1:  # the processor stretches each to one square, whatever its shape
+            return [view.resize(size, resample) for view in views]
+        return [padded(view, size, resample, self.padding(masks)) for view in views]
+
+    def own_views(self, images: FrameList, video: bool, masks: bool = False) -> list[Image.Image]:
+        """The view that each image would have alone."""
+        views = []
+        pixels = 0
+        for image in images:
+            views += self.view([image], video, masks)
+            pixels += math.prod(views[-1].size)
+            limits.check_sample("the resized sample", len(images), pixels)
+        return views
+
+    def padding(self, masks: bool) -> int | tuple[int, ...]:
+        """No object in a mask, and in an image the colour that the processor turns into zeros."""
+        return 0 if masks else tuple(int(255 * mean) for mean in self.processor.image_processor.image_mean)
+
+    def shares_grid(self, video: bool) -> bool:
+        """Whether a sample's images must be padded to one size. Where all get one grid anyway, they need not."""
+        return self.token_side > 1 and (video or self.has_encoder)
+
+    def numbered_views(self, sizes: Sequence[tuple[int, int]], video: bool, own: bool = False) -> list[Image.Image]:
         """For images of these sizes, which pixel each of its view's comes from, counting from 1. Padding is 0.
 
         A picture of the pixels' own numbers goes through the resize, the crop and the padding, as a mask does.
+        With `own`, these follow `own_views` and not `view`.
         """
         different = list(dict.fromkeys(sizes))
         numbered = [Image.fromarray(np.arange(1, w * h + 1, dtype=np.int32).reshape(h, w)) for w, h in different]
-        by_size = dict(zip(different, self.view(numbered, video, masks=True), strict=True))
+        view = self.own_views if own else self.view
+        by_size = dict(zip(different, view(numbered, video, masks=True), strict=True))
         return [by_size[size] for size in sizes]
 
     def chat_template(self, video: bool) -> str | None:
@@ -188,8 +231,8 @@ class Backbone(ABC):
 
     def stock_differences(self) -> list[str]:
         """What even then it does otherwise."""
-        if self.resize.rule.startswith("crop:"):
-            return [f"it cannot scale and crop an image as the resize {self.resize.rule} does"]
+        if self.resize.scales:
+            return [f"it cannot size an image as the resize {self.resize.rule} does"]
         return []
 
     def towers(self, model: Any) -> list[nn.Module]:

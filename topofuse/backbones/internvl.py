@@ -14,6 +14,7 @@ class InternVl(Backbone):
 
     tower_paths = ("model.vision_tower", "model.multi_modal_projector")
     blocks_path = "model.vision_tower.encoder.layer"
+    tiles = True
     paper_centre = 18
 
     def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:

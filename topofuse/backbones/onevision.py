@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from topofuse.backbones.base import AS_BYTES, Backbone, FrameList, Layout, overlap
 from topofuse.common import limits
 from topofuse.common.weights import Weights
 from topofuse.media.pixels import normalised
+from topofuse.media.resize import padded
 
 
 class OneVision(Backbone):
@@ -20,6 +21,8 @@ class OneVision(Backbone):
 
     tower_paths = ("model.vision_tower", "model.multi_modal_projector")
     blocks_path = "model.vision_tower.encoder.layers"
+    tiles = True
+    keeps_order = False
     paper_centre = 21
 
     def __init__(self, weights: Weights) -> None:
@@ -35,11 +38,7 @@ class OneVision(Backbone):
         side = max(views[0].size)
         limits.check_image("an image padded to a square", (side, side))
         limits.check_sample("the padded sample", len(views), len(views) * side**2)
-        across = side - views[0].width
-        down = side - views[0].height
-        border = (across // 2, down // 2, across - across // 2, down - down // 2)
-        fill = 0 if masks else tuple(int(255 * mean) for mean in self.processor.image_processor.image_mean)
-        return [ImageOps.expand(view, border, fill) for view in views]
+        return [padded(view, (side, side), Image.Resampling.NEAREST, self.padding(masks)) for view in views]
 
     def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:
         side = math.ceil(self.patches / 2) if video else self.patches

@@ -37,6 +37,7 @@ class Qwen(Backbone):
     tower_paths = ("model.visual",)
     blocks_path = "model.visual.blocks"
     system: str | None = "You are a helpful assistant."
+    reads_times = True
     bounds_each_frame = True  # False where the video processor bounds the pixels of all frames together
 
     @property
@@ -103,9 +104,9 @@ class Qwen(Backbone):
         return pixels.unflatten(1, (3, -1, self.config.vision_config.patch_size**2))  # (patches, 3, frames, pixels)
 
     def set_up_stock(self, processor: Any) -> None:
-        if self.resize.rule == "native":
+        if not (self.resize.scales or self.resize.area):
             return
-        width, height = self.resize.size((640, 480))  # in place of a crop, about the pixels that it leaves of a photo
+        width, height = self.resize.size((640, 480))  # in place of a fit or crop, about its pixels for a photo
         least, most = self.resize.area or (
             width * height,
             (width + self.token_side // 2) * (height + self.token_side // 2),
@@ -137,10 +138,11 @@ class Qwen(Backbone):
     def positions(self, model: Any, ids: Tensor, layout: Layout) -> Tensor:
         kinds = self.visual(ids, layout).int() * (2 if layout.video else 1)  # 0 is text, 1 an image and 2 a video
         grids = {"video_grid_thw" if layout.video else "image_grid_thw": self._patch_grids(layout)}
+        rate = layout.frames / layout.duration if layout.duration else VIDEO_FPS  # of the frames that were chosen
         positions, _ = model.model.get_rope_index(
             input_ids=ids[None],
             mm_token_type_ids=kinds[None],
-            second_per_grid_ts=torch.tensor([layout.stride / VIDEO_FPS]),
+            second_per_grid_ts=torch.tensor([layout.stride / rate]),
             **grids,
         )
         return positions[:, 0]  # (3, T): time, row and column
@@ -179,10 +181,11 @@ class Qwen3(Qwen):
         p = self.processor
         placeholder = p.vision_start_token + p.video_token + p.vision_end_token
         slot = p.vision_start_token + p.video_token * layout.cells + p.vision_end_token
+        seconds = layout.seconds
         video = ""
         for first in range(0, layout.frames, 2):  # each slot follows the mean time of its two frames
             second = min(first + 1, layout.frames - 1)
-            video += f"<{(first + second) / 2 / VIDEO_FPS:.1f} seconds>{slot}"
+            video += f"<{(seconds[first] + seconds[second]) / 2:.1f} seconds>{slot}"
         return prompt.replace(placeholder, video)
 
 

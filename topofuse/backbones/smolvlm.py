@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.models.smolvlm import processing_smolvlm
 
-from topofuse.backbones.base import AS_BYTES, VIDEO_FPS, Backbone, FrameList, Layout
+from topofuse.backbones.base import AS_BYTES, Backbone, FrameList, Layout
 from topofuse.media.pixels import normalised
 
 
@@ -19,6 +19,7 @@ class SmolVlm(Backbone):
     tower_paths = ("model.vision_model", "model.connector")
     blocks_path = "model.vision_model.encoder.layers"
     takes_video = False
+    tiles = True
 
     def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:
         side = math.isqrt(self.processor.image_seq_len)
@@ -56,6 +57,7 @@ class SmolVlm2(SmolVlm):
     """The same network. A video is a sentence about its length, and then each frame as an image behind its time."""
 
     takes_video = True
+    reads_times = True
 
     @property
     def _whole_image_tag(self) -> str:
@@ -67,9 +69,10 @@ class SmolVlm2(SmolVlm):
 
     def expand(self, prompt: str, layout: Layout) -> str:
         if layout.video:
-            seconds = [frame // VIDEO_FPS for frame in range(layout.frames)]
+            seconds = [int(second) for second in layout.seconds]
+            duration = timedelta(seconds=int(layout.duration or seconds[-1]))
             video = processing_smolvlm.DEFAULT_VIDEO_INTRO.format(
-                frame_count=processing_smolvlm.num2words(layout.frames), video_duration=timedelta(seconds=seconds[-1])
+                frame_count=processing_smolvlm.num2words(layout.frames), video_duration=duration
             )
             for second in seconds:
                 video += processing_smolvlm.FRAME_TIMESTAMP_MESSAGE.format(

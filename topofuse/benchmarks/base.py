@@ -51,5 +51,6 @@ class Benchmark:
     version: int = 1  # raise it when a score can change, because `compare` refuses to mix versions
     clips_as: str | None = "images"  # how a clip's frames enter the model; None keeps the model's own way
     # "evaluation" is the rule that SpatialStack scored the model's family with, or the bound `max_pixels` if that is
-    # given. None keeps the model's own rule. Any other value is a rule itself, such as "crop:518".
+    # given; an untuned model whose processor tiles gets "stock". None keeps the model's own rule. Any other value is
+    # a rule itself, such as "fit:518".
     resize: str | None = "evaluation"

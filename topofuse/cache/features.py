@@ -126,6 +126,8 @@ class Features:
 
     def geometry(self, sample: Sample, encoder: Encoder, layers: Sequence[int]) -> dict[int, Tensor]:
         """The tokens (S, skip + h*w, C) of each of the encoder's `layers`."""
+        if sample.layout.own_grids:
+            raise ValueError("a geometry encoder takes one grid; make samples after the encoder has been added")
         grid = patch_grid(sample.layout.grid)
         if not sample.frames:
             return dict(zip(layers, encoder([], grid, layers), strict=True))

@@ -177,7 +177,7 @@ class Preparer:
 
         previous = None
         for sample in samples:
-            if not sample.frames:
+            if not sample.frames or sample.stock_text:  # the stock model takes nothing from the cache
                 continue
             # The questions about one clip share its frames, and so the work on them.
             if previous and previous.frames is sample.frames and previous.geometry_frames is sample.geometry_frames:

@@ -12,6 +12,7 @@ from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 
 FORMAT = 2
+FIRST_TRAINING_RESIZE = "crop:518"
 
 # Format 1 and SpatialStack's own checkpoints record no output of their operator. This is what the operator that
 # trained them gives at one small size, for each norm: see `trial_output` in model/same_code.py.
@@ -84,10 +85,23 @@ def _flags(path: Path, flags: Json) -> None:
         flags["merger_norm"] = flags.get("merger_norm") or "rms"
 
 
+def left_resize_open(out: Path | None) -> bool:
+    """Whether --out holds work of format 1 that left --resize null, and so keeps that format's defaults.
+
+    They trained with FIRST_TRAINING_RESIZE and never tiled. `_flags` cannot fill in the rule, which depends on the
+    model. Today's format always records it.
+    """
+    manifests = [out / name for name in ("run.json", "eval.json") if out and (out / name).is_file()]
+    return any(json_files.read_json(path).get("flags", {}).get("resize") is None for path in manifests)
+
+
 def _log_row(row: Json) -> Json:
     """A log has no format number, and a resumed one has rows of both formats. So a row is known by its fields."""
     if "margin" in row:  # a trial of steering
         row.setdefault("unpushed_margin", None)
+    if "prediction" in row:
+        row.setdefault("visual_tokens", None)
+        row.setdefault("view_digest", "squashed" if row.pop("squashed", False) else None)
     if "prediction" in row and "picture" not in row:
         row.setdefault("question", None)
         digest = row.get("media_digest")

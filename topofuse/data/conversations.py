@@ -28,7 +28,7 @@ from topofuse.data import dialogues, spar_marks
 from topofuse.data.dialogues import IMAGE, VIDEO, Dialogue, Turn
 from topofuse.data.scenes import Question, fingerprint_questions, read_questions
 from topofuse.media import open_frames
-from topofuse.media.images import Blob, Frames, Stills, spaced
+from topofuse.media.images import Blob, Frames, Stills, choose, read_timed, spaced
 from topofuse.media.references import File, local_path
 
 VIDEO_FRAMES = 8  # the most that a video gives, unless another number is asked for
@@ -319,7 +319,7 @@ class Example:
         sources = [_source(self.row, name) for name in dialogue.images + dialogue.video]
         if dialogue.video:
             self.frames = open_frames(sources[0]) if len(sources) == 1 else Stills(sources)
-            self.indices = spaced(len(self.frames), frame_count(len(self.frames), self.frames.rate, sampling))
+            self.indices = choose(self.frames, frame_count(len(self.frames), self.frames.rate, sampling))
             questions = _place_frames(questions, len(self.indices))
             self.task = "video"
         else:  # images are never subsampled or reordered, because questions cite them by number
@@ -337,7 +337,7 @@ class Example:
             self.task, self.marks = spar_marks.parse(dialogue.marks, len(self.indices))
 
     def images(self) -> list[Image]:
-        images = self.frames.read(self.indices)
+        images = read_timed(self.frames, self.indices)
         for mark in self.marks:
             spar_marks.paint(images[mark.image], mark)
         return images

@@ -3,7 +3,18 @@
 from pathlib import Path
 
 from topofuse.common.errors import UserError
-from topofuse.media.images import IMAGE_SUFFIXES, Animation, Blob, Frames, Images, Stills, frame_files, is_still, spaced
+from topofuse.media.images import (
+    IMAGE_SUFFIXES,
+    Animation,
+    Blob,
+    Frames,
+    Images,
+    Stills,
+    choose,
+    frame_files,
+    is_still,
+    read_timed,
+)
 
 
 def open_frames(path: Path | Blob) -> Frames:
@@ -24,8 +35,8 @@ def open_frames(path: Path | Blob) -> Frames:
 
 
 def load_frames(path: str | Path, count: int | None) -> Images:
-    """An image, a frame folder or a video as up to `count` evenly spaced, upright RGB frames. None means all."""
+    """An image, a frame folder or a video as up to `count` upright RGB frames, evenly spaced in time. None is all."""
     if count is not None and count < 1:
         raise UserError(f"count must be at least 1, not {count}")
     frames = open_frames(Path(path))
-    return frames.read(spaced(len(frames), count))
+    return read_timed(frames, choose(frames, count))

@@ -16,10 +16,12 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
 
 from topofuse.common import limits
 from topofuse.common.errors import UserError, warn
+from topofuse.media.timing import Clock
 
 # Keys of an image's `info`: the file that it was read from, and what topofuse/data/points.py finds beside that file.
 SOURCE = "topofuse.source"
 POINTS = "topofuse.points"
+TIME = "topofuse.time"  # of a frame that has one: its own time and its clip's duration, in seconds
 
 UNREAD_SUFFIXES = {".dng", ".jxl", ".exr"}  # Pillow cannot decode these, or reads only a thumbnail
 IMAGE_SUFFIXES = {
@@ -229,7 +231,8 @@ def as_shown(image: Image.Image) -> Image.Image:
 class Frames(Protocol):
     """Something to pick frames from, before any is decoded."""
 
-    rate: float  # frames a second
+    rate: float  # frames a second, on average
+    clock: Clock | None  # None where the frames have no times
 
     def __len__(self) -> int: ...
 
@@ -246,6 +249,7 @@ class Stills:
 
     files: Sequence[Path | Blob]
     rate: float = 1.0
+    clock: Clock | None = None
 
     def __len__(self) -> int:
         return len(self.files)
@@ -270,13 +274,16 @@ class Animation:
         with _opened(path) as image:
             self.length = getattr(image, "n_frames", 1)
             # Every frame's delay is read, since a screen recorder holds a frame for as long as nothing moves.
-            milliseconds = 0
+            delays = []  # in milliseconds
             for index in range(self.length):
                 image.seek(index)
                 limits.check_image("a page", image.size)
                 image.load()
-                milliseconds += image.info.get("duration", 1000) or 100  # browsers take a delay of zero as 100 ms
-        self.rate = 1000 * self.length / milliseconds
+                delays.append(image.info.get("duration", 1000) or 100)  # browsers take a delay of zero as 100 ms
+            moves = "duration" in image.info  # a TIFF's pages have no times
+        self.rate = 1000 * self.length / sum(delays)
+        edges = np.cumsum([0, *delays]) / 1000
+        self.clock = Clock.from_stamps(edges[:-1], edges[-1], self.rate) if moves else None
 
     def __len__(self) -> int:
         return self.length
@@ -295,6 +302,37 @@ class Animation:
                 limits.check_sample("it", len(indices), pixels)
                 frames.append(to_rgb(_upright(image)))
         return frames
+
+
+def choose(frames: Frames, count: int | None, span: range | None = None) -> list[int]:
+    """The indices of up to `count` frames, evenly spaced in time over the clip or a span of it. None means all."""
+    span = span or range(len(frames))
+    if frames.clock and not frames.clock.is_constant and count and count < len(span):
+        return frames.clock.evenly(span, count)
+    return [span[index] for index in spaced(len(span), count)]
+
+
+def read_timed(frames: Frames, indices: Sequence[int], span: range | None = None) -> Images:
+    """The frames that `choose` has picked, each with its TIME if the clip has times."""
+    if not frames.clock:
+        return frames.read(indices)
+    span = span or range(len(frames))
+    edges = frames.clock.edges
+    duration = float(edges[span.stop] - edges[span.start])
+    different = sorted(set(indices))
+    decoded = dict(zip(different, frames.read(different), strict=True))
+    limits.check_sample(
+        "the clip", len(indices), sum(decoded[index].width * decoded[index].height for index in indices)
+    )
+
+    images: Images = []
+    for index in indices:
+        image = decoded[index]
+        if images and indices[len(images) - 1] == index:  # a held frame; a mark may be painted on just one copy
+            image = image.copy()
+        image.info[TIME] = (float(edges[index]), duration)
+        images.append(image)
+    return images
 
 
 def is_still(path: Path) -> bool:

@@ -20,7 +20,7 @@ from PIL.Image import Image
 from topofuse import media
 from topofuse.common import files, limits
 from topofuse.common.errors import UserError
-from topofuse.media.images import Blob, Stills, frame_files, is_still, spaced
+from topofuse.media.images import Blob, Frames, Stills, choose, frame_files, is_still, read_timed
 
 IMAGE_COLUMNS = ("image", "image_1", "image_2", "image_3", "image_4")
 DIGEST_LENGTH = 12
@@ -171,17 +171,24 @@ class Media:
             parts = [File(path) for path in frame_files(parts[0].path)]
         return files.digest([file.checksum() for file in parts], self.cell)[:DIGEST_LENGTH]
 
-    def load(self, frames: int | None) -> list[Image]:
-        """All the images, or up to `frames` evenly spaced frames of the clip. None means all of its frames."""
+    def open(self) -> Frames:
+        """With nothing decoded yet."""
         if self.cell:
             group, index = self.cell
-            blobs = _images_in_row(self.files[0], group, index)
-            return Stills(blobs).read(range(len(blobs)))
+            return Stills(_images_in_row(self.files[0], group, index))
         if self.clip and len(self.files) == 1:
-            clip = media.open_frames(self.files[0].source())
-            return clip.read(spaced(len(clip), frames))
-        sources = [file.source() for file in self.files]
-        return Stills(sources).read(spaced(len(sources), frames if self.clip else None))
+            return media.open_frames(self.files[0].source())
+        return Stills([file.source() for file in self.files])
+
+    def load(self, frames: int | None) -> list[Image]:
+        """All the images, or up to `frames` evenly spaced frames of the clip. None means all of its frames."""
+        opened = self.open()
+        return read_timed(opened, choose(opened, frames if self.is_sampled else None))
+
+    @property
+    def is_sampled(self) -> bool:
+        """A parquet cell's images are all shown, even if they are a clip's."""
+        return self.clip and not self.cell
 
 
 def user_media(paths: Sequence[Path]) -> Media:

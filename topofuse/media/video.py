@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import lru_cache
 from itertools import dropwhile
 from pathlib import Path
@@ -18,6 +19,7 @@ from PIL import Image
 from topofuse.common import limits
 from topofuse.common.errors import UserError
 from topofuse.media.images import Blob, readable, to_rgb
+from topofuse.media.timing import Clock
 
 # Transfer functions and primaries, by their numbers in ITU-T H.273.
 HDR = (16, 18)  # PQ and HLG
@@ -71,6 +73,7 @@ class _Timeline:
 
     count: int
     times: np.ndarray  # ascending, of those frames that have one
+    end: int  # when the last of them ends
     keyframes: np.ndarray  # the times of the frames at which decoding can start
     jumps_back: bool  # as in recordings that were joined, whose frames are then not in the order of their times
 
@@ -87,18 +90,20 @@ class _Timeline:
 def _read_timeline(packets: Iterator[av.Packet]) -> _Timeline:
     count = 0
     times = []
+    last = (-math.inf, 0)  # the start and the end of the frame that is shown last
     keyframes = []
     for packet in packets:
         if packet.size and not packet.is_discard:
             count += 1
             if packet.pts is not None:
                 times.append(packet.pts)
+                last = max(last, (packet.pts, packet.pts + (packet.duration or 0)))
                 if packet.is_keyframe:
                     keyframes.append(packet.pts)
     # A codec moves a frame by a few places at most.
     moved = np.abs(np.argsort(times) - np.arange(len(times)))
     jumps_back = keyframes != sorted(keyframes) or bool((moved > REORDERED).any())
-    return _Timeline(count, np.sort(times), np.sort(keyframes), jumps_back)
+    return _Timeline(count, np.sort(times), last[1], np.sort(keyframes), jumps_back)
 
 
 def _frame_rate(stream: av.VideoStream, count: int, span: float) -> float:
@@ -109,6 +114,19 @@ def _frame_rate(stream: av.VideoStream, count: int, span: float) -> float:
     seconds = float(span * (stream.time_base or 1))
     timed = (count - 1) / seconds
     return stated if math.isclose(stated, timed, rel_tol=0.02) else timed
+
+
+def _clock(stream: av.VideoStream, timeline: _Timeline, rate: float) -> Clock | None:
+    flags = av.format.Flags(stream.container.format.flags)
+    if av.format.Flags.no_timestamps in flags:  # a bare stream, whose rate is a guess
+        return None
+    if timeline.jumps_back:  # its stamps span only one of the recordings that were joined
+        return Clock.at_rate(timeline.count, float(stream.average_rate or stream.guessed_rate or rate))
+    if len(timeline.times) < timeline.count or not timeline.span:
+        return Clock.at_rate(timeline.count, rate)
+    tick = stream.time_base or Fraction(1)
+    edges = (np.append(timeline.times, timeline.end) - timeline.times[0]) * float(tick.numerator) / tick.denominator
+    return Clock.from_stamps(edges[:-1], edges[-1], rate)
 
 
 def _decoder(stream: av.VideoStream) -> Any:
@@ -137,6 +155,7 @@ class Video:
             self.timeline = _read_timeline(packets)
             self.length = self.timeline.count
             self.rate = _frame_rate(stream, self.length, self.timeline.span)
+            self.clock = _clock(stream, self.timeline, self.rate)
         if not self.length:
             raise UserError(f"the video {path} has no frames")
 

@@ -1,10 +1,11 @@
 """A model to call from Python: what `topofuse.load` returns, and what `evaluate.py ask` uses."""
 
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +108,8 @@ class Model:
         """The logits (V,) of the reply's first token."""
         prompt = self._prompt(self._show(media, frames), question)
         with self._progress(prompt):
+            if prompt.stock_text:
+                return decoding.stock_logits(self.vlm, prompt, last=1)[0].cpu()
             hidden, _ = self.vlm.states(self.vlm.collate([prompt]))  # (1, T, D)
         return self.vlm.stock.lm_head(hidden[0, -1]).float().cpu()
 
@@ -134,7 +137,7 @@ class Model:
         if frames is not None:
             _check_count("frames", frames)
         images, is_clip = _read_media(media, frames or DEFAULT_FRAMES)
-        return about_media(self.vlm.backbone, images, is_clip, fused=self.vlm.fusion is not None)
+        return about_media(self.vlm.backbone, images, is_clip)
 
     def _prompt(self, shown: Sample, question: object) -> Sample:
         if not isinstance(question, str):
@@ -187,6 +190,8 @@ def load(
     """See `topofuse.load`."""
     if not isinstance(model, str | os.PathLike):
         raise UserError(f"model must be a hub id or a folder, not {model!r:.80}")
+    if not isinstance(cache_size, Real) or isinstance(cache_size, bool) or not 0 <= float(cache_size) < math.inf:
+        raise UserError(f"cache_size must be a number of GiB from 0 up, not {cache_size!r:.80}")
     device = pick_device(device)
     dtype = pick_dtype(dtype, device)
     files = [code] if isinstance(code, str | os.PathLike) else code or []

@@ -23,13 +23,14 @@ from torch import Tensor
 from topofuse.backbones import linear_attention, open_backbone, window_attention
 from topofuse.benchmarks.base import MODELS_OWN, Benchmark
 from topofuse.cache.store import TensorCache
-from topofuse.common import files, json_files, ranks
+from topofuse.common import files, json_files, migrations, ranks
 from topofuse.common.code import file_name, subclasses
 from topofuse.common.devices import describe
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.common.weights import Weights, check_tensors, read_tensors
 from topofuse.geometry import BUILT_IN, Encoder, open_encoder
+from topofuse.media.resize import STOCK
 from topofuse.model import released, stock
 from topofuse.model.lora import ADAPTER_CONFIG, ADAPTER_FILE
 from topofuse.model.same_code import Operator, encoder_trial
@@ -167,17 +168,32 @@ def find(
 def find_model(args: Any, default: Preprocessing = NO_CHOICE, backbone_only: bool = False) -> ModelSpec:
     """`find` for a script's flags. Those that were left open get their values, so that --out records what was used."""
     asked = Preprocessing(args.resize, args.clips_as, args.geometry_control)
+    if migrations.left_resize_open(getattr(args, "out", None)):
+        default = replace(default, training_rule=migrations.FIRST_TRAINING_RESIZE)
     spec = find(args.model, asked, default, args.code, backbone_only)
+    # train_fusion.py has yet to add its encoder, and a dry run makes samples ahead of that.
+    spec.backbone.has_encoder |= getattr(args, "geometry", "none") != "none"
     args.resize = spec.backbone.resize.rule
     args.clips_as = spec.backbone.clips_as
     args.geometry_control = spec.geometry_control
     return spec
 
 
-def find_for(benchmark: Benchmark, args: Any) -> ModelSpec:
-    """`find_model`, with the benchmark's system turn, and its preprocessing where the flags leave that open."""
+def find_for(benchmark: Benchmark, args: Any, is_public: bool = False) -> ModelSpec:
+    """`find_model`, with the benchmark's system turn, and its preprocessing where the flags leave that open.
+
+    `is_public` says that the questions are a public benchmark's, even if the protocol is not.
+    """
     protocol = Preprocessing(benchmark.resize, benchmark.clips_as, max_pixels=benchmark.max_pixels, is_protocol=True)
+    is_open = not args.resize and not migrations.left_resize_open(getattr(args, "out", None))
     spec = find_model(args, protocol)
+
+    # A published score is that of the model with its own processor. A tuned model sees what it was tuned on.
+    is_public = benchmark.resize == EVALUATION or (is_public and not benchmark.resize)
+    is_tuned = spec.tuned_from or spec.fusion or (spec.weights.folder / TRAINING_FILE).exists()
+    if is_open and is_public and spec.backbone.tiles and not is_tuned:
+        spec.backbone.set_resize(STOCK)
+        args.resize = STOCK
     if benchmark.system != MODELS_OWN:
         spec.backbone.system = benchmark.system
     return spec

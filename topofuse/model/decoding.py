@@ -13,16 +13,19 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from topofuse.common.errors import UserError
 from topofuse.model import stock
-from topofuse.model.inputs import Sample
+from topofuse.model.inputs import Sample, stock_inputs
 from topofuse.model.vlm import Vlm
 
 # Runs one more token of each row through the decoder: embeddings (B, 1, D) and their positions -> states (B, 1, D).
 Advance = Callable[[Tensor, Tensor], Tensor]
+
+NOT_FINITE = "the model's logits are not finite, so it has no answer; its weights may be damaged"
 
 
 def _continue(model: Vlm, hidden: Tensor, last: Tensor, max_new_tokens: int, advance: Advance) -> list[str]:
@@ -41,7 +44,7 @@ def _continue(model: Vlm, hidden: Tensor, last: Tensor, max_new_tokens: int, adv
         # A row whose best logit is not finite is marked with -1, so that one read from the device tells us both.
         chosen = tokens.where(best.isfinite(), -1)[:, 0].tolist()
         if -1 in chosen:
-            raise UserError("the model's logits are not finite, so it has no answer; its weights may be damaged")
+            raise UserError(NOT_FINITE)
 
         running = {row for row in running if chosen[row] not in stops}
         for row in running:
@@ -52,9 +55,50 @@ def _continue(model: Vlm, hidden: Tensor, last: Tensor, max_new_tokens: int, adv
     return [model.backbone.tokenizer.decode(reply, skip_special_tokens=True).strip() for reply in replies]
 
 
+def _for_stock_model(model: Vlm, sample: Sample) -> dict[str, Tensor]:
+    assert sample.stock_text
+    inputs = stock_inputs(model.backbone, sample.stock_text, sample.frames).to(model.device, model.dtype)
+    ids = sample.ids[None].to(model.device)  # these go on with the answer, if there is one
+    return {**inputs, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+@torch.no_grad()
+def stock_logits(model: Vlm, sample: Sample, last: int) -> Tensor:
+    """For tiled images: the stock model's float32 logits (last, V) at the sample's last tokens."""
+    return model.stock(**_for_stock_model(model, sample), logits_to_keep=last).logits[0].float()
+
+
+def _finite(ids: Tensor, logits: Tensor) -> Tensor:
+    if not logits.amax(-1).isfinite().all():
+        raise UserError(NOT_FINITE)
+    return logits
+
+
+def _stock_reply(model: Vlm, sample: Sample, max_new_tokens: int) -> str:
+    """For tiled images: the reply of the stock `generate`."""
+    stops = stock.stop_tokens(model.backbone, model.stock)
+    greedy = transformers.GenerationConfig(
+        do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=stops, pad_token_id=stops[0]
+    )
+    # A config that is only passed in would be filled up from the model's own, with its penalties and beams.
+    own = model.stock.generation_config
+    model.stock.generation_config = greedy
+    try:
+        (ids,) = model.stock.generate(**_for_stock_model(model, sample), logits_processor=[_finite])
+    finally:
+        model.stock.generation_config = own
+    reply = [token for token in ids[len(sample.ids) :].tolist() if token not in stops]
+    return model.backbone.tokenizer.decode(reply, skip_special_tokens=True).strip()
+
+
 @torch.no_grad()
 def generate(model: Vlm, samples: Sequence[Sample], max_new_tokens: int) -> list[str]:
     """The replies to one batch of unrelated samples, each computed from its pixels."""
+    if any(sample.stock_text for sample in samples):
+        untiled = [sample for sample in samples if not sample.stock_text]
+        others = iter(generate(model, untiled, max_new_tokens) if untiled else [])
+        return [_stock_reply(model, each, max_new_tokens) if each.stock_text else next(others) for each in samples]
+
     batch = model.collate(samples, pad_left=True)
     mask = batch.mask
     cache = model.new_cache()
@@ -82,7 +126,8 @@ def generate_shared(
 
     After each batch, `on_reply` is called with the number of replies in that batch. A progress bar's `update` fits.
     """
-    if not samples[0].frames or any(model.new_cache().is_sliding):  # a sliding window would forget the prefix
+    forgets_prefix = any(model.new_cache().is_sliding)
+    if not samples[0].frames or samples[0].stock_text or forgets_prefix:
         return _generate_in_batches(model, samples, max_new_tokens, batch_size, on_reply)
 
     # The prefix, which is everything up to the last visual token, goes through the model once.

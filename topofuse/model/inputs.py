@@ -3,11 +3,11 @@
 Axes: T tokens, n objects.
 """
 
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 import torch
 from PIL.Image import Image
@@ -21,10 +21,12 @@ from topofuse.data import points
 from topofuse.data.dialogues import IMAGE, Turn
 from topofuse.data.other_scenes import OtherScenes
 from topofuse.data.scenes import Clip
-from topofuse.media.images import POINTS
+from topofuse.media.images import POINTS, TIME, Frames, Stills, choose, spaced
 from topofuse.media.pixels import Resized
+from topofuse.media.resize import STOCK, Size
 
 NO_FRAMES = Layout(0, (1, 1))
+TILED_IMAGES = 64  # the most in one sample; the tiles of each can take 50 MB before their tokens can be counted
 _ANSWER = "\ue000"  # stands in for an answer, to find where the template puts one
 THINK_TAGS = ("<think>", "</think>")  # tokens of their own in some models, but ones that a text may hold
 NO_THINKING = "<think>\n\n</think>\n\n"  # how a model that can reason is told to answer at once
@@ -53,6 +55,7 @@ class Sample:
     recurs: bool = True  # False if the run is known never to meet these frames again
     resized: dict[str, Resized] = field(default_factory=dict)  # by a loader worker, under the cache's keys
     per_token: dict[str, Tensor] = field(default_factory=dict)  # a loss's own targets: (T, k), NaN where it has none
+    stock_text: str | None = None  # of tiled images: what the stock processor is given. `layout` then has no say
 
     @property
     def questions(self) -> int:
@@ -146,16 +149,16 @@ def answer_frame(backbone: Backbone) -> tuple[str, str]:
     return lead, closing
 
 
-def _prompt(backbone: Backbone, question: str, layout: Layout, first_turn: bool, system: str | None = None) -> str:
+def _prompt(backbone: Backbone, question: str, video: bool, first_turn: bool, system: str | None = None) -> str:
     """The text from the start, or from the end of the previous answer, up to where this question's answer begins."""
     if first_turn:
-        text = _render(backbone, [(question, None)], layout.video, system)
+        text = _render(backbone, [(question, None)], video, system)
         if system and system.strip() not in text:
             raise UserError(f"the chat template of {backbone.name} has no place for a system turn")
     else:
         _, closing = answer_frame(backbone)
-        text = _render(backbone, [("?", _ANSWER), (question, None)], layout.video).split(_ANSWER + closing)[1]
-    return backbone.expand(text, layout)
+        text = _render(backbone, [("?", _ANSWER), (question, None)], video).split(_ANSWER + closing)[1]
+    return text
 
 
 def _with_reasoning(prompt: str, answer: str) -> tuple[str, str]:
@@ -170,19 +173,35 @@ def _with_reasoning(prompt: str, answer: str) -> tuple[str, str]:
     return prompt.removesuffix(NO_THINKING) + "<think>\n", f"{reasoning}\n</think>\n\n{conclusion}"
 
 
+def _texts(backbone: Backbone, turns: Sequence[Turn], layout: Layout, system: str | None) -> Iterator[tuple[str, str]]:
+    """Each turn's prompt, with the template's own placeholders, and its answer up to the end of the turn, or ""."""
+    placeholders = sum(question.count(IMAGE) for question, _ in turns)
+    expected = 1 if layout.video else layout.frames
+    if placeholders != expected:
+        raise UserError(f"the text has {placeholders} {IMAGE} placeholders for {expected} images")
+    if system:
+        _check_plain(backbone, system)
+
+    lead, closing = answer_frame(backbone)
+    for index, (question, answer) in enumerate(turns):
+        for text in (*question.split(IMAGE), answer or ""):
+            _check_plain(backbone, text)
+        prompt = _prompt(backbone, question, layout.video, first_turn=not index, system=system)
+        if answer is None:
+            yield prompt, ""
+        else:
+            prompt, answer = _with_reasoning(prompt, answer)
+            yield prompt, lead + answer + closing
+
+
 def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout, system: str | None = None) -> Sample:
     """Turn by turn, so that each answer follows exactly the prompt that inference would use.
 
     `system` takes the place of the backbone's own system turn.
     """
-    placeholders = sum(question.count(IMAGE) for question, _ in turns)
-    expected = 1 if layout.video else layout.frames
-    if placeholders != expected:
-        raise UserError(f"the text has {placeholders} {IMAGE} placeholders for {expected} images")
     cells = sum(rows * columns for rows, columns in layout.grids)
     limits.check("the sample", cells, limits.TOKENS, "visual tokens", "use fewer --frames or a smaller --resize")
 
-    lead, closing = answer_frame(backbone)
     ids: list[int] = []
     in_loss: list[bool] = []
 
@@ -192,20 +211,11 @@ def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout, system: 
         in_loss.extend([is_answer] * len(tokens))
         limits.check("the sample", len(ids), limits.TOKENS, "tokens or more")
 
-    if system:
-        _check_plain(backbone, system)
     to_come = layout
-    for question, answer in turns:
-        for text in (*question.split(IMAGE), answer or ""):
-            _check_plain(backbone, text)
-        prompt = _prompt(backbone, question, to_come, first_turn=not ids, system=system)
+    for (question, _), (prompt, answer) in zip(turns, _texts(backbone, turns, layout, system), strict=True):
+        append(backbone.expand(prompt, to_come), is_answer=False)
+        append(answer, is_answer=True)
         to_come = replace(to_come, own_grids=to_come.own_grids[question.count(IMAGE) :])
-        if answer is None:
-            append(prompt, is_answer=False)
-        else:
-            prompt, answer = _with_reasoning(prompt, answer)
-            append(prompt, is_answer=False)
-            append(lead + answer + closing, is_answer=True)
 
     visual = backbone.visual(torch.tensor(ids), layout)
     if visual.sum() != cells:  # masked_scatter_add relies on this
@@ -213,12 +223,47 @@ def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout, system: 
     return Sample(torch.tensor(ids), torch.tensor(in_loss), visual, layout=layout)
 
 
-def views_of(backbone: Backbone, images: Sequence[Image], video: bool = False, with_depth: bool = False) -> list[Image]:
-    """`backbone.view`, with the views' 3D points where the model or the caller needs them."""
-    views = backbone.view(images, video)
+def stock_inputs(backbone: Backbone, text: str, images: Sequence[Image]) -> Any:
+    """The stock processor's output, with all its defaults."""
+    try:
+        return backbone.processor(text=text, images=[list(images)], add_special_tokens=False, return_tensors="pt")
+    except ValueError as error:
+        raise UserError(f"the stock processor cannot take these images: {error}") from error
+
+
+def _tiled(backbone: Backbone, turns: Sequence[Turn], images: list[Image], system: str | None = None) -> Sample:
+    """A sample for the stock model, with only its last answer in the loss. Its tiles are too large to keep."""
+    layout = Layout(len(images), NO_FRAMES.grid)
+    *earlier, (prompt, answer) = _texts(backbone, turns, layout, system)
+    text = "".join(asked + answered for asked, answered in earlier) + prompt
+    prompt_ids = stock_inputs(backbone, text, images)["input_ids"][0].tolist()
+    ids = torch.tensor(prompt_ids + backbone.tokenizer.encode(answer, add_special_tokens=False, verbose=False))
+    limits.check("the sample", len(ids), limits.TOKENS, "tokens", "use --resize native")
+    in_loss = torch.arange(len(ids)) >= len(prompt_ids)
+    return Sample(ids, in_loss, ids == backbone.config.image_token_id, images, layout, stock_text=text)
+
+
+def views_of(
+    backbone: Backbone, images: Sequence[Image], video: bool = False, with_depth: bool = False, one_size: bool = False
+) -> list[Image]:
+    """Each image in its own shape, and padded to one size if the model needs that, or the caller with `one_size`.
+
+    The views carry their 3D points where the model or the caller needs them.
+    """
+    own = not (one_size or backbone.shares_grid(video))
+    views = backbone.own_views(images, video) if own else backbone.view(images, video)
     if views and (with_depth or backbone.needs_depth):
-        points.attach(images, views, backbone.numbered_views([image.size for image in images], video))
+        points.attach(images, views, backbone.numbered_views([image.size for image in images], video, own))
     return views
+
+
+def layout_of(backbone: Backbone, sizes: Sequence[Size], video: bool) -> Layout:
+    """The tokens that views of these sizes become."""
+    if not sizes:
+        return NO_FRAMES
+    layouts = {size: backbone.layout(size, len(sizes), video) for size in set(sizes)}
+    grids = tuple(layouts[size].grid for size in sizes)
+    return replace(layouts[sizes[0]], own_grids=grids if len(set(grids)) > 1 else ())
 
 
 def conversation(backbone: Backbone, turns: Sequence[Turn], images: Sequence[Image], video: bool = False) -> Sample:
@@ -230,7 +275,10 @@ def about_views(
     backbone: Backbone, turns: Sequence[Turn], frames: list[Image], video: bool = False, system: str | None = None
 ) -> Sample:
     """`conversation`, for images that have been through `views_of`."""
-    layout = backbone.layout(frames[0].size, len(frames), video) if frames else NO_FRAMES
+    layout = layout_of(backbone, [frame.size for frame in frames], video)
+    if layout.video and backbone.reads_times and all(TIME in frame.info for frame in frames):
+        times, durations = zip(*(frame.info[TIME] for frame in frames), strict=True)
+        layout = replace(layout, times=times, duration=durations[0])
     sample = tokenize(backbone, turns, layout, system)
     sample.frames = frames
     return sample
@@ -241,46 +289,61 @@ def _placeholders(layout: Layout) -> str:
 
 
 def about_clip(backbone: Backbone, frames: Sequence[Image], question: str, answer: str | None = None) -> Sample:
-    """All the frames, as a video or as images by --clips-as, then one question."""
+    """All the frames, as a video or as images by --clips-as, then one question. They share a grid, for pooling."""
     video = backbone.clips_as == "video" and bool(frames)
-    return conversation(backbone, [(IMAGE * (1 if video else len(frames)) + question, answer)], frames, video)
+    turns = [(IMAGE * (1 if video else len(frames)) + question, answer)]
+    return about_views(backbone, turns, views_of(backbone, frames, video, one_size=True), video)
 
 
-def about_images(backbone: Backbone, images: Sequence[Image]) -> Sample:
-    """Images that each keep their own size, which a fused model cannot take, ready for `ask_again`."""
-    frames = [backbone.view([image], False)[0] for image in images]
-    grids = tuple(backbone.layout(frame.size, 1, False).grid for frame in frames)
-    sample = tokenize(backbone, [(IMAGE * len(frames), None)], Layout(len(frames), grids[0], own_grids=grids))
-    sample.frames = frames
-    return sample
+def about_media(backbone: Backbone, images: Sequence[Image], is_clip: bool, may_tile: bool = True) -> Sample:
+    """A user's or a benchmark's media as the model will see it, ready for `ask_again`.
+
+    Only a clip can be a video, and it is never tiled. Nor are images without `may_tile`, which hold a clip's frames.
+    """
+    video = is_clip and backbone.clips_as == "video" and bool(images)
+    turns = [(IMAGE * (1 if video else len(images)), None)]
+    if images and may_tile and not is_clip and backbone.tiles and backbone.resize.rule == STOCK:
+        limits.check("under --resize stock, a sample", len(images), TILED_IMAGES, "images", "use --resize native")
+        return _tiled(backbone, turns, list(images))
+    return conversation(backbone, turns, images, video)
 
 
-def about_media(backbone: Backbone, images: Sequence[Image], is_clip: bool, fused: bool) -> Sample:
-    """A user's or a benchmark's media as the model will see it, ready for `ask_again`. Only a clip can be a video."""
-    if is_clip:
-        return about_clip(backbone, images, "")
-    if not fused and len({image.size for image in images}) > 1:
-        return about_images(backbone, images)
-    return conversation(backbone, [(IMAGE * len(images), None)], images)
-
-
-def differ_in_shape(sizes: Sequence[tuple[int, int]]) -> bool:
-    """Whether bringing these images to the first one's size would visibly squash any."""
-    aspects = [width / height for width, height in sizes]
-    return any(not math.isclose(aspect, aspects[0], rel_tol=0.05) for aspect in aspects)
-
-
-def ask_again(backbone: Backbone, sample: Sample, question: str, answer: str | None = None) -> Sample:
-    """Another question about the frames of a sample from `about_clip`."""
-    other = tokenize(backbone, [(_placeholders(sample.layout) + question, answer)], sample.layout)
+def talk_again(backbone: Backbone, sample: Sample, turns: Sequence[Turn], system: str | None = None) -> Sample:
+    """Another conversation about the frames of a sample."""
+    if sample.stock_text:
+        return _tiled(backbone, turns, sample.frames, system)
+    other = tokenize(backbone, turns, sample.layout, system)
     other.frames = sample.frames
     other.geometry_frames = sample.geometry_frames
     return other
 
 
+def ask_again(backbone: Backbone, sample: Sample, question: str, answer: str | None = None) -> Sample:
+    """Another question about the frames of a sample from `about_clip` or `about_media`."""
+    return talk_again(backbone, sample, [(_placeholders(sample.layout) + question, answer)])
+
+
+def changed_since_format_1(
+    backbone: Backbone, frames: Frames, count: int | None, video: bool, squashed: bool = True
+) -> str | None:
+    """Why the model now sees `count` of these frames otherwise than when format 1 was written, if it does.
+
+    `squashed` says whether images of several sizes were then brought to the first one's.
+    """
+    indices = choose(frames, count)
+    if indices != spaced(len(frames), count):
+        return "its frames are now evenly spaced in time"
+    if video and backbone.reads_times and frames.clock:
+        return "the model is now told its video's true times"
+    if squashed and isinstance(frames, Stills) and len({frames.size(index) for index in indices}) > 1:
+        return "its images no longer take the first one's size"
+    return None
+
+
 def tokens_at(backbone: Backbone, layout: Layout, question: str, offsets: Sequence[int]) -> list[int]:
     """For a sample from `about_clip`: the token that holds each of these characters of its question."""
-    prompt = _prompt(backbone, _placeholders(layout) + question, layout, first_turn=True)
+    prompt = _prompt(backbone, _placeholders(layout) + question, layout.video, first_turn=True)
+    prompt = backbone.expand(prompt, layout)
     encoding = backbone.tokenizer(prompt, add_special_tokens=False)
     start = prompt.rindex(question.rstrip())
     return [encoding.char_to_token(start + offset) for offset in offsets]

@@ -9,6 +9,7 @@ from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.common.weights import Weights
 from topofuse.geometry import Encoder
+from topofuse.media.resize import STOCK
 from topofuse.model.lora import ADAPTER_CONFIG, ADAPTER_FILE
 from topofuse.model.same_code import Operator
 
@@ -17,9 +18,9 @@ from topofuse.model.same_code import Operator
 # What the user asks for comes first, then what a checkpoint was trained with, and then the default for the job at hand.
 
 
-# Two defaults whose rule depends on the backbone. Both are SpatialStack's.
+# Two defaults whose rule depends on the backbone.
 TRAINING = "training"
-EVALUATION = "evaluation"
+EVALUATION = "evaluation"  # SpatialStack's
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Preprocessing:
     geometry_control: str | None = None  # what the geometry encoder is shown: "none" is the true scene
     max_pixels: int | None = None  # with EVALUATION, a benchmark's own bound on the pixels of a frame
     is_protocol: bool = False  # whether this default is a benchmark's
+    training_rule: str = "fit:518"  # what TRAINING is, where the grid follows the image
 
 
 NO_CHOICE = Preprocessing()
@@ -42,7 +44,7 @@ def _default_rule(backbone: Backbone, default: Preprocessing) -> str:
     if backbone.token_side == 1:  # both rules set the number of tokens, which this backbone fixes itself
         return "native"
     if default.resize == TRAINING:
-        return "crop:518"
+        return default.training_rule
     if default.max_pixels:
         return f"area:{4 * backbone.token_side**2}-{default.max_pixels}"
     return backbone.evaluation_resize
@@ -119,6 +121,9 @@ def decide(spec: ModelSpec, asked: Preprocessing, saved: Preprocessing, default:
     if fused and asked.clips_as == "video":
         raise UserError("--clips-as video: a fused model takes its frames as a list of images")
     backbone.set_resize(_choose_resize(backbone, asked, saved, default))
+    if fused and backbone.resize.rule == STOCK:
+        raise UserError("--resize stock: a fused model takes each image as one grid; leave it out")
+    backbone.has_encoder = fused
     if default.is_protocol:  # a benchmark says how its frames enter, however the model was trained
         choice = asked.clips_as or default.clips_as or saved.clips_as
     else:

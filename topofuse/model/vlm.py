@@ -108,6 +108,7 @@ class Vlm(nn.Module):
         if self.fusion:
             raise UserError("a model takes one geometry encoder, and this one is fused already")
         encoder.load(self.device, self.dtype, last_layer=max(layers))
+        self.backbone.has_encoder = True
         self.geometry = encoder
         self.geometry_layers = list(layers)
 
@@ -223,6 +224,8 @@ class Vlm(nn.Module):
 
     def collate(self, samples: Sequence[Sample], pad_left: bool = False) -> Batch:
         """A batch on the device, with the frozen encoders' features of its frames."""
+        if any(sample.stock_text for sample in samples):
+            raise UserError("--resize stock gives only replies and logits, since tiles form no one grid; use native")
         return self._with_features(pad(self.backbone, self.stock, samples, pad_left))
 
     def geometry_of(self, samples: Sequence[Sample]) -> Geometry:

@@ -1,13 +1,16 @@
 """Answer requests that come as chat messages, in any order, with each scene encoded once."""
 
+import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL.Image import Image
@@ -15,18 +18,19 @@ from tqdm import tqdm
 
 from topofuse.benchmarks.synspat import REPLY_WITH_MAP
 from topofuse.common import files, ranks
-from topofuse.common.errors import UserError
+from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
-from topofuse.data.answers import final_reply
+from topofuse.data.answers import NO_REPLY, final_reply
 from topofuse.data.dialogues import IMAGE, Turn
 from topofuse.media import open_frames
-from topofuse.media.images import as_shown, spaced
+from topofuse.media.images import Frames, as_shown, choose, read_timed, spaced
 from topofuse.media.references import local_path
 from topofuse.model import decoding
-from topofuse.model.inputs import Sample, about_media, tokenize
+from topofuse.model.inputs import Sample, about_media, talk_again
 from topofuse.model.vlm import Vlm
 
-PLACEHOLDER = re.compile(r"<(image|video)>\n?")  # some tasks write one for LLaVA's sake; the parts place the media
+PLACEHOLDER = re.compile(r"<(?:image|video)>")  # where a task's text says that its media stand
+OPENING = re.compile(r"\A(?:<(?:image|video)>\n?)+")  # as LLaVA has them, ahead of all the text
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Request:
     messages: Callable[[], list[Json]]
     max_new_tokens: int = 128
     until: tuple[str, ...] = ()  # the reply ends ahead of any of these
+    name: str = ""  # by which to report it
 
 
 @dataclass
@@ -47,26 +52,41 @@ class Chat:
 # --- Messages ---
 
 
-def _text(message: Json, chat: Chat) -> str:
+def _placed(text: str, media: int, keeps_order: bool) -> str:
+    """A turn whose parts put all its media ahead of this text. They go where it cites them, as among the options."""
+    body = OPENING.sub("", text)
+    cited = len(PLACEHOLDER.findall(body))
+    if len(PLACEHOLDER.findall(text)) != media:  # there is no telling which is meant
+        return IMAGE * media + PLACEHOLDER.sub("[image]", body)
+    if keeps_order:
+        return IMAGE * (media - cited) + PLACEHOLDER.sub(IMAGE, body)
+    numbers = iter(range(media - cited + 1, media + 1))  # the template would move them away, so the text names them
+    return IMAGE * media + PLACEHOLDER.sub(lambda _: f"[image {next(numbers)}]", body)
+
+
+def _text(message: Json, chat: Chat, keeps_order: bool) -> str:
     content = message["content"]
-    text = ""
+    texts = [""]  # ahead of the first piece of media, and after each
     for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
         if part["type"] == "text":
-            text += PLACEHOLDER.sub("", part["text"])
+            texts[-1] += part["text"]
         elif part["type"] in ("image", "video") and message["role"] == "user":
             chat.media.append(part)
-            text += IMAGE
+            texts.append("")
         else:
             raise UserError(f"a turn of the {message['role']} holds {part['type']}, which the model cannot take")
-    return text
+    *earlier, last = texts
+    if not any(earlier):
+        return _placed(last, len(earlier), keeps_order)
+    return IMAGE.join(PLACEHOLDER.sub("", OPENING.sub("", text)) for text in texts)  # its parts place the media
 
 
-def read_chat(messages: Sequence[Json]) -> Chat:
+def read_chat(messages: Sequence[Json], keeps_order: bool = True) -> Chat:
     """Messages of one role that follow each other are one turn."""
     chat = Chat()
     question = ""
     for message in messages:
-        text = _text(message, chat)
+        text = _text(message, chat, keeps_order)
         if message["role"] == "system":
             chat.system = text
         elif message["role"] == "user":
@@ -105,6 +125,12 @@ def _still(source: Any) -> Image:
     return open_frames(local_path(Path(), source)).read([0])[0]
 
 
+def _index_at(clip: Frames, seconds: float) -> int:
+    if clip.clock and not clip.clock.is_constant:
+        return int(np.abs(clip.clock.edges - seconds).argmin())
+    return round(seconds * clip.rate)
+
+
 def _frames(part: Json, most: int) -> list[Image]:
     source = part["url"]
     if isinstance(source, list | tuple):
@@ -113,10 +139,10 @@ def _frames(part: Json, most: int) -> list[Image]:
         return [_still(source)]
 
     clip = open_frames(local_path(Path(), source))
-    first = min(round((part.get("start_time") or 0) * clip.rate), len(clip) - 1)
-    end = round(part["end_time"] * clip.rate) if part.get("end_time") else len(clip)
+    first = min(_index_at(clip, part.get("start_time") or 0), len(clip) - 1)
+    end = _index_at(clip, part["end_time"]) if part.get("end_time") else len(clip)
     span = range(len(clip))[first : max(end, first + 1)]
-    return clip.read([span[index] for index in spaced(len(span), most)])
+    return read_timed(clip, choose(clip, most, span), span)
 
 
 def _with_counts(turns: Sequence[Turn], counts: Sequence[int]) -> list[Turn]:
@@ -128,34 +154,65 @@ def _with_counts(turns: Sequence[Turn], counts: Sequence[int]) -> list[Turn]:
 # --- Answering ---
 
 
+@contextmanager
+def _skipping(skipped: dict[int, str], indices: Sequence[int]) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, OSError) as error:
+        skipped |= dict.fromkeys(indices, explain(error))
+
+
+def _report(skipped: dict[int, str], requests: Sequence[Request]) -> None:
+    """Each rank reports its own, since lmms-eval and not topofuse has joined them."""
+    if not skipped:
+        return
+    summary = f"{len(skipped)} of {len(requests)} requests cannot be used"
+    if len(skipped) == len(requests):
+        raise UserError(f"{summary}: {skipped[0]}")
+    for index, reason in sorted(skipped.items()):
+        warn(f"skipped {requests[index].name or f'request {index}'}: {reason}")
+    warn(f"{summary}. lmms-eval scores them as unanswered, so its result is partial")
+
+
 class Answerer:
     def __init__(self, model: Vlm, frames: int, batch_size: int) -> None:
         self.model = model
         self.frames = frames  # the most of each video
         self.batch_size = batch_size
 
+    def _show(self, request: Request) -> tuple[Sample, list[int]]:
+        """A request's media as the model will see it, and how many placeholders each of its parts takes."""
+        parts = read_chat(request.messages()).media
+        frames = [_frames(part, self.frames) for part in parts]
+        kinds = [part["type"] for part in parts]
+        is_clip = kinds == ["video"]  # any other mix enters as a list of images
+        images = [image for of_part in frames for image in of_part]
+        shown = about_media(self.model.backbone, images, is_clip, may_tile="video" not in kinds)
+        return shown, [1] if shown.layout.video else [len(of_part) for of_part in frames]
+
     def _by_media(self, requests: Sequence[Request]) -> Iterator[dict[int, Sample]]:
-        """For each piece of media, the samples of the requests that show it, by their places in the list."""
+        """For each piece of media, the samples of the requests that show it, by their places in the list.
+
+        Those that cannot be read are left out, and reported at the end.
+        """
+        backbone = self.model.backbone
+        skipped: dict[int, str] = {}
         groups: dict[Hashable, dict[int, Chat]] = defaultdict(dict)
         for index, request in enumerate(tqdm(requests, "sorting by scene", delay=5, disable=ranks.RANK > 0)):
-            chat = read_chat(request.messages())
-            groups[media_key(chat) or index][index] = Chat(chat.turns, chat.system)
+            with _skipping(skipped, [index]):
+                chat = read_chat(request.messages(), backbone.keeps_order)
+                groups[media_key(chat) or index][index] = Chat(chat.turns, chat.system)
 
-        backbone = self.model.backbone
         for chats in groups.values():
-            parts = read_chat(requests[min(chats)].messages()).media
-            frames = [_frames(part, self.frames) for part in parts]
-            is_clip = [part["type"] for part in parts] == ["video"]  # any other mix enters as a list of images
-            images = [image for of_part in frames for image in of_part]
-            shown = about_media(backbone, images, is_clip, fused=self.model.fusion is not None)
-            counts = [1] if shown.layout.video else [len(of_part) for of_part in frames]
-
             samples = {}
-            for index, chat in chats.items():
-                samples[index] = tokenize(backbone, _with_counts(chat.turns, counts), shown.layout, chat.system)
-                samples[index].frames = shown.frames
-                samples[index].recurs = len(chats) > 1
+            with _skipping(skipped, list(chats)):
+                shown, counts = self._show(requests[min(chats)])
+                for index, chat in chats.items():
+                    with _skipping(skipped, [index]):
+                        samples[index] = talk_again(backbone, shown, _with_counts(chat.turns, counts), chat.system)
+                        samples[index].recurs = len(chats) > 1
             yield samples
+        _report(skipped, requests)
 
     def _room(self, request: Request) -> int:
         return request.max_new_tokens + (REPLY_WITH_MAP if self.model.spec.writes_map else 0)
@@ -189,7 +246,7 @@ class Answerer:
 
     def generate(self, requests: Sequence[Request]) -> list[str]:
         """The greedy reply to each, as `evaluate.py run` would give it to a scorer."""
-        replies = [""] * len(requests)
+        replies = [NO_REPLY] * len(requests)
         for index, text in tqdm(self._texts(requests), "answering", len(requests), disable=ranks.RANK > 0):
             reply = final_reply(text, self.model.spec.writes_map)
             for stop in filter(None, requests[index].until):
@@ -200,13 +257,16 @@ class Answerer:
     @torch.no_grad()
     def losses(self, requests: Sequence[Request]) -> list[tuple[float, bool]]:
         """For chats that end in an answer: its mean cross-entropy, and whether greedy decoding would give it."""
-        results = {}
+        results = [(math.inf, False)] * len(requests)
         with tqdm(desc="scoring answers", total=len(requests), disable=ranks.RANK > 0) as progress:
             for samples in self._by_media(requests):
                 for index, sample in samples.items():
-                    batch = self.model.collate([sample])
-                    logits, _ = self.model(batch)  # (answer tokens, vocabulary)
-                    is_greedy = bool((logits.argmax(1) == batch.targets).all())
-                    results[index] = (F.cross_entropy(logits, batch.targets).item(), is_greedy)
+                    targets = sample.ids[sample.answer].to(self.model.device)
+                    if sample.stock_text:
+                        logits = decoding.stock_logits(self.model, sample, last=len(targets) + 1)[:-1]
+                    else:
+                        logits, _ = self.model(self.model.collate([sample]))  # (answer tokens, vocabulary)
+                    is_greedy = bool((logits.argmax(1) == targets).all())
+                    results[index] = (F.cross_entropy(logits, targets).item(), is_greedy)
                 progress.update(len(samples))
-        return [results[index] for index in range(len(requests))]
+        return results

@@ -44,6 +44,10 @@ def _with_options(request: Request, options: Json) -> Request:
     return replace(request, max_new_tokens=int(options.get("max_new_tokens") or request.max_new_tokens), until=stops)
 
 
+def _name(instance: Any) -> str:
+    return f"{instance.task_name} {instance.doc_id}"
+
+
 def _messages(
     to_visual: Callable[[Json], Any] | None, doc: Json, question: str, answer: str | None = None
 ) -> list[Json]:
@@ -98,7 +102,7 @@ class SimpleModel(lmms):
         flags = SimpleNamespace(
             model=name, resize=resize, clips_as=clips_as, geometry_control=geometry_control, code=files
         )
-        spec = checkpoint.find_for(BENCHMARKS[protocol], flags)
+        spec = checkpoint.find_for(BENCHMARKS[protocol], flags, is_public=True)
         warn_of_control(spec)
         if system_prompt:
             spec.backbone.system = self._resolve_system_prompt(system_prompt)
@@ -121,12 +125,13 @@ class SimpleModel(lmms):
 
     @_ending_on_mistakes()
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        return self.answerer.generate([self._request(request.args) for request in requests])
+        return self.answerer.generate([replace(self._request(each.args), name=_name(each)) for each in requests])
 
     @_ending_on_mistakes()
     def loglikelihood(self, requests: Sequence[Any]) -> list[GenerationResult]:
         """In spite of the name, lmms-eval wants a loss: it picks the option with the least."""
-        losses = self.answerer.losses([Request(partial(self._answered, *request.args)) for request in requests])
+        answered = [Request(partial(self._answered, *each.args), name=_name(each)) for each in requests]
+        losses = self.answerer.losses(answered)
         return [GenerationResult(pair) for pair in losses]  # it would turn a bare pair into text, and then fail on it
 
     @_ending_on_mistakes()

@@ -80,6 +80,34 @@ def check_pictures(results: Mapping[Path, Json], rows: Mapping[Path, Mapping[str
             raise UserError(f"{problem}. Run the command of each again, and it answers anew where the pictures changed")
 
 
+def different_views(
+    arms: Mapping[str, Sequence[Path]], results: Mapping[Path, Json], rows: Mapping[Path, Mapping[str, Json]]
+) -> str | None:
+    """A sentence to put first if the arms were shown the same pictures differently. Blind and scored runs saw none."""
+    protocols = {}
+    for arm, (folder, *_) in arms.items():
+        protocol = results[folder]["protocol"]
+        if protocol.get("control") != "blind" and protocol["resize"] != "unknown":
+            protocols[arm] = protocol
+
+    differing = set()
+    for one, other in combinations(protocols, 2):
+        same_settings = all(protocols[one][key] == protocols[other][key] for key in ("resize", "frames", "clips_as"))
+        for name, row in rows[arms[one][0]].items():
+            digests = {row["view_digest"], rows[arms[other][0]][name]["view_digest"]}
+            # Where a row has no digest, the settings are all there is to go by.
+            is_same = same_settings if None in digests else len(digests) == 1
+            if not is_same:
+                differing.add(name)
+    if not differing:
+        return None
+    each = [
+        f"{arm}: --resize {it['resize']}, {it['frames']} frames as {it['clips_as']}" for arm, it in protocols.items()
+    ]
+    problem = f"The arms saw different views of {len(differing)} items ({'; '.join(each)})"
+    return f"{problem}, so a difference need not be the models'."
+
+
 # --- The tables and the plot ---
 
 
@@ -147,17 +175,20 @@ def _long_table(summary: dict[str, Json], settings: dict[str, Json]) -> Table:
     return table
 
 
-def comparison(out: Path, title: str, summary: dict[str, Json], settings: dict[str, Json]) -> None:
+def comparison(
+    out: Path, title: str, summary: dict[str, Json], settings: dict[str, Json], preface: str | None = None
+) -> None:
     """Write the tables and the plot into `out`, and print the table.
 
-    `summary` has each arm's figures, and `settings` what else differs between the arms.
+    `summary` has each arm's figures, and `settings` what else differs between the arms. `preface` goes ahead of all.
     """
+    heading = f"{preface}\n\n{title}" if preface else title
     table = _wide_table(summary, settings)
-    files.write_text(out / "table.md", f"{title}\n\n{tables.markdown(table)}\n{NOTE}\n")
+    files.write_text(out / "table.md", f"{heading}\n\n{tables.markdown(table)}\n{NOTE}\n")
     files.write_text(out / "table.tex", tables.latex(table))
     tables.write_csv(out / "table.csv", _long_table(summary, settings))
     _plot(out / "compare.png", title, summary)
 
     # A terminal is narrow, so there the figures run down the page.
     transposed = list(zip(*tables.one_line_cells(table), strict=True))
-    print(f"{title}\n{tables.text_table(transposed)}\n{NOTE}\nTables and plot: {out}")
+    print(f"{heading}\n{tables.text_table(transposed)}\n{NOTE}\nTables and plot: {out}")

@@ -3,6 +3,7 @@
 Each item is a card with its question, the replies, and a thumbnail of its frames, which is kept in the run's folder.
 """
 
+import io
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -30,15 +31,19 @@ def thumbnail_name(media_digest: str) -> str:
 
 
 def write(run: Path, media_digest: str, images: Sequence[Image.Image]) -> None:
-    """Store a thumbnail: some of the images side by side, each in its own shape."""
+    """Store a thumbnail: some of the model's views side by side, each in its own shape."""
     small = [ImageOps.contain(images[index], (16 * HEIGHT, HEIGHT)) for index in spaced(len(images), FRAMES)]
     strip = Image.new("RGB", (sum(image.width + GAP for image in small) - GAP, HEIGHT), "white")
     left = 0
     for image in small:
         strip.paste(image, (left, 0))
         left += image.width + GAP
+
+    # Given a file, Pillow's encoder takes a short write on a full disk for a whole one.
+    encoded = io.BytesIO()
+    strip.save(encoded, "JPEG", quality=80)
     with files.atomic(run / thumbnail_name(media_digest)) as scratch:
-        strip.save(scratch, "JPEG", quality=80)
+        scratch.write_bytes(encoded.getvalue())
 
 
 def _thumbnail(run: Path, row: Json) -> str | None:
@@ -68,11 +73,9 @@ def items_page(out: Path, title: str, rows: Sequence[Json]) -> Path:
             lines.append(("score", f"{100 * row['score']:.0f}"))
         if not row["parsed"]:
             lines.append(("note", "the scorer could not read this reply"))
-        if row.get("squashed"):
-            lines.append(("note", "the model saw these images squashed to the first one's shape"))
         facets = {"task": row["task"], "result": result}
         cards.append(Card(row["id"], facets, lines, _thumbnail(out, row)))
-    note = f"A picture shows up to {FRAMES} of the frames that the model was given, if it was given any."
+    note = f"A picture shows up to {FRAMES} of the frames that the model was given, after --resize and any padding."
     page(out / "index.html", title, {"": [note]}, cards)
     return out / "index.html"
 
@@ -93,14 +96,16 @@ def _copy_thumbnail(out: Path, name: str, runs: Sequence[Answers]) -> str | None
     """Copy an item's thumbnail from the first run that has one, so that the page can be moved without the runs."""
     for run in runs:
         if picture := _thumbnail(run.folder, run.rows[name]):
-            if not (out / picture).exists():
-                with files.atomic(out / picture) as scratch:
+            # Runs that resized one piece of media differently have different pictures under one name.
+            copy = thumbnail_name(files.digest(run.folder / picture))
+            if not (out / copy).exists():
+                with files.atomic(out / copy) as scratch:
                     shutil.copyfile(run.folder / picture, scratch)
-            return picture
+            return copy
     return None
 
 
-def changes_page(out: Path, title: str, pairs: Sequence[tuple[Answers, Answers]]) -> None:
+def changes_page(out: Path, title: str, pairs: Sequence[tuple[Answers, Answers]], preface: str | None = None) -> None:
     """Write changes.html and changes.jsonl, and print how many answers changed from the first run of each pair."""
     cards = []
     listed = []
@@ -125,5 +130,5 @@ def changes_page(out: Path, title: str, pairs: Sequence[tuple[Answers, Answers]]
 
     files.write_rows(out / "changes.jsonl", listed)
     note = "Each item whose reply differs from the first run's." if cards else "No answer changed."
-    page(out / "changes.html", title, {"": [note]}, cards)
+    page(out / "changes.html", title, {"": [preface, note] if preface else [note]}, cards)
     print(f"The answers that changed: {out / 'changes.html'}")

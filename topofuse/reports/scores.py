@@ -122,8 +122,6 @@ def as_text(results: Json) -> str:
         table.append(row)
 
     text = f"{tables.text_table(table)}\noverall is the {results['averaging']}."
-    if results["squashed"]:
-        text += f"\n{results['squashed']} items have images of different shapes, which a fused model sees squashed."
     if results["partial"]:
         text += f"\nPARTIAL: {results['count']} of the benchmark's {results['of']} items."
     return text

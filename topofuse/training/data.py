@@ -8,15 +8,16 @@ import numpy as np
 from PIL.Image import Image
 
 from topofuse import cli
+from topofuse.backbones.base import Backbone
 from topofuse.common import ranks
-from topofuse.common.errors import warn
+from topofuse.common.errors import UserError, warn
 from topofuse.data import conversations, points
 from topofuse.data.cameras import floor_axes
 from topofuse.data.conversations import Example, FrameSampling, TrainingRow
 from topofuse.data.other_scenes import OtherScenes, clip_names
 from topofuse.data.scenes import Clip, Question, by_clip, check_apart, data_digests, read_questions
 from topofuse.geometry import Encoder
-from topofuse.model.inputs import Sample, about_views, other_views, views_of
+from topofuse.model.inputs import Sample, about_views, changed_since_format_1, other_views, views_of
 from topofuse.model.spec import ModelSpec
 from topofuse.topology.pooling import Pooling, check_depth, scene_sample
 
@@ -34,6 +35,16 @@ def cognitive_map(clip: Clip, frames: int | None) -> str:
 
 
 # --- Conversations ---
+
+
+def row_read_otherwise(backbone: Backbone, row: TrainingRow, sampling: FrameSampling) -> str | None:
+    """Why the model now sees a row's media otherwise than a run of format 1 did, if it does. No image is decoded."""
+    try:
+        example = Example(row, sampling)
+        reason = changed_since_format_1(backbone, example.frames, len(example.indices), backbone.clips_as == "video")
+    except (UserError, OSError):  # the loop skips the row, and says why
+        return None
+    return reason and f"the row {row.id} is read otherwise: {reason}"
 
 
 class ConversationLoader:

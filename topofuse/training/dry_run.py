@@ -20,7 +20,8 @@ from topofuse.common.json_files import Json
 from topofuse.data import conversations, points, vsibench_rooms
 from topofuse.data.conversations import Example, FrameSampling, MissingMedia, TrainingRow
 from topofuse.media.images import Stills, spaced
-from topofuse.model.inputs import NO_FRAMES, about_views, differ_in_shape, tokenize
+from topofuse.media.resize import common_size
+from topofuse.model.inputs import about_views, layout_of, tokenize, views_of
 from topofuse.reports import plots, tables
 from topofuse.training import memory
 from topofuse.training.data import Conversations, Scenes
@@ -43,7 +44,6 @@ class Finding:
     answer_tokens: int = 0
     problem: str | None = None
     reason: str = ""
-    squashed: bool = False  # its images differ in shape, and are all brought to the first one's
 
 
 Checked = list[tuple[TrainingRow, Finding]]
@@ -60,17 +60,20 @@ def inspect(
         if needs_depth:
             stills = example.frames.files if isinstance(example.frames, Stills) else None
             points.locate([stills[index] if stills else None for index in example.indices])
-        layout = backbone.layout(backbone.resize.size(sizes[0]), len(sizes), video) if sizes else NO_FRAMES
+        sizes = [backbone.resize.size(size) for size in sizes]
+        if sizes and backbone.shares_grid(video):
+            sizes = [common_size(sizes)] * len(sizes)
+        layout = layout_of(backbone, sizes, video)
         # One token stands for each frame, which spares the tokenizer thousands of placeholders.
-        sample = tokenize(backbone, example.turns, replace(layout, grid=(1, 1)), example.system)
+        sample = tokenize(backbone, example.turns, replace(layout, grid=(1, 1), own_grids=()), example.system)
     except MissingMedia as error:
         return Finding(problem=MISSING_MEDIA, reason=explain(error))
     except (UserError, OSError) as error:
         return Finding(problem=BAD_ROW, reason=explain(error))
-    tokens = len(sample.ids) + layout.slots * (layout.cells - 1)
+    tokens = len(sample.ids) + sum(rows * columns - 1 for rows, columns in layout.grids)
     if tokens > max_tokens:
         return Finding(example.task, problem=TOO_LONG, reason=f"{tokens} tokens, over --max-tokens {max_tokens}")
-    return Finding(example.task, tokens, int(sample.answer.sum()), squashed=differ_in_shape(sizes))
+    return Finding(example.task, tokens, int(sample.answer.sum()))
 
 
 def vsibench_room(row: TrainingRow) -> str | None:
@@ -92,7 +95,6 @@ def count(checked: Checked) -> dict[str, int]:
     }
     for problem in (MISSING_MEDIA, BAD_ROW, TOO_LONG):
         counts[problem] = sum(finding.problem == problem for finding in findings)
-    counts["squashed"] = sum(finding.squashed for finding in findings)
     return counts
 
 
@@ -117,18 +119,20 @@ def _sheet_entry(backbone: Backbone, sampling: FrameSampling, row: TrainingRow) 
     """A row's text, and its frames with their marks, after the resize and in the token grid's shape."""
     video = backbone.clips_as == "video"
     example = Example(row, sampling, video)
-    sample = about_views(backbone, example.turns, backbone.view(example.images(), video), video, example.system)
-    rows, columns = sample.layout.grid
+    sample = about_views(backbone, example.turns, views_of(backbone, example.images(), video), video, example.system)
     heading = f"{row.id} ({example.task}): {len(sample.ids)} tokens"
-    if sample.frames:
-        heading += f", {len(sample.frames)} x {rows} x {columns} visual"
+    for (rows, columns), slots in Counter(sample.layout.grids).items():
+        heading += f", {slots} x {rows} x {columns} visual"
     text = " ".join(f"Q: {question} A: {answer}" for question, answer in example.turns)
     if example.system:
         text = f"System: {example.system} {text}"
 
     wanted = [mark.image for mark in example.marks] + spaced(len(sample.frames), SHEET_FRAMES)  # marked ones first
     shown = sorted(list(dict.fromkeys(wanted))[:SHEET_FRAMES])
-    frames = [sample.frames[index].resize((200 * columns // rows, 200)) for index in shown]
+    frames = []
+    for index in shown:
+        rows, columns = sample.layout.grids[index // sample.layout.stride]
+        frames.append(sample.frames[index].resize((max(200 * columns // rows, 1), 200)))
     return f"{heading}\n{textwrap.fill(text, 170, max_lines=3)}", frames
 
 
@@ -195,7 +199,6 @@ def check(data: Conversations | Scenes, batching: Batching, out: Path, flags: ou
         "sources": {source: count(members) for source, members in by_source.items()},
         "tasks": [{"source": source, "task": task} | count(by_task[source, task]) for source, task in sorted(by_task)],
         "problems": problems,
-        "squashed": [row.id for row, finding in checked if finding.squashed],
         "vsibench": {"rows": len(leaks), "rooms": len(set(leaks.values())), "ids": leaks},
     }
     folder = out / outputs.DRY_RUN
@@ -211,11 +214,6 @@ def check(data: Conversations | Scenes, batching: Batching, out: Path, flags: ou
         warn(f"{problem['id']}: {problem['reason']}")
     if problems:
         warn(f"training would skip {len(problems)} of {len(rows)} rows; {report} lists them all")
-    if summary["squashed"]:
-        warn(
-            f"{len(summary['squashed'])} of {len(rows)} rows have images of different shapes, "
-            f"which are squashed to the first one's; {report} lists them"
-        )
     if leaks:
         warn(f"training on those {len(leaks)} rows would inflate the model's score on VSI-Bench; {report} lists them")
     return [Length(row, finding.tokens, finding.answer_tokens) for row, finding in checked if not finding.problem]
