@@ -32,7 +32,7 @@ from topofuse.data.dialogues import IMAGE, VIDEO, Dialogue, Turn
 from topofuse.data.scenes import Question, check_apart, fingerprint_questions, is_structure, read_file, read_questions
 from topofuse.data.vsibench_rooms import room_in
 from topofuse.media import open_frames
-from topofuse.media.images import Blob, Frames, Stills, frame_files, spaced
+from topofuse.media.images import Blob, Frames, Stills, choose, frame_files, read_timed, spaced
 from topofuse.media.references import File, local_path
 
 VIDEO_FRAMES = 8  # the most that a video gives, unless another number is asked for
@@ -430,7 +430,7 @@ class Example:
         sources = [_source(self.row, name) for name in dialogue.images + dialogue.video]
         if dialogue.video:
             self.frames = open_frames(sources[0]) if len(sources) == 1 else Stills(sources)
-            self.indices = spaced(len(self.frames), frame_count(len(self.frames), self.frames.rate, sampling))
+            self.indices = choose(self.frames, frame_count(len(self.frames), self.frames.rate, sampling))
             questions = _place_frames(questions, len(self.indices))
             self.task = "video"
         else:  # images are never subsampled or reordered, because questions cite them by number
@@ -448,7 +448,7 @@ class Example:
             self.task, self.marks = spar_marks.parse(dialogue.marks, len(self.indices))
 
     def images(self) -> list[Image]:
-        images = self.frames.read(self.indices)
+        images = read_timed(self.frames, self.indices)
         for mark in self.marks:
             spar_marks.paint(images[mark.image], mark)
         return images

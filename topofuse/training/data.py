@@ -20,7 +20,7 @@ from topofuse.data.scenes import Clip, Question, by_clip, data_digests, read_que
 from topofuse.geometry import Encoder
 from topofuse.media.images import frame_files
 from topofuse.media.references import File
-from topofuse.model.inputs import Sample, about_views, other_views, views_of
+from topofuse.model.inputs import Sample, about_views, changed_since_format_1, other_views, views_of
 from topofuse.model.spec import ModelSpec
 from topofuse.topology.pooling import Pooling, check_depth, scene_sample
 
@@ -69,6 +69,16 @@ def check_answerable(backbone: Backbone, row: TrainingRow, frames: int | None) -
 
 
 # --- Conversations ---
+
+
+def row_read_otherwise(backbone: Backbone, row: TrainingRow, sampling: FrameSampling) -> str | None:
+    """Why the model now sees a row's media otherwise than a run of format 1 did, if it does. No image is decoded."""
+    try:
+        example = Example(row, sampling)
+        reason = changed_since_format_1(backbone, example.frames, len(example.indices), backbone.clips_as == "video")
+    except (UserError, OSError):  # the loop skips the row, and says why
+        return None
+    return reason and f"the row {row.id} is read otherwise: {reason}"
 
 
 class ConversationLoader:
