@@ -15,7 +15,7 @@ ask      put your own questions about a clip or some images
 
 import argparse
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -63,6 +63,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--max-new-tokens", type=cli.POSITIVE, help="longest reply (default: the benchmark's)")
     add("--batch-size", type=cli.POSITIVE, default=8, help="questions per forward pass, on each rank")
     add("--no-prefix-reuse", action="store_true", help="the plain path: every question alone, from the pixels")
+    add("--allow-seen", action="store_true", help="also score places that the model trained on")
     add("--blind", action="store_true", help="control: send no images")
     add("--workers", type=cli.COUNT, default=2, help="processes per rank that decode media ahead of the model")
     cli.add_max_skipped(add)
@@ -125,8 +126,10 @@ from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
 from topofuse.common.outputs import Ledger, check_skipped
 from topofuse.common.weights import download
-from topofuse.data import answers, points
+from topofuse.data import answers, points, seen
 from topofuse.data.other_scenes import OtherScenes
+from topofuse.data.scenes import by_clip, read_questions
+from topofuse.data.vsibench_rooms import room_in
 from topofuse.media.references import DIGEST_LENGTH, Media, local_path, user_media
 from topofuse.model import checkpoint, decoding
 from topofuse.model.inputs import Sample, about_media, ask_again, changed_since_format_1, views_of
@@ -167,8 +170,8 @@ def apply_protocol(args: argparse.Namespace, benchmark: Benchmark, items: Sequen
     args.frames = args.frames or benchmark.frames
     if args.max_new_tokens is None:
         args.max_new_tokens = benchmark.max_new_tokens
-        # A reply about scenes repeats an option, which may be long. One baseline writes its map ahead of any reply.
-        to_repeat = items if args.benchmark == "synspat" else []
+        # A reply may repeat a long answer or option. One baseline writes its map ahead of any reply.
+        to_repeat = items if args.benchmark in ("synspat", "custom") else []
         if to_repeat or spec.writes_map:
             room = synspat.reply_tokens(to_repeat, spec.backbone.tokenizer, spec.writes_map)
             args.max_new_tokens = max(benchmark.max_new_tokens, room)
@@ -227,7 +230,7 @@ def other_scenes(items: Sequence[Item]) -> OtherScenes[Item]:
     root = os.path.commonpath([file.path.absolute() for item in items for file in item.media.files] or [Path.cwd()])
     names: dict[Media, set[str]] = defaultdict(set)
     for item in items:
-        names[item.media] |= {item.scene, item.place or item.scene}
+        names[item.media] |= {item.scene, item.location}
         names[item.media] |= {f"{os.path.relpath(str(file), root)} {item.media.cell}" for file in item.media.files}
     distinct = {item.media: item for item in items}
     return OtherScenes(list(distinct.values()), partial(names_of, names), seed=0).checked()
@@ -376,6 +379,35 @@ def now_read_otherwise(spec: ModelSpec, items: Sequence[Item], args: argparse.Na
     return None
 
 
+def check_each_task(skipped: dict[str, str], items: Sequence[Item], max_skipped: float) -> None:
+    """The limit holds for each task too, or one could vanish from the average unseen."""
+    check_skipped(skipped, len(items), "questions", max_skipped)
+    for task, count in Counter(item.task for item in items).items():
+        of_task = {item.id: skipped[item.id] for item in items if item.task == task and item.id in skipped}
+        check_skipped(of_task, count, f"questions of the task {task}", max_skipped, is_part=True)
+
+
+def check_held_out(args: argparse.Namespace, spec: ModelSpec, everything: Sequence[Item]) -> set[str]:
+    """The ids of the items about a place that the model trained on. They are refused unless they were asked for."""
+    if not spec.trained_on:
+        return set()
+    known = seen.Seen(spec.trained_on)
+    checking = tqdm(everything, "looking for trained places", delay=5, leave=False)
+    places = {item.location for item in checking if any(map(known.shows, item.media.files))}
+    chosen = everything[: args.limit]
+    ids = [item.id for item in chosen if item.location in places]
+
+    allowed = args.allow_seen or args.split == "train"
+    if ids and not allowed and args.benchmark == "synspat" and args.split == "all":
+        allowed = seen.record_of(by_clip(read_questions(args.data, "train"))).keys() <= spec.trained_on.keys()
+    if ids and not allowed:
+        problem = (
+            f"{len(ids)} of {len(chosen)} questions, such as {ids[0]}, are about places that {args.model} trained on"
+        )
+        raise UserError(f"{problem}, so its score would not be held out; --allow-seen scores them all the same")
+    return set(ids)
+
+
 def run(args: argparse.Namespace, device: torch.device) -> None:
     # Read the questions, and look for their media before any weights load.
     benchmark, everything, revision = read_benchmark(args)
@@ -384,13 +416,16 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     if not args.blind:
         absent = {media: media.missing() for media in dict.fromkeys(item.media for item in everything)}
     skipped = {item.id: f"{absent[item.media][0]} is missing" for item in chosen if absent.get(item.media)}
-    check_skipped(skipped, len(chosen), "questions", args.max_skipped)
+    check_each_task(skipped, chosen, args.max_skipped)
     spec = apply_protocol(args, benchmark, everything)
+    seen_ids = check_held_out(args, spec, everything)
     others = None
     if spec.geometry_control == "other" and not args.blind:
         others = other_scenes([item for item in everything if not absent[item.media]])
     inputs = {"model": spec.digest(), "data": fingerprint(chosen)}
-    manifest = outputs.claim_together(args.out, "eval.json", cli.record(args, unrecorded=["batch_size"]), inputs)
+    manifest = outputs.claim_together(
+        args.out, "eval.json", cli.record(args, free=["allow_seen"], unrecorded=["batch_size"]), inputs
+    )
 
     # Answer what has no prediction yet.
     ledger = Ledger(args.out / "predictions.jsonl", [item.id for item in chosen])
@@ -414,7 +449,7 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     rows = ledger.collect()
     if unreadable:
         skipped |= unreadable
-        check_skipped(skipped, len(chosen), "questions", args.max_skipped)
+        check_each_task(skipped, chosen, args.max_skipped)
     if ranks.RANK > 0:
         return
 
@@ -426,6 +461,8 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     protocol = describe_protocol(args, benchmark, spec.backbone)
     record = manifest | {"protocol": protocol, "revision": revision, "skipped": skipped}
     scored = [item for item in chosen if item.id not in skipped]
+    record["model"] = spec.name if spec.name == spec.weights.hub_id else f"{spec.name} ({inputs['model'][:8]})"
+    record["seen"] = sum(item.id in seen_ids for item in scored) if spec.trained_on else None
     report(args, record, everything, {item.id: rows[item.id] for item in scored})
 
 
@@ -445,7 +482,7 @@ def report(args: argparse.Namespace, record: Json, everything: list[Item], rows:
     answered = [item for item in everything if item.id in rows]
     shown = [scores.prediction_row(benchmark, item, predictions[item.id]) | rows[item.id] for item in answered]
     title = f"{args.benchmark}: {results['overall']:.1f} on {results['count']} items"
-    print(f"Every item: {item_pages.items_page(args.out, title, shown)}")
+    print(f"Every item: {item_pages.items_page(args.out, title, shown, scores.remarks(results))}")
 
 
 # --- score ---
@@ -487,7 +524,12 @@ def score(args: argparse.Namespace) -> None:
     rows = {item.id: scores.prediction_row(benchmark, item, predictions[item.id]) | UNSEEN for item in chosen}
     files.write_rows(args.out / "predictions.jsonl", rows.values())
     protocol = dict.fromkeys(("prompt", "frames", "resize"), "unknown")
-    report(args, manifest | {"protocol": protocol, "revision": revision, "skipped": {}}, everything, rows)
+    report(
+        args,
+        manifest | {"protocol": protocol, "revision": revision, "skipped": {}, "model": None, "seen": None},
+        everything,
+        rows,
+    )
 
 
 # --- compare ---
@@ -516,6 +558,24 @@ def read_answers(results: dict[Path, Json]) -> dict[Path, dict[str, Json]]:
     return rows
 
 
+def places_of(results: dict[Path, Json], rows: dict[Path, dict[str, Json]]) -> dict[str, str]:
+    """Each item's place. Stored rows may lack it: then the benchmark tells, if it is still there, and else nothing."""
+    places = {name: row["place"] for by_id in rows.values() for name, row in by_id.items() if row["place"]}
+    if places:
+        return places
+    folder, result = next(iter(results.items()))
+    benchmark = BENCHMARKS[result["benchmark"]]
+    if benchmark.hub_id:
+        return {name: room_in(row["scene"]) or row["scene"] for name, row in rows[folder].items()}
+    data = folder / files.read_stored(folder / "eval.json")["flags"]["data"]
+    if data.exists():
+        places = {item.id: item.location for item in benchmarks.read(benchmark, data, result["split"])}
+    if places.keys() >= rows[folder].keys():
+        return places
+    warn(f"{folder} does not record its items' places, and its --data has moved, so there are no intervals")
+    return dict.fromkeys(rows[folder], "unknown")
+
+
 def changed_pairs(arms: dict[str, list[Path]], rows: dict[Path, dict[str, Json]]) -> list[tuple[Answers, Answers]]:
     """Each run of the later arms, behind the first arm's run that it is held against. Seeds are paired in order."""
     runs = []
@@ -535,24 +595,27 @@ def compare(args: argparse.Namespace) -> None:
             f"{first_folder} is a run of the benchmark {first['benchmark']}, which this program lacks; give --code"
         )
 
-    # The table shows each arm's number of seeds, and the parts of its protocol that not all arms share.
+    # The table shows each arm's first model, its number of seeds, and the parts of its protocol that not all arms share.
     protocols = {folder: result["protocol"] for folder, result in results.items()}
     settings: dict[str, Json] = {}
     for arm, differing in comparison.differing_settings(arms, protocols).items():
-        settings[arm] = {"seeds": len(arms[arm])} | {key: value or "none" for key, value in differing.items()}
+        settings[arm] = {"model": results[arms[arm][0]]["model"] or "unknown", "seeds": len(arms[arm])} | {
+            key: value or "none" for key, value in differing.items()
+        }
 
-    # Each run's figures, on the same resamples of the scenes.
+    # Each run's figures, on the same resamples of the places.
     rows = read_answers(results)
     different_views = comparison.different_views(arms, results, rows)
-    scenes_of = defaultdict(set)
-    for row in rows[first_folder].values():
-        scenes_of[row["task"]].add(row["scene"])
-    scenes = len(set().union(*scenes_of.values()))
+    place_of = places_of(results, rows)
+    by_task = defaultdict(set)
+    for name, row in rows[first_folder].items():
+        by_task[row["task"]].add(place_of[name])
+    places = len(set().union(*by_task.values()))
     resampled = {}
     for folder, by_id in rows.items():
-        listed = list(by_id.values())
+        listed = [row | {"place": place_of[name]} for name, row in by_id.items()]
         values = [row["score"] for row in listed]
-        resampled[folder] = scores.figures(BENCHMARKS[first["benchmark"]], listed, values, stats.resamples(scenes))
+        resampled[folder] = scores.figures(BENCHMARKS[first["benchmark"]], listed, values, stats.resamples(places))
 
     # Each arm's mean over its seeds, and its paired difference from the first arm.
     first_seeds = next(iter(arms.values()))
@@ -560,7 +623,7 @@ def compare(args: argparse.Namespace) -> None:
     for arm, seeds in arms.items():
         summary[arm] = {}
         for name in resampled[first_folder]:
-            counted = len(scenes_of.get(name, ())) or scenes  # a task may be asked in only a few
+            counted = len(by_task.get(name, ())) or places  # a task may be asked in only a few
             ours = np.stack([resampled[folder][name] for folder in seeds])  # (seeds, draws)
             theirs = np.stack([resampled[folder][name] for folder in first_seeds])
             mean, difference = stats.compare(ours, theirs, counted, bounds=(0, 100))
@@ -569,11 +632,18 @@ def compare(args: argparse.Namespace) -> None:
     content = files.digest(list(arms), *(folder / "predictions.jsonl" for folder in results))
     args.out = args.out or first_folder.resolve().parent / f"compare-{content[:8]}"
     manifest = outputs.claim(args.out, "compare.json", cli.record(args), {"arms": content})
-    compared = {"benchmark": first["benchmark"], "scenes": scenes, "arms": summary, "different_views": different_views}
+    compared = {
+        "benchmark": first["benchmark"],
+        "scenes": len({row["scene"] for row in rows[first_folder].values()}),
+        "places": places,
+    }
+    lines = {"overall": first, **first["averages"], **first["tasks"]}
+    floors = {name: line["blind_floor"] for name, line in lines.items() if line.get("blind_floor") is not None}
+    compared |= {"arms": summary, "blind_floor": floors, "different_views": different_views}
     files.write_json(args.out / "comparison.json", manifest | compared)
     name = f"{first['benchmark']} (partial)" if first["partial"] else first["benchmark"]
-    title = f"{name}: {first['count']} items in {scenes} scenes"
-    comparison.comparison(args.out, title, summary, settings, different_views)
+    title = f"{name}: {first['count']} items in {places} places"
+    comparison.comparison(args.out, title, summary, settings, different_views, floors)
     item_pages.changes_page(args.out, title, changed_pairs(arms, rows), different_views)
 
 

@@ -184,10 +184,6 @@ def load_model(args: argparse.Namespace, spec: ModelSpec, device: torch.device) 
     return checkpoint.load(spec, device, args.dtype, TensorCache(args.cache_dir, args.cache_size))
 
 
-def model_name(args: argparse.Namespace, spec: ModelSpec) -> str:
-    return args.model if spec.weights.hub_id == args.model else Path(args.model).resolve().name
-
-
 # --- layers, step 1: each object's vector at every layer ---
 
 
@@ -204,7 +200,7 @@ def plan_extraction(args: argparse.Namespace) -> tuple[ModelSpec, Json]:
         "resize": spec.backbone.resize.rule,
         "clips_as": spec.backbone.clips_as,
         "depth": spec.backbone.depth,
-        "model": model_name(args, spec),
+        "model": spec.name,
         "origin": spec.origin,
         "tuned": spec.tuned_from is not None,
     }
@@ -720,7 +716,7 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
         return
 
     results = manifest | {"layer": args.layer, "layers": watched, "axis": args.axis, "alphas": args.alphas}
-    results["model"] = model_name(args, spec)
+    results["model"] = spec.name
     results["direction"] = args.direction
     results["probe_r2"] = stats.finite(readout.held_out_r2)
     place_of = {clip.scene_id: clip.place for clip in clips}
@@ -812,7 +808,7 @@ def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
     training_scenes = {question.clip.scene_id for question in read_questions(args.data, "train")}
 
     results = manifest | {
-        "model": model_name(args, spec),
+        "model": spec.name,
         "questions": len(by_question),
         "scenes": len(set(scenes)),
         "rates": probe_stats.rates_by_kind([flips(group) for group in by_question.values()], places, kinds),

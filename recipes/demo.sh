@@ -15,7 +15,7 @@ dtype=${DTYPE:-$(fastest_dtype)}
 running=(--cache-dir "$out/cache" --dtype "$dtype" --resize native)
 shared=(--data "$out/data" "${running[@]}")
 # SmolVLM has only 8 x 8 tokens a frame, hence the low threshold. Colour and shape span nine directions.
-probing=(--threshold 0.15 --basis-rank 9 --rank-sweep)
+probing=(--threshold 0.15 --basis prototypes --basis-rank 9 --rank-sweep)
 training=(--model "$model" "${shared[@]}" --lora-layers 13-19 --steps "${STEPS:-54}" --pack --batch-size "$questions" --lr 1e-3
     --schedule cosine --warmup 5 --weight-decay 0 --workers 0)
 shaping=("${training[@]}" --probe "$out/probe-base" --loss-layers 15-19 --eval-every 0)

@@ -49,7 +49,7 @@ prepare() {
 basis() { # POOL. The warm-up's identity directions, for the Dirichlet loss and for measuring every arm.
     local threshold=()
     [ "$1" != mask ] || threshold=(--threshold 0.15)
-    unless "$out/basis-$1/report.json" probe.py layers --model "$warm_up" "${common[@]}" --data "$out/data" \
+    unless "$out/basis-$1/report.json" probe.py layers --model "$warm_up" "${common[@]}" --basis prototypes --data "$out/data" \
         --pool "$1" ${threshold[@]+"${threshold[@]}"} --basis-rank 9 --rank-sweep --show --out "$out/basis-$1"
 }
 
@@ -130,7 +130,7 @@ if [ "${1:-}" = causal ]; then
     prepare
     train
     tested=(--model "$trained" "${common[@]}" --data "$out/test")
-    run probe.py layers "${tested[@]}" --threshold 0.15 --basis-rank 9 --rank-sweep --show --out "$out/causal/probe"
+    run probe.py layers "${tested[@]}" --threshold 0.15 --basis prototypes --basis-rank 9 --rank-sweep --show --out "$out/causal/probe"
     steering=("${tested[@]}" --probe "$out/causal/probe" --axis right --layer "$first" --scenes 20)
     run probe.py steer "${steering[@]}" --direction displacement --out "$out/causal/steer-displacement"
     run probe.py steer "${steering[@]}" --direction probe --out "$out/causal/steer-probe"

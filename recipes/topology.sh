@@ -53,7 +53,7 @@ case ${1:-} in
 download) hf download "$model" ;; # a benchmark is downloaded when it is first scored
 render) python "$root/render_scenes.py" --out "$data" --scenes 1000 --counterfactuals 50 ;;
 probe)
-    "${launch[@]}" "$root/probe.py" layers --model "$model" "${scenes[@]}" --out "$out/probe"
+    "${launch[@]}" "$root/probe.py" layers --model "$model" "${scenes[@]}" --basis prototypes --out "$out/probe"
     python "$root/probe.py" steer --model "$model" "${scenes[@]}" --probe "$out/probe" --dtype float32 --out "$out/steer"
     python "$root/probe.py" counterfactual --model "$model" "${scenes[@]}" --out "$out/counterfactual"
     ;;
@@ -75,7 +75,7 @@ score)
     done
     for arm in "${arms[@]}"; do
         for seed in $seeds; do
-            "${launch[@]}" "$root/probe.py" layers --model "$out/$arm/$seed/run" "${scenes[@]}" --probe "$out/probe" \
+            "${launch[@]}" "$root/probe.py" layers --model "$out/$arm/$seed/run" "${scenes[@]}" --basis prototypes --probe "$out/probe" \
                 --out "$out/$arm/$seed/probe"
         done
     done

@@ -31,7 +31,8 @@ def test_every_recorded_score_and_total(name, data, tmp_path):
     )
     result = results(tmp_path)
     assert result["overall"] == pytest.approx(results(RECORDED, "expected_overall.json")[name], abs=1e-9)
-    assert not result["partial"] and 0 < result["unparsed_share"] < 1 and 0 < result["chance"] < 60
+    assert not result["partial"] and 0 < result["unparsed_share"] < 1
+    assert all(task["chance"] is None or 0 < task["chance"] <= 50 for task in result["tasks"].values())
 
 
 def test_relative_accuracy_keeps_the_public_codes_ties():

@@ -103,6 +103,7 @@ def read_custom(path: Path, split: str) -> Found:
             id=row.id("id", default=str(number)),
             media=media,
             scene=row.id("scene", default=media_names),
+            place=row.id("group", default="").casefold(),
             task=row.text("task", default="all"),
             prompt=prompt,
             answer=answer,

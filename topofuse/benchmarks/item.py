@@ -14,7 +14,7 @@ class Item:
 
     id: str
     task: str
-    scene: str  # confidence intervals resample whole scenes
+    scene: str
     prompt: str
     answer: str
     media: Media
@@ -23,3 +23,8 @@ class Item:
     blind_guess: str | None = None  # what a guesser that sees no image would reply
     also_right: tuple[str, ...] = ()  # further answers to a question without options
     place: str = ""  # the same for all scans of one room; empty where the benchmark does not say
+
+    @property
+    def location(self) -> str:
+        """What intervals resample, and what is held out whole: its place or, where none is given, its scene."""
+        return self.place or self.scene

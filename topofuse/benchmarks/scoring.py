@@ -2,8 +2,7 @@
 
 import re
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from string import ascii_uppercase as LETTERS
 
 import numpy as np
@@ -60,30 +59,6 @@ def score_leniently(item: Item, reply: str) -> Scored:
         without_spaces = re.sub(r"\s", "", reply)
         return by_motion(item, without_spaces.rstrip("."))
     return max(_by_meaning(answer, reply) for answer in (item.answer, *item.also_right))
-
-
-def chance(items: Sequence[Item]) -> list[float]:
-    """The score that guessing earns on each item.
-
-    Among options the guess is uniform. For a number it is always its task's median, and for a camera motion it is no
-    motion at all.
-    """
-    numbers = defaultdict(list)
-    for item in items:
-        if not item.options and (true := meaning.quantity(item.answer)):
-            numbers[item.task].append(true.value)
-    medians = {task: statistics.median(values) for task, values in numbers.items()}
-
-    scores = []
-    for item in items:
-        if item.options:
-            score = 1 / len(item.options)
-        elif meaning.quantity(item.answer):
-            score, _ = score_leniently(item, f"{medians[item.task]:f}")
-        else:
-            score, _ = score_leniently(item, NO_MOTION)
-        scores.append(score)
-    return scores
 
 
 def average(values: Iterable[np.ndarray]) -> np.ndarray:

@@ -12,6 +12,7 @@ from topofuse.benchmarks.rows import files, numeric, read_rows
 from topofuse.benchmarks.scoring import average, by_letter, by_number
 from topofuse.common import json_files
 from topofuse.common.errors import UserError
+from topofuse.data.vsibench_rooms import room_in
 from topofuse.media.references import File, Media
 
 VSI_NUMERIC = ("object_counting", "object_abs_distance", "object_size_estimation", "room_size_estimation")
@@ -59,6 +60,7 @@ def read_vsibench(root: Path, split: str) -> Found:
             id=row.id(),
             task=task,
             scene=scene,
+            place=room_in(scene) or scene,  # ScanNet scanned some rooms twice
             prompt=prompt,
             answer=answer,
             media=Media((video,), clip=True),

@@ -3,7 +3,7 @@
 Nothing on disk is rewritten, and no other code knows what an older folder lacks. tests/stored/ has the folders.
 """
 
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
 
 from packaging.version import Version
@@ -49,6 +49,9 @@ def migrate(path: Path, stored: Json) -> Json:
         _checkpoint(stored)
     elif "model" in flags:
         _flags(path, flags)
+    if "scorer" in stored:  # an evaluation's results
+        stored.setdefault("model", PurePath(flags["model"]).name if "model" in flags else None)
+        stored.setdefault("seen", None)
     if "extraction" in stored:  # a probe's report
         stored.setdefault("chance", {})
 
@@ -96,6 +99,7 @@ def _flags(path: Path, flags: Json) -> None:
     if "merger_width" in flags:
         flags["merger_width"] = flags["merger_width"] or 4096
         flags["merger_norm"] = flags.get("merger_norm") or "rms"
+        flags["allow_vsibench"] = True  # no row was left out
 
 
 def left_resize_open(out: Path | None) -> bool:
@@ -116,6 +120,7 @@ def _log_row(row: Json) -> Json:
     if "margin" in row:  # a trial of steering
         row.setdefault("unpushed_margin", None)
     if "prediction" in row:
+        row.setdefault("place", None)
         row.setdefault("visual_tokens", None)
         row.setdefault("view_digest", "squashed" if row.pop("squashed", False) else None)
     if "prediction" in row and "picture" not in row:

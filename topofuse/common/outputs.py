@@ -80,8 +80,8 @@ def _differences(stored: Json, now: Json, flags: Flags) -> list[str]:
         if name not in stored["flags"]:  # the flag is newer than the run, which therefore had its default
             if name in flags.changed:
                 found.append(f"{flag} was at its default, now {value}")
-        elif name in now["flags"] and stored["flags"][name] is None and name not in flags.typed:
-            continue  # the run left it to be worked out, and so does this command
+        elif name in now["flags"] and stored["flags"][name] is None and (name not in flags.typed or name == "resize"):
+            continue  # the run left it to be worked out, and so does this command; the model's digest covers the resize
         elif value != stored["flags"][name]:
             found.append(f"{flag} was {stored['flags'][name]}, now {value}")
     return found
@@ -187,8 +187,11 @@ class Ledger:
         return rows
 
 
-def check_skipped(skipped: dict[str, str], total: int, things: str, max_skipped: float) -> None:
-    """`skipped` has the reason for each id, from all ranks. Shows them, and stops the run if they are too many."""
+def check_skipped(skipped: dict[str, str], total: int, things: str, max_skipped: float, is_part: bool = False) -> None:
+    """`skipped` has the reason for each id, from all ranks. Shows them, and stops the run if they are too many.
+
+    `is_part` is for one task among others, whose skipped ids are shown with all the rest.
+    """
     if not skipped:
         return
     first_with: dict[str, str] = {}
@@ -198,7 +201,7 @@ def check_skipped(skipped: dict[str, str], total: int, things: str, max_skipped:
     if len(shown) > REASONS_SHOWN:
         shown = [*shown[:REASONS_SHOWN], "..."]
     summary = f"{len(skipped)} of {total} {things} cannot be used: {'; '.join(shown)}"
-    if len(skipped) > max_skipped * total or len(skipped) == total:
+    if len(skipped) > max_skipped * total or (len(skipped) == total and not is_part):
         raise UserError(f"{summary}. That is over --max-skipped {max_skipped}")
-    if ranks.RANK == 0:
+    if ranks.RANK == 0 and not is_part:
         warn(f"{summary}. The result will be partial")

@@ -175,6 +175,7 @@ def find_model(args: Any, default: Preprocessing = NO_CHOICE, backbone_only: boo
     spec = find(args.model, asked, default, args.code, backbone_only)
     # train_fusion.py has yet to add its encoder, and a dry run makes samples ahead of that.
     spec.backbone.has_encoder |= getattr(args, "geometry", "none") != "none"
+    spec.name = files.last_name(Path(args.model)) if Path(args.model).is_dir() else args.model
     args.resize = spec.backbone.resize.rule
     args.clips_as = spec.backbone.clips_as
     args.geometry_control = spec.geometry_control

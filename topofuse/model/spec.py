@@ -92,6 +92,8 @@ class ModelSpec:
     geometry_control: str = "none"  # "other" or "zero": the operator never gets the geometry of the scene itself
     writes_map: bool = False  # it was trained to list the objects' places ahead of each answer
 
+    name: str = ""  # as results give it: a hub id, or a local model's last folder
+
     @property
     def origin(self) -> str:
         """The digest of the pretrained model that all this was tuned from."""

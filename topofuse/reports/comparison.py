@@ -19,8 +19,8 @@ from topofuse.reports import plots, stats, tables
 from topofuse.reports.tables import Table
 
 NOTE = (
-    "Differences are from the first run, with 95% intervals from resampling the same scenes in both. "
-    "A figure has none if it rests on one scene, or if all its scenes agree. "
+    "Differences are from the first run, with 95% intervals from resampling the same places in both. "
+    "A figure has none if it rests on one place, or if all its places agree. "
     "± is twice the standard error over seeds."
 )
 
@@ -138,7 +138,7 @@ def _plot(path: Path, title: str, summary: dict[str, Json]) -> None:
         if arm != first_arm:
             _plot_points(differences, [row[name]["difference"] for name in names], y, arm, colour)
 
-    scores.set(title=title, xlabel="score, with its 95% interval over scenes", ylim=(len(names) - 0.5, -0.5))
+    scores.set(title=title, xlabel="score, with its 95% interval over places", ylim=(len(names) - 0.5, -0.5))
     scores.set_yticks(range(len(names)), names, parse_math=False)
     differences.set(title="Paired difference from the first run", xlabel="points")
     differences.axvline(0, color="black", lw=0.8, ls=":")
@@ -176,14 +176,23 @@ def _long_table(summary: dict[str, Json], settings: dict[str, Json]) -> Table:
 
 
 def comparison(
-    out: Path, title: str, summary: dict[str, Json], settings: dict[str, Json], preface: str | None = None
+    out: Path,
+    title: str,
+    summary: dict[str, Json],
+    settings: dict[str, Json],
+    preface: str | None = None,
+    floors: Json | None = None,
 ) -> None:
     """Write the tables and the plot into `out`, and print the table.
 
     `summary` has each arm's figures, and `settings` what else differs between the arms. `preface` goes ahead of all.
+    `floors` has the blind floor of each figure.
     """
     heading = f"{preface}\n\n{title}" if preface else title
     table = _wide_table(summary, settings)
+    if floors:
+        cells = [f"{floors[name]:.1f}" if name in floors else "" for name in table[0][1:]]
+        table.append(["blind floor", *cells])
     files.write_text(out / "table.md", f"{heading}\n\n{tables.markdown(table)}\n{NOTE}\n")
     files.write_text(out / "table.tex", tables.latex(table))
     tables.write_csv(out / "table.csv", _long_table(summary, settings))

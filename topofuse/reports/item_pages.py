@@ -62,7 +62,7 @@ def _asked(row: Json) -> list[tuple[str, str]]:
     return [("question", row["question"]), ("true answer", " or ".join(answers))]
 
 
-def items_page(out: Path, title: str, rows: Sequence[Json]) -> Path:
+def items_page(out: Path, title: str, rows: Sequence[Json], remarks: Sequence[str] = ()) -> Path:
     """Write index.html, with a card for each row of predictions.jsonl."""
     cards = []
     for row in rows:
@@ -76,7 +76,7 @@ def items_page(out: Path, title: str, rows: Sequence[Json]) -> Path:
         facets = {"task": row["task"], "result": result}
         cards.append(Card(row["id"], facets, lines, _thumbnail(out, row)))
     note = f"A picture shows up to {FRAMES} of the frames that the model was given, after --resize and any padding."
-    page(out / "index.html", title, {"": [note]}, cards)
+    page(out / "index.html", title, {"": [*remarks, note]}, cards)
     return out / "index.html"
 
 

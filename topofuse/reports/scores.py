@@ -6,9 +6,7 @@ import numpy as np
 
 from topofuse.benchmarks.base import EVERYTHING, Benchmark
 from topofuse.benchmarks.item import Item
-from topofuse.benchmarks.scoring import chance
 from topofuse.common import files
-from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.reports import stats, tables
 
@@ -25,6 +23,7 @@ def prediction_row(benchmark: Benchmark, item: Item, reply: str) -> Json:
         "parsed": parsed,
         "task": item.task,
         "scene": item.scene,
+        "place": item.location,
         "labels": item.labels,
         "question": item.prompt,
         "answer": item.answer,
@@ -40,26 +39,24 @@ def prediction_row(benchmark: Benchmark, item: Item, reply: str) -> Json:
 def figures(
     benchmark: Benchmark, rows: Sequence[Json], values: Sequence[float], draws: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
-    """The benchmark's averages and then each task's, from 0 to 100: on each draw of scenes, or as they are."""
-    scenes = [row["scene"] for row in rows]
+    """The benchmark's averages and then each task's, from 0 to 100: on each draw of places, or as they are."""
+    places = [row["place"] for row in rows]
     percentages = 100 * np.array(values, float)
-    weights = np.ones((1, len(set(scenes)))) if draws is None else draws
+    weights = np.ones((1, len(set(places)))) if draws is None else draws
 
     def mean(label: str) -> np.ndarray:
         has_label = np.array([label in (EVERYTHING, row["task"], *row["labels"]) for row in rows])
-        return stats.quotients(stats.tally(scenes, percentages, has_label), weights)
+        return stats.quotients(stats.tally(places, percentages, has_label), weights)
 
     averages = benchmark.average(mean)
     tasks = {task: mean(task) for task in sorted({row["task"] for row in rows})}
-    if clash := averages.keys() & tasks.keys():
-        raise UserError(f"a task cannot be called {clash.pop()!r}, which is the name of an average")
     return {name: value for name, value in (averages | tasks).items() if name == "overall" or np.isfinite(value[0])}
 
 
 def credible(result: Json) -> Json:
     """A score or a difference of scores, without its interval if that has no width.
 
-    Where all scenes score alike, resampling them shows no spread, though there is some.
+    Where all places score alike, resampling them shows no spread, though there is some.
     """
     if result["low"] is not None and result["high"] - result["low"] < 1e-9:
         return result | {"low": None, "high": None}
@@ -76,7 +73,7 @@ def results(name: str, benchmark: Benchmark, everything: Sequence[Item], predict
     columns = {
         "score": [row["score"] for row in rows],
         "lenient": [benchmark.lenient(item, reply)[0] for item, reply in zip(items, replies, strict=True)],
-        "chance": chance(items),
+        "chance": [1 / len(item.options) if item.options else 0 for item in items],
     }
     if any(item.blind_guess is not None for item in items):
         columns["blind_floor"] = [benchmark.score(item, item.blind_guess or "")[0] for item in items]
@@ -86,6 +83,11 @@ def results(name: str, benchmark: Benchmark, everything: Sequence[Item], predict
     for column, values in columns.items():
         for line, value in figures(benchmark, rows, values).items():
             table.setdefault(line, {})[column] = stats.finite(value[0])
+
+    # Only options can be guessed at random, so a line with any other question has no chance.
+    for line, share in figures(benchmark, rows, [not item.options for item in items]).items():
+        if share[0]:
+            table[line]["chance"] = None
     tasks = {item.task for item in items}
     for line in ("overall", *tasks):
         parsed = [row["parsed"] for row in rows if line in ("overall", row["task"])]
@@ -120,7 +122,17 @@ def as_text(results: Json) -> str:
         row += [f"{values['unparsed_share']:.0%}", values["count"]] if "count" in values else ["", ""]
         table.append(row)
 
-    text = f"{tables.text_table(table)}\noverall is the {results['averaging']}."
+    return "\n".join([tables.text_table(table), f"overall is the {results['averaging']}.", *remarks(results)])
+
+
+def remarks(results: Json) -> list[str]:
+    """What a reader of the score must know."""
+    lines = [f"The model is {results['model']}."] if results["model"] else []
+    if results.get("blind_floor") is not None:
+        lines.append(f"A guesser that sees no image scores {results['blind_floor']:.1f}, the blind floor.")
+    if results["seen"]:
+        lines.append(f"NOT HELD OUT: {results['seen']} items are about places that the model trained on.")
     if results["partial"]:
-        text += f"\nPARTIAL: {results['count']} of the benchmark's {results['of']} items."
-    return text
+        unread = f"; {len(results['skipped'])} could not be read" if results["skipped"] else ""
+        lines.append(f"PARTIAL: {results['count']} of the benchmark's {results['of']} items{unread}.")
+    return lines

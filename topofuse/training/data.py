@@ -72,10 +72,13 @@ def check_answerable(backbone: Backbone, row: TrainingRow, frames: int | None) -
 
 
 def row_read_otherwise(backbone: Backbone, row: TrainingRow, sampling: FrameSampling) -> str | None:
-    """Why the model now sees a row's media otherwise than a run of format 1 did, if it does. No image is decoded."""
+    """Why a row now trains otherwise than in a run of format 1, if it does. No frame is decoded."""
     try:
+        check_answerable(backbone, row, sampling.frames)
         example = Example(row, sampling)
         reason = changed_since_format_1(backbone, example.frames, len(example.indices), backbone.clips_as == "video")
+    except LeftOut as why:
+        return f"the row {row.id} is now left out: {why}"
     except (UserError, OSError):  # the loop skips the row, and says why
         return None
     return reason and f"the row {row.id} is read otherwise: {reason}"

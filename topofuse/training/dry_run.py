@@ -15,7 +15,7 @@ from tqdm import tqdm
 from topofuse.backbones.base import Backbone
 from topofuse.cache import feeding
 from topofuse.common import files, outputs
-from topofuse.common.errors import UserError, explain, warn
+from topofuse.common.errors import LeftOut, UserError, explain, warn
 from topofuse.common.json_files import Json
 from topofuse.data import points
 from topofuse.data.conversations import Example, FrameSampling, MissingMedia, TrainingRow
@@ -24,13 +24,14 @@ from topofuse.media.resize import common_size
 from topofuse.model.inputs import about_views, layout_of, tokenize, views_of
 from topofuse.reports import plots, tables
 from topofuse.training import memory
-from topofuse.training.data import Conversations, Scenes
+from topofuse.training.data import Conversations, Scenes, check_answerable
 from topofuse.training.loader import Batching
 from topofuse.training.memory import Length
 
 MISSING_MEDIA = "missing media"
 BAD_ROW = "bad row"
 TOO_LONG = "too long"
+LEFT_OUT = "left out"
 SHEET_ROWS = 12
 SHEET_FRAMES = 6
 
@@ -55,6 +56,7 @@ def inspect(
     """The length that training will see. Of the images, only their headers are read."""
     try:
         video = backbone.clips_as == "video"
+        check_answerable(backbone, row, sampling.frames)
         example = Example(row, sampling, video)
         sizes = [example.frames.size(index) for index in example.indices]
         if needs_depth:
@@ -66,6 +68,8 @@ def inspect(
         layout = layout_of(backbone, sizes, video)
         # One token stands for each frame, which spares the tokenizer thousands of placeholders.
         sample = tokenize(backbone, example.turns, replace(layout, grid=(1, 1), own_grids=()), example.system)
+    except LeftOut as why:
+        return Finding(row.task, problem=LEFT_OUT, reason=str(why))
     except MissingMedia as error:
         return Finding(problem=MISSING_MEDIA, reason=explain(error))
     except (UserError, OSError) as error:
@@ -85,7 +89,7 @@ def count(checked: Checked) -> dict[str, int]:
         "answer tokens": sum(finding.answer_tokens for finding in findings),
         "longest": max(finding.tokens for finding in findings),
     }
-    for problem in (MISSING_MEDIA, BAD_ROW, TOO_LONG):
+    for problem in (MISSING_MEDIA, BAD_ROW, TOO_LONG, LEFT_OUT):
         counts[problem] = sum(finding.problem == problem for finding in findings)
     return counts
 

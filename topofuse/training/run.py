@@ -4,7 +4,8 @@ import argparse
 import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from itertools import islice
 from types import TracebackType
 from unittest import mock
 
@@ -29,7 +30,7 @@ from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
 from topofuse.training import dry_run, loader, memory
 from topofuse.training.checkpoints import RUN_MANIFEST, Checkpoints, Saving, merge
-from topofuse.training.data import Conversations, Scenes, lost_object
+from topofuse.training.data import Conversations, Scenes, row_read_otherwise
 from topofuse.training.loader import Step
 from topofuse.training.log import TrainingLog, connect
 from topofuse.training.optimizer import Optimizer, Schedule, check_zero2, learning_rate
@@ -176,14 +177,9 @@ class Run:
             pools_objects = isinstance(self.data, Scenes) and self.data.pooling.pool != "tokens"
             if pools_objects and any(question.clip.has_structure for question in questions):
                 changes.append("walls, floors and ceilings are no objects any more")
-            frames = self.data.sampling.frames
-            for question in tqdm(questions, "checking questions", delay=5, leave=False):
-                with suppress(UserError):  # it is skipped, as it was then
-                    if lost_object(self.spec.backbone, question, frames):
-                        changes.append(
-                            f"{question.id} is now left out, since the model is not shown what it asks about"
-                        )
-                        break
+            checking = tqdm(self.data.rows, "checking rows", delay=5, leave=False)
+            reasons = (row_read_otherwise(self.spec.backbone, row, self.data.sampling) for row in checking)
+            changes += islice(filter(None, reasons), 1)
         if changes:
             raise migrations.read_otherwise(self.args.out, self.manifest, changes[0])
 
