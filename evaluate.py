@@ -595,7 +595,7 @@ def compare(args: argparse.Namespace) -> None:
             f"{first_folder} is a run of the benchmark {first['benchmark']}, which this program lacks; give --code"
         )
 
-    # The table shows each arm's first model, its number of seeds, and the parts of its protocol that not all arms share.
+    # The table shows each arm's first model, its seeds, and the parts of its protocol that not all arms share.
     protocols = {folder: result["protocol"] for folder, result in results.items()}
     settings: dict[str, Json] = {}
     for arm, differing in comparison.differing_settings(arms, protocols).items():
@@ -614,7 +614,7 @@ def compare(args: argparse.Namespace) -> None:
     resampled = {}
     for folder, by_id in rows.items():
         listed = [row | {"place": place_of[name]} for name, row in by_id.items()]
-        values = [row["score"] for row in listed]
+        values = [row["score"] for row in by_id.values()]
         resampled[folder] = scores.figures(BENCHMARKS[first["benchmark"]], listed, values, stats.resamples(places))
 
     # Each arm's mean over its seeds, and its paired difference from the first arm.

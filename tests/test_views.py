@@ -12,7 +12,7 @@ import evaluate
 import topofuse
 import train_fusion
 from bench.baselines import stock_inputs
-from helpers import conversation, fuse, load, logits, noise, rows, script, write_rows, write_video
+from helpers import conversation, fuse, load, logits, noise, rows, save, script, write_rows, write_video
 from topofuse import benchmarks
 from topofuse.cache.frozen_layers import layer_keys
 from topofuse.common.errors import UserError
@@ -265,9 +265,9 @@ def test_who_gets_tiles(models, dinov2, tmp_path):
         return checkpoint.find_for(benchmarks.BENCHMARKS[benchmark], args, **options).backbone.resize.rule
 
     base = models["smolvlm"]
-    checkpoint.save(load(base), tmp_path / "tuned", {})
+    save(load(base), tmp_path / "tuned")
     checkpoint.save_merged(load(base), tmp_path / "merged")
-    checkpoint.save(fuse(load(base), dinov2), tmp_path / "fused", {})
+    save(fuse(load(base), dinov2), tmp_path / "fused")
     assert rule(base, "cvbench") == rule(base, "custom", is_public=True) == "stock"
     assert rule(base, "custom") == rule(base, "cvbench", "--resize=native") == "native"
     assert {rule(tmp_path / name, "cvbench") for name in ("tuned", "merged", "fused")} == {"native"}

@@ -191,8 +191,8 @@ def comparison(
     heading = f"{preface}\n\n{title}" if preface else title
     table = _wide_table(summary, settings)
     if floors:
-        cells = [f"{floors[name]:.1f}" if name in floors else "" for name in table[0][1:]]
-        table.append(["blind floor", *cells])
+        cells = [f"{floors[str(name)]:.1f}" if name in floors else "" for name in table[0][1:]]
+        table = [*table, ["blind floor", *cells]]
     files.write_text(out / "table.md", f"{heading}\n\n{tables.markdown(table)}\n{NOTE}\n")
     files.write_text(out / "table.tex", tables.latex(table))
     tables.write_csv(out / "table.csv", _long_table(summary, settings))
