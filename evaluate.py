@@ -17,7 +17,7 @@ import argparse
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -36,6 +36,7 @@ def add_benchmark_flags(add: cli.AddFlag) -> None:
         help=f"{known}, or one from --code. synspat is a folder of scenes; custom is a file",
     )
     add("--data", type=Path, help="the folder as the hub publishes it, or your own (default: download it)")
+    cli.add_columns_flag(add)
     choices = [f"{name}: {'|'.join(entry.splits)}" for name, entry in BENCHMARKS.items() if len(entry.splits) > 1]
     add("--split", help="; ".join(choices))
     add("--limit", type=cli.POSITIVE, help="keep the first N questions (default: all)")
@@ -95,6 +96,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
             parser.error(f"--split: {args.benchmark} has {', '.join(benchmark.splits)}")
         if not args.data and not benchmark.hub_id:
             parser.error(f"--benchmark {args.benchmark} needs --data")
+        if args.columns and args.benchmark != "custom":
+            parser.error("--columns is for --benchmark custom")
     if (
         args.command == "run"
         and args.blind
@@ -114,25 +117,26 @@ from tqdm import tqdm
 
 import topofuse
 from topofuse.backbones.base import Backbone
-from topofuse.benchmarks import lmms_logs, synspat
+from topofuse.benchmarks import custom, lmms_logs, synspat
 from topofuse.benchmarks.base import Benchmark
 from topofuse.benchmarks.item import Item
 from topofuse.benchmarks.rows import read_rows
 from topofuse.cache import feeding
 from topofuse.cache.store import TensorCache
-from topofuse.common import files, migrations, outputs, ranks
+from topofuse.common import fields, files, migrations, outputs, ranks
 from topofuse.common.devices import pick_dtype
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.json_files import Json
 from topofuse.common.outputs import Ledger, check_skipped
 from topofuse.common.weights import download
 from topofuse.data import answers, points, seen
+from topofuse.data.dialogues import IMAGE
 from topofuse.data.other_scenes import OtherScenes
 from topofuse.data.scenes import by_clip, read_questions
 from topofuse.data.vsibench_rooms import room_in
 from topofuse.media.references import DIGEST_LENGTH, Media, local_path, user_media
 from topofuse.model import checkpoint, decoding
-from topofuse.model.inputs import Sample, about_media, ask_again, changed_since_format_1, views_of
+from topofuse.model.inputs import Sample, about_media, ask_again, changed_since_format_1, talk_again, views_of
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
 from topofuse.reports import comparison, item_pages, scores, stats
@@ -144,6 +148,8 @@ from topofuse.reports.item_pages import Answers
 def read_benchmark(args: argparse.Namespace) -> tuple[Benchmark, list[Item], str | None]:
     """All its items, and the revision that was downloaded if there is no --data."""
     benchmark = BENCHMARKS[args.benchmark]
+    if args.columns:
+        benchmark = replace(benchmark, read=partial(custom.read_custom, columns=fields.parse_columns(args.columns)))
     if args.data or not benchmark.hub_id:
         return benchmark, benchmarks.read(benchmark, args.data, args.split), None
     wanted = list(benchmark.tables)
@@ -154,9 +160,11 @@ def read_benchmark(args: argparse.Namespace) -> tuple[Benchmark, list[Item], str
 
 
 def fingerprint(items: Sequence[Item]) -> str:
-    return files.digest(
-        [(item.id, item.task, item.scene, item.prompt, item.answer, item.labels, *item.also_right) for item in items]
-    )
+    described = []
+    for item in items:
+        optional = (*item.also_right, *(item.media.span or ()))
+        described.append((item.id, item.task, item.scene, item.prompt, item.answer, item.labels, *optional))
+    return files.digest(described)
 
 
 def apply_protocol(args: argparse.Namespace, benchmark: Benchmark, items: Sequence[Item]) -> ModelSpec:
@@ -198,6 +206,7 @@ def describe_protocol(args: argparse.Namespace, benchmark: Benchmark, backbone: 
 
 # --- run ---
 
+NO_MEDIA = "it has no 'media', 'image' or 'video'; name the column with --columns, or ask with --blind"
 UNSEEN: Json = dict.fromkeys(("media_digest", "picture", "visual_tokens", "view_digest"))
 
 
@@ -210,7 +219,8 @@ def plan(items: Sequence[Item], args: argparse.Namespace) -> list[list[Item]]:
         return [[item] for item in items]
     by_media = defaultdict(list)
     for item in items:
-        by_media[item.id if args.blind else item.media].append(item)
+        has_own_prefix = args.blind or IMAGE in item.prompt
+        by_media[item.id if has_own_prefix else item.media].append(item)
 
     units = []
     alone = []
@@ -273,6 +283,16 @@ def record_views(out: Path, media_digest: str | None, sample: Sample) -> Json:
     }
 
 
+def put_question(backbone: Backbone, shown: Sample, item: Item) -> Sample:
+    """The media goes in front, or where the question's marks are. In a blind run the marks stand for nothing."""
+    if IMAGE not in item.prompt:
+        return ask_again(backbone, shown, item.prompt)
+    placeholders = 1 if shown.layout.video else shown.layout.frames
+    each = IMAGE * (placeholders // item.prompt.count(IMAGE))
+    text = item.prompt.replace(IMAGE + "\n", IMAGE)  # as training has it
+    return talk_again(backbone, shown, [(text.replace(IMAGE, each), None)])
+
+
 def prepare(
     backbone: Backbone,
     args: argparse.Namespace,
@@ -295,7 +315,7 @@ def prepare(
         try:
             if item.media not in shown:
                 shown[item.media] = show(item)
-            prompt = ask_again(backbone, shown[item.media], item.prompt)
+            prompt = put_question(backbone, shown[item.media], item)
         except (UserError, OSError) as error:
             ready.skipped[item.id] = explain(error)
             continue
@@ -312,7 +332,8 @@ def prepare(
 def generate(model: Vlm, ready: Prepared, args: argparse.Namespace) -> list[str]:
     if not ready.samples:
         return []
-    if len(ready.samples) > 1 and len({item.media for item in ready.items}) == 1:
+    media_comes_first = not any(IMAGE in item.prompt for item in ready.items)
+    if len(ready.samples) > 1 and len({item.media for item in ready.items}) == 1 and media_comes_first:
         return decoding.generate_shared(model, ready.samples, args.max_new_tokens, args.batch_size)
     return decoding.generate(model, ready.samples, args.max_new_tokens)
 
@@ -416,12 +437,14 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     if not args.blind:
         absent = {media: media.missing() for media in dict.fromkeys(item.media for item in everything)}
     skipped = {item.id: f"{absent[item.media][0]} is missing" for item in chosen if absent.get(item.media)}
+    if not args.blind and args.benchmark == "custom":
+        skipped |= {item.id: NO_MEDIA for item in chosen if not item.media.files}
     check_each_task(skipped, chosen, args.max_skipped)
     spec = apply_protocol(args, benchmark, everything)
     seen_ids = check_held_out(args, spec, everything)
     others = None
     if spec.geometry_control == "other" and not args.blind:
-        others = other_scenes([item for item in everything if not absent[item.media]])
+        others = other_scenes([item for item in everything if item.media.files and not absent[item.media]])
     inputs = {"model": spec.digest(), "data": fingerprint(chosen)}
     manifest = outputs.claim_together(
         args.out, "eval.json", cli.record(args, free=["allow_seen"], unrecorded=["batch_size"]), inputs
@@ -470,6 +493,13 @@ def report(args: argparse.Namespace, record: Json, everything: list[Item], rows:
     """Write results.json and the page of items, and print the table."""
     benchmark = BENCHMARKS[args.benchmark]
     predictions = {name: row["prediction"] for name, row in rows.items()}
+    answered = [item for item in everything if item.id in rows]
+    shown = [scores.prediction_row(benchmark, item, predictions[item.id]) | rows[item.id] for item in answered]
+    if not any(item.answer for item in answered):
+        title = f"{len(shown)} replies, which are not scored, since no question has an 'answer'"
+        print(f"{title}: {item_pages.items_page(args.out, title, shown)}")
+        return
+
     results = record | {"benchmark": args.benchmark, "split": args.split}
     results |= scores.results(args.benchmark, benchmark, everything, predictions)
     tokens = [row["visual_tokens"] for row in rows.values()]
@@ -479,8 +509,6 @@ def report(args: argparse.Namespace, record: Json, everything: list[Item], rows:
         warn(f"{unfinished} replies ended before their reasoning did, and score nothing; raise --max-new-tokens")
     print(scores.as_text(results))
 
-    answered = [item for item in everything if item.id in rows]
-    shown = [scores.prediction_row(benchmark, item, predictions[item.id]) | rows[item.id] for item in answered]
     title = f"{args.benchmark}: {results['overall']:.1f} on {results['count']} items"
     print(f"Every item: {item_pages.items_page(args.out, title, shown, scores.remarks(results))}")
 
@@ -540,7 +568,7 @@ def read_results(arms: dict[str, list[Path]]) -> dict[Path, Json]:
     for seeds in arms.values():
         for folder in seeds:
             if not (folder / "results.json").is_file():
-                raise UserError(f"{folder} has no results.json; run `evaluate.py run` to the end first")
+                raise UserError(f"{folder} has no results.json; run `evaluate.py run` to the end first, with answers")
             results[folder] = files.read_stored(folder / "results.json")
     comparison.check_results(arms, results)
     return results
@@ -550,7 +578,7 @@ def read_answers(results: dict[Path, Json]) -> dict[Path, dict[str, Json]]:
     """The rows of each run that were scored, by id."""
     rows = {}
     for folder, result in results.items():
-        logged = files.read_log(folder / "predictions.jsonl")
+        logged = [row for row in files.read_log(folder / "predictions.jsonl") if row["score"] is not None]
         rows[folder] = {row["id"]: row for row in logged if row["id"] not in result["skipped"]}
         if len(rows[folder]) != result["count"]:
             raise UserError(f"the predictions in {folder} are not those of its results.json; run its command again")

@@ -13,7 +13,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from topofuse.common import files, limits, ranks
+from topofuse.common import fields, files, limits, ranks
 from topofuse.common.errors import UserError, explain, warn
 from topofuse.common.outputs import Flags
 from topofuse.data import conversations
@@ -184,8 +184,8 @@ def run(main: Callable[[], None]) -> None:
 
 def fill(record_class: type[Record], args: argparse.Namespace) -> Record:
     """A dataclass whose fields take the values of the flags with the same names."""
-    fields = dataclasses.fields(record_class)  # type: ignore[arg-type]
-    return record_class(**{field.name: getattr(args, field.name) for field in fields})
+    declared = dataclasses.fields(record_class)  # type: ignore[arg-type]
+    return record_class(**{field.name: getattr(args, field.name) for field in declared})
 
 
 def record(args: argparse.Namespace, free: Collection[str] = (), unrecorded: Collection[str] = ()) -> Flags:
@@ -313,6 +313,14 @@ def data_source(text: str) -> conversations.Part:
     return conversations.Part(Path(path).expanduser(), root.expanduser(), Fraction(share))
 
 
+def column_names(text: str) -> str:
+    try:
+        fields.parse_columns([text])
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return text
+
+
 def folder_or_id(text: str) -> str:
     """Marks a flag whose value may be a path, which an output folder then records relative to itself."""
     return text
@@ -413,6 +421,16 @@ def add_model_flags(
     parser.no_effect("--cache-size --cache-repeats-only", "without --cache-dir", lambda args: not args.cache_dir)
 
 
+def add_columns_flag(add: AddFlag) -> None:
+    add(
+        "--columns",
+        type=column_names,
+        nargs="+",
+        metavar="FIELD=COLUMN",
+        help="your own columns for any field, as in question=Q options=a0,a1,a2; ignore=COLUMN leaves one out",
+    )
+
+
 def add_conversation_flags(parser: Parser) -> None:
     add = parser.add_argument_group("data").add_argument
     sources: dict[str, Any] = {"type": data_source, "nargs": "+", "metavar": "SOURCE"}
@@ -420,8 +438,9 @@ def add_conversation_flags(parser: Parser) -> None:
         "--data",
         **sources,
         required=True,
-        help="PATH[,root=FOLDER][,share=0.6]: a .json or .jsonl file of conversations, or a folder of scenes",
+        help="PATH[,root=FOLDER][,share=0.6]: a table of conversations or questions, or a folder of scenes",
     )
+    add_columns_flag(add)
     add("--frame-interval", type=number(float, 1e-3), default=2.0, help="seconds of video for each frame")
     add("--min-frames", type=number(int, 1, 1024), default=4, help="per video; the most is --frames, by default 8")
     add(

@@ -16,7 +16,7 @@ class Item:
     task: str
     scene: str
     prompt: str
-    answer: str
+    answer: str  # empty where a user gives none; the item is then answered and not scored
     media: Media
     options: tuple[str, ...] = ()  # the text of A, B, ... in a multiple-choice question
     labels: tuple[str, ...] = ()  # groups besides the task that the benchmark's averages use

@@ -1,18 +1,12 @@
 """The pieces of prompts that several benchmarks share."""
 
-from collections.abc import Sequence
-from string import ascii_uppercase as LETTERS
+from topofuse.data import meaning
+from topofuse.data.options import CHOOSE, lettered
 
-from topofuse.benchmarks import meaning
+__all__ = ["CHOOSE", "ONE_WORD", "VIDEO", "inline_options", "lettered"]
 
-CHOOSE = "Answer with the option's letter from the given choices directly."
 ONE_WORD = "Please answer the question using a single word or phrase."
 VIDEO = "These are frames of a video."
-
-
-def lettered(options: Sequence[str]) -> str:
-    """One line for each option: 'A. Door', 'B. Sofa' and so on."""
-    return "".join(f"{letter}. {option}\n" for letter, option in zip(LETTERS, options, strict=False))
 
 
 def inline_options(question: str) -> tuple[str, ...]:

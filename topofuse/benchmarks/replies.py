@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from topofuse.benchmarks import meaning
+from topofuse.data import meaning
 
 # 50% down to 5%, as the public code computes them in floats: an error of exactly 20% or 45% fails its own tolerance.
 TOLERANCES = (

@@ -7,8 +7,9 @@ from string import ascii_uppercase as LETTERS
 
 import numpy as np
 
-from topofuse.benchmarks import meaning, replies
+from topofuse.benchmarks import replies
 from topofuse.benchmarks.item import Item, Scored
+from topofuse.data import meaning
 
 MOTION_TASK = "view_change_infer"  # the task of SPAR-Bench whose answer is a camera motion
 NO_MOTION = "move_left:0"

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from topofuse.benchmarks import meaning, replies
+from topofuse.benchmarks import replies
 from topofuse.benchmarks.base import MODELS_OWN, Benchmark, Found
 from topofuse.benchmarks.item import Item, Scored
 from topofuse.benchmarks.rows import Row
 from topofuse.benchmarks.scoring import by_number
 from topofuse.common.errors import UserError, warn
-from topofuse.data import answers
+from topofuse.data import answers, meaning
 from topofuse.data.scenes import Question, read_file, read_questions
 from topofuse.media.references import File, Media
 

@@ -3,8 +3,6 @@
 Reading a mix opens no media. A row is checked when it is used, and then a bad one is skipped by its id.
 """
 
-import base64
-import binascii
 import hashlib
 import json
 import math
@@ -14,7 +12,7 @@ import sys
 import zlib
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import groupby, islice
 from operator import attrgetter
@@ -24,21 +22,22 @@ import numpy as np
 from PIL.Image import Image
 from tqdm import tqdm
 
-from topofuse.common import files, json_files, ranks
-from topofuse.common.errors import UserError, warn
+from topofuse.common import fields, files, limits, table_files
+from topofuse.common.errors import UserError
+from topofuse.common.fields import Columns
 from topofuse.common.json_files import Json
 from topofuse.data import dialogues, spar_marks
-from topofuse.data.dialogues import IMAGE, VIDEO, Dialogue, Turn
+from topofuse.data.dialogues import IMAGE, PLACEHOLDER, Dialogue, Turn
 from topofuse.data.scenes import Question, check_apart, fingerprint_questions, is_structure, read_file, read_questions
 from topofuse.data.vsibench_rooms import room_in
 from topofuse.media import open_frames
 from topofuse.media.images import Blob, Frames, Stills, choose, frame_files, read_timed, spaced
-from topofuse.media.references import File, local_path
+from topofuse.media.references import File, local_path, open_clip
 
 VIDEO_FRAMES = 8  # the most that a video gives, unless another number is asked for
 MARKED_FRAMES = 64  # of a folder, the most whose content counts in a row's mark
 MARKED_BYTES = 2**16  # from each end of a file
-PLACEHOLDER = re.compile(f"{IMAGE}|{VIDEO}")
+LONGEST_PATH = 1024  # a longer name is an image itself
 USUAL_FRAME_TOKENS = 200  # only to sort the rows of a step by length
 
 # The keys of the paper's mix. A row that has no others, and whose turns are text, holds nothing that would be left out.
@@ -102,6 +101,7 @@ class TrainingRow:
     has_video: bool = False
     task: str = "unknown"
     vsibench_room: str | None = None  # if its media names one
+    table: Path | None = field(default=None, compare=False)  # its file, which may hold its images
 
     @property
     def has_media(self) -> bool:
@@ -125,7 +125,7 @@ class TrainingRow:
         text: object = ""
         with suppress(UserError):  # the loop skips the row, and says why
             text = self.dialogue().turns
-        frames = VIDEO_FRAMES if self.has_video else self.images
+        frames = self.images + (VIDEO_FRAMES if self.has_video else 0)
         return frames * USUAL_FRAME_TOKENS + len(str(text)) // 4
 
 
@@ -137,12 +137,16 @@ def _is_plain(record: Json) -> bool:
     for key in record.keys() - PLAIN_KEYS:
         if key not in LABEL_KEYS or "." in str(record[key]):
             return False
-    if "image" in record and "images" in record:
+    if ("image" in record) + ("images" in record) + ("video" in record) > 1:
         return False
     match record.get("conversations"):
         case [{"from": "human", "value": str(text)} as question, {"value": str()} as answer]:
             return len(question) == len(answer) == 2 and "<img>" not in text
     return False
+
+
+def _without_marks(text: str) -> str:
+    return PLACEHOLDER.sub("", text)
 
 
 def is_llava_row(record: Json) -> bool:
@@ -152,12 +156,18 @@ def is_llava_row(record: Json) -> bool:
     except UserError:
         return _is_plain(record)
     said = [str(turn.get("value")) for turn in record.get("conversations") or [] if isinstance(turn, dict)]
-    same_turns = [text for turn in dialogue.turns for text in turn] == said and "think>" not in "".join(said)
-    other_media = "videos" in record or len(dialogue.video) > 1 or bool(dialogue.marks) != bool(record.get("spar_info"))
-    return same_turns and dialogue.system is None and not other_media
+    now = [text or "" for turn in dialogue.turns for text in turn]
+    same_turns = [_without_marks(text) for text in now] == list(map(_without_marks, said))
+    other_media = "videos" in record or any(len(video.names) > 1 for video in dialogue.videos)
+    other_marks = bool(dialogue.marks) != bool(record.get("spar_info"))
+    unmarked = bool(dialogue.images) and not any(IMAGE in text for text in said)
+    is_other = other_media or other_marks or unmarked or dialogue.beyond_format_1 or "think>" in "".join(said)
+    return same_turns and dialogue.system is None and not is_other
 
 
-def make_row(source: str, number: int, root: Path, record: Json, unread: dict[str, str] | None = None) -> TrainingRow:
+def make_row(
+    source: str, number: int, root: Path, record: Json, unread: dict[str, str] | None = None, table: Path | None = None
+) -> TrainingRow:
     """It runs for each of some hundred thousand rows before the first step, so it does the least that it can.
 
     What the row holds and training will leave out is noted in `unread`, with the first row that holds it.
@@ -166,14 +176,18 @@ def make_row(source: str, number: int, root: Path, record: Json, unread: dict[st
     images = record.get("images") or record.get("image")
     video = record.get("video")
     marks = record.get("spar_info")
+    arrangement: list[object] = []  # what else decides the frames
     if not _is_plain(record):
         try:
             dialogue = dialogues.parse(record)
         except UserError:  # the loop skips the row, and says why
-            return TrainingRow(name, source, root, _as_json(record), name)
+            return TrainingRow(name, source, root, _as_json(record), name, table=table)
         images = dialogue.images
-        video = dialogue.video
+        video = [name for each in dialogue.videos for name in each.names]
+        arrangement = [each.span for each in dialogue.videos if each.span]
         marks = dialogue.marks
+        if len(dialogue.videos) + bool(images) > 1:  # the marks decide the order of their frames
+            arrangement = [dialogue.videos, PLACEHOLDER.findall(str(dialogue.turns))]
         for what in dialogue.unread:
             if unread is not None:
                 unread.setdefault(what, name)
@@ -183,17 +197,17 @@ def make_row(source: str, number: int, root: Path, record: Json, unread: dict[st
     video = [video] if video and not isinstance(video, list) else video or []
     clip: Hashable = name
     if images or video:
-        shown = repr((source, images, video, marks))
+        shown = repr((source, images, video, marks, *arrangement))
         clip = hashlib.blake2b(shown.encode(), digest_size=16).digest()
 
     marked = SPAR_TYPE.search(str(marks)) if marks else None
     task = (
         marked[1] if marked else record.get("question_type") or ("video" if video else "images" if images else "text")
     )
-    paths = [path for path in (*images, *video) if isinstance(path, str) and not path.startswith("data:")]
+    paths = [path for path in (*images, *video) if isinstance(path, str) and len(path) < LONGEST_PATH]
     room = room_in(" ".join(paths))
     return TrainingRow(
-        name, source, root, _as_json(record), clip, len(images), bool(video), sys.intern(str(task)), room
+        name, source, root, _as_json(record), clip, len(images), bool(video), sys.intern(str(task)), room, table
     )
 
 
@@ -221,23 +235,23 @@ def _read_scenes(folder: Path, source: str, prefix: str, split: str) -> list[Tra
     return [scene_row(prefix + question.id, source, folder, question) for question in questions]
 
 
-def _read_file(part: Part, source: str, flag: str) -> list[TrainingRow]:
+def _read_file(part: Part, source: str, flag: str, columns: Columns, keys: set[str]) -> list[TrainingRow]:
     if not part.path.is_file():
         raise UserError(f"{flag} {part.path} does not exist; a source is written PATH[,root=FOLDER][,share=0.6]")
     if not part.root.is_dir():
         raise UserError(f"{flag} {part.path}: the media root {part.root} is not a folder")
     unread: dict[str, str] = {}
-    rows = [make_row(source, number, part.root, record, unread) for number, record in json_files.table_rows(part.path)]
-    if ranks.RANK == 0:
-        for what, name in unread.items():
-            warn(f"{what} is not read, in {name} and any later rows that have it")
+    records = table_files.read_own(part.path, part.root, columns, keys)
+    rows = [make_row(source, record.number, part.root, record.values, unread, part.path) for record in records]
+    fields.warn_of_unread(unread)
     return rows
 
 
-def read(parts: list[Part], seed: int, held_out: bool = False) -> list[TrainingRow]:
+def read(parts: list[Part], seed: int, held_out: bool = False, columns: Columns | None = None) -> list[TrainingRow]:
     """floor(rows x share) rows of each part, drawn without replacement. `held_out` takes a folder's val.jsonl."""
     flag = "--eval-data" if held_out else "--data"
     rows: list[TrainingRow] = []
+    keys: set[str] = set()
     names = [part.path.resolve().name for part in parts]
     for index, (part, name) in enumerate(zip(parts, names, strict=True)):
         source = name if names.count(name) == 1 else f"{name}#{index + 1}"
@@ -245,12 +259,14 @@ def read(parts: list[Part], seed: int, held_out: bool = False) -> list[TrainingR
             prefix = "" if len(parts) == 1 else f"{source}:"  # alone, it logs the same ids as the other trainer
             found = _read_scenes(part.path, source, prefix, "val" if held_out else "train")
         else:
-            found = _read_file(part, source, flag)
+            found = _read_file(part, source, flag, columns or {}, keys)
         count = math.floor(len(found) * part.share)
         if not count:
             raise UserError(f"{flag} {part.path}: a share of {float(part.share)} of its {len(found)} rows is no row")
         drawn = np.random.default_rng([seed, index]).permutation(len(found))[:count]
         rows += [found[number] for number in np.sort(drawn).tolist()]
+    if columns and not held_out:
+        fields.check_columns(columns, keys)
     return rows
 
 
@@ -262,24 +278,29 @@ def first_rows(rows: list[TrainingRow]) -> dict[str, list[TrainingRow]]:
     return found
 
 
-def _source(row: TrainingRow, name: str) -> Path | Blob:
-    """The file that a row names, or the image that it holds as a data: URL."""
-    if name.startswith("data:") and ";base64," in name:
-        try:
-            return Blob(base64.b64decode(name.partition(";base64,")[2]), f"in {row.id}")
-        except (binascii.Error, ValueError) as error:
-            raise UserError(f"a data: URL is not valid base64: {error}") from error
+def _path(row: TrainingRow, name: str) -> Path:
     path = local_path(row.root, name)
     if not os.path.exists(path):
         raise MissingMedia(f"{str(path)[:300]} does not exist")
     return path
 
 
+def _source(row: TrainingRow, name: str) -> Path | Blob:
+    """The file that a row names, or the image that its table holds."""
+    if table_files.is_embedded(name):
+        return Blob(table_files.embedded_bytes(name, row.table), f"in {row.id}")
+    return _path(row, name)
+
+
 def _media_names(row: TrainingRow) -> list[str]:
     if isinstance(row.content, Question):
         return []
-    dialogue = row.dialogue()
-    return dialogue.images + dialogue.video
+    return row.dialogue().media_names
+
+
+def _files(row: TrainingRow) -> list[Path]:
+    """Without the images inside its table, for which the row's own text stands."""
+    return [_path(row, name) for name in _media_names(row) if not table_files.is_embedded(name)]
 
 
 def scene_names(row: TrainingRow) -> list[str]:
@@ -294,23 +315,16 @@ def scene_names(row: TrainingRow) -> list[str]:
 
 def _media_sizes(row: TrainingRow) -> list[object]:
     try:
-        sources = [_source(row, name) for name in _media_names(row)]
-        return [File(source).stamp() for source in sources if isinstance(source, Path)]
+        return [File(path).stamp() for path in _files(row)]
     except UserError:  # the loop skips the row, and says why
         return []
 
 
 def media_mark(row: TrainingRow) -> str:
     """A short digest of a row's media, by which a change is noticed on resuming. Of a large file it reads the ends."""
-    if isinstance(row.content, Question):
-        sources: list[Path | Blob] = [row.content.clip.folder]
-    else:
-        sources = [_source(row, name) for name in _media_names(row)]
-
+    sources = [row.content.clip.folder] if isinstance(row.content, Question) else _files(row)
     checksum = 0
     for source in sources:
-        if not isinstance(source, Path):  # it is part of the row's text
-            continue
         paths = frame_files(source) if source.is_dir() else [source]
         checksum = zlib.crc32(str(len(paths)).encode(), checksum)
         for path in (paths[index] for index in spaced(len(paths), MARKED_FRAMES)):
@@ -334,7 +348,9 @@ def repeated(held_out: list[TrainingRow], training: list[TrainingRow]) -> set[st
 
     def media(row: TrainingRow) -> Hashable:
         with suppress(UserError, OSError):
-            return media_mark(row), str(row.dialogue().marks)
+            dialogue = row.dialogue()
+            inside = [table_files.embedded_digest(name) for name in dialogue.images if table_files.is_embedded(name)]
+            return media_mark(row), str((dialogue.marks, inside, [video.span for video in dialogue.videos]))
         return id(row)
 
     ids: dict[Hashable, dict[Hashable, list[str]]] = {}  # by turns, and then by media
@@ -391,21 +407,10 @@ def frame_count(length: int, rate: float, sampling: FrameSampling) -> int:
     return min(max(wanted, sampling.min_frames), sampling.frames or VIDEO_FRAMES)
 
 
-def _place_frames(questions: list[str], count: int) -> list[str]:
-    """A video's frames take the place of <video>, else of the first turn's <image>, and else go in front."""
-    first, *later = questions
-    if any(VIDEO in question for question in questions):
-        return [question.replace(VIDEO, IMAGE * count) for question in questions]
-    if IMAGE in first:
-        return [first.replace(IMAGE, IMAGE * count), *later]
-    return [IMAGE * count + first, *later]
-
-
 class Example:
     """A row with its frames chosen and its placeholders expanded, but nothing decoded yet."""
 
-    frames: Frames
-    indices: list[int]  # of the chosen frames
+    shots: list[tuple[Frames, list[int]]]  # each video or run of images, in the order shown, and its chosen frames
     turns: list[Turn]
     system: str | None = None
     task: str
@@ -420,35 +425,46 @@ class Example:
             self._from_dialogue(row.dialogue(), json.loads(row.content).get("question_type"), sampling)
 
     def _from_scene(self, question: Question, sampling: FrameSampling, as_video: bool) -> None:
-        self.frames = open_frames(question.clip.folder)
-        self.indices = spaced(len(self.frames), sampling.frames)
-        self.turns = [(IMAGE * (1 if as_video else len(self.indices)) + question.text, question.answer or None)]
+        frames = open_frames(question.clip.folder)
+        indices = spaced(len(frames), sampling.frames)
+        self.shots = [(frames, indices)]
+        self.turns = [(IMAGE * (1 if as_video else len(indices)) + question.text, question.answer or None)]
         self.task = question.kind or "no question"
 
     def _from_dialogue(self, dialogue: Dialogue, task: object, sampling: FrameSampling) -> None:
         questions = [question for question, _ in dialogue.turns]
-        sources = [_source(self.row, name) for name in dialogue.images + dialogue.video]
-        if dialogue.video:
-            self.frames = open_frames(sources[0]) if len(sources) == 1 else Stills(sources)
-            self.indices = choose(self.frames, frame_count(len(self.frames), self.frames.rate, sampling))
-            questions = _place_frames(questions, len(self.indices))
-            self.task = "video"
-        else:  # images are never subsampled or reordered, because questions cite them by number
-            self.frames = Stills(sources)
-            self.indices = list(range(len(sources)))
-            self.task = "images" if sources else "text"
-        if any(VIDEO in question for question in questions):
-            raise UserError(f"{VIDEO} belongs in a row that has a 'video'")
+        images = iter(dialogue.images)
+        videos = iter(dialogue.videos)
+        self.shots = []
+        counts = []  # of the frames that take each mark's place
+        for mark, run in groupby(PLACEHOLDER.findall("".join(questions))):
+            length = len(list(run))
+            if mark == IMAGE:  # images are never subsampled or reordered, because questions cite them by number
+                stills = Stills([_source(self.row, name) for name in islice(images, length)])
+                self.shots.append((stills, list(range(length))))
+                counts += [1] * length
+                continue
+            for video in islice(videos, length):
+                frames = open_clip([_source(self.row, name) for name in video.names], video.span)
+                indices = choose(frames, frame_count(len(frames), frames.rate, sampling))
+                self.shots.append((frames, indices))
+                counts.append(len(indices))
+        limits.check_sample("the row", sum(counts))
 
+        remaining = iter(counts)
+        questions = [PLACEHOLDER.sub(lambda _: IMAGE * next(remaining), question) for question in questions]
         questions[0] = questions[0].replace(IMAGE + "\n", IMAGE)
         self.turns = [(question, answer) for question, (_, answer) in zip(questions, dialogue.turns, strict=True)]
         self.system = dialogue.system
-        self.task = str(task or self.task)
+        self.task = str(task or ("video" if dialogue.videos else "images" if counts else "text"))
         if dialogue.marks:
-            self.task, self.marks = spar_marks.parse(dialogue.marks, len(self.indices))
+            self.task, self.marks = spar_marks.parse(dialogue.marks, sum(counts))
 
     def images(self) -> list[Image]:
-        images = read_timed(self.frames, self.indices)
+        images: list[Image] = []
+        for frames, indices in self.shots:
+            images += read_timed(frames, indices)
+            limits.check_sample("the row", len(images), sum(image.width * image.height for image in images))
         for mark in self.marks:
             spar_marks.paint(images[mark.image], mark)
         return images
@@ -462,7 +478,7 @@ def media_paths(rows: list[TrainingRow]) -> list[Path]:
             if isinstance(row.content, Question):
                 paths.append(row.content.clip.folder)
             else:
-                paths += [row.root / name for name in scene_names(row)]
+                paths += [row.root / name for name in scene_names(row) if not table_files.is_embedded(name)]
     return paths
 
 

@@ -46,8 +46,8 @@ TOKEN = re.compile(r"""\d+\.\d+|\w+|[^\w\s.,!?;:'"‘’“”«»()\[\]*`/。�
 SAME_WORD = {"true": "yes", "false": "no"}
 
 OPTION_A = re.compile(r"(?<!\S)\(?A[.):]\s")
-# What parts the options in one text, from the surest down: lines, "A. left B. right", bars, semicolons and commas.
-SEPARATORS = (r"\n", r"[,;|]?\s+(?=\(?(?:[B-Z][.:]|[B-Zb-z]\))\s)", r"\|", r";", r",(?!\d{3}\b)")
+# What parts the options in one text, from the surest down: lines, "A. left B. right", bars and semicolons.
+SEPARATORS = (r"\n", r"[,;|]?\s+(?=\(?(?:[B-Z][.:]|[B-Zb-z]\))\s)", r"\|", r";")
 
 
 def folded(text: str) -> str:
@@ -156,8 +156,10 @@ def without_letters(options: list[str]) -> list[str]:
 
 
 def split_options(text: str) -> list[str]:
-    """The pieces of a text, by the first of SEPARATORS that parts it."""
-    for separator in SEPARATORS:
+    """The pieces of a text, by the first of SEPARATORS that parts it, or else by commas."""
+    # Where a space follows some commas, those between digits belong to a number, as in "1,5 m, 2,5 m".
+    comma = r"(?<!\d),|,(?!\d)" if ", " in text else r",(?!\d{3}\b)"
+    for separator in (*SEPARATORS, comma):
         pieces = [piece.strip() for piece in re.split(separator, text) if piece.strip()]
         if len(pieces) > 1:
             return pieces

@@ -8,23 +8,27 @@ import re
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL.Image import Image
 
 from topofuse import media
-from topofuse.common import files, limits
+from topofuse.common import files, limits, table_files
 from topofuse.common.errors import UserError
 from topofuse.media.images import Blob, Frames, Stills, choose, frame_files, is_still, read_timed
+from topofuse.media.timing import Clock
 
 IMAGE_COLUMNS = ("image", "image_1", "image_2", "image_3", "image_4")
 DIGEST_LENGTH = 12
 WEB_ADDRESS = re.compile(r"(?i)\s*(?!file:)[a-z][a-z0-9+.-]+:/")  # a Path keeps one slash of the two; C:/ is a drive
+
+Span = tuple[float, float]  # the start and the end of a stretch of a video, in seconds
 
 
 def local_path(root: Path, name: str | os.PathLike) -> Path:
@@ -121,6 +125,61 @@ class File:
             raise UserError(f"cannot read {self}: {error}") from error
 
 
+@dataclass(frozen=True)
+class Embedded(File):
+    """An image inside the user's table at `path`. Its `member` is its size, its checksum and a digest."""
+
+    name: str = field(default="", compare=False, repr=False)  # as `table_files` gives it
+
+    @classmethod
+    def of(cls, table: Path, name: str) -> "Embedded":
+        return cls(table, table_files.embedded_digest(name), name)
+
+    def stamp(self) -> object:
+        return int(str(self.member).split("-")[0])
+
+    def checksum(self) -> int:
+        return int(str(self.member).split("-")[1], 16)
+
+    def source(self) -> Blob:
+        return Blob(table_files.embedded_bytes(self.name, self.path), str(self))
+
+
+class Stretch:
+    """The frames of a video that appear within a span, as if they had been cut out of it."""
+
+    def __init__(self, whole: Frames, span: Span) -> None:
+        if not whole.clock:
+            raise UserError("a start or an end needs a video whose frames have times, and these have none")
+        edges = whole.clock.edges
+        start, end = span
+        if start >= edges[-1]:
+            raise UserError(f"the stretch starts at {start:g} seconds, and the video ends at {edges[-1]:g}")
+        first, stop = np.searchsorted(edges[:-1], [start - 1e-6, end - 1e-6]).tolist()  # times are rounded
+        if first == stop:  # one frame is on screen all through it
+            first = max(first - 1, 0)
+            stop = first + 1
+        self.whole = whole
+        self.indices = range(first, stop)
+        self.rate = whole.rate if whole.clock.is_constant else (stop - first) / float(edges[stop] - edges[first])
+        self.clock: Clock | None = Clock(edges[first : stop + 1] - edges[first], whole.clock.is_constant)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def size(self, index: int) -> tuple[int, int]:
+        return self.whole.size(self.indices[index])
+
+    def read(self, indices: Sequence[int]) -> list[Image]:
+        return self.whole.read([self.indices[index] for index in indices])
+
+
+def open_clip(sources: Sequence[Path | Blob], span: Span | None = None) -> Frames:
+    """One video or folder, or a list of frames, with nothing decoded yet."""
+    whole = media.open_frames(sources[0]) if len(sources) == 1 else Stills(sources)
+    return Stretch(whole, span) if span else whole
+
+
 @lru_cache(maxsize=2)
 def _image_group(path: Path, group: int) -> pa.Table:
     """The image columns of one row group. It is cached because parquet is read a whole group at a time."""
@@ -156,6 +215,7 @@ class Media:
     files: tuple[File, ...] = ()
     clip: bool = False
     cell: tuple[int, int] | None = None  # the row group and row of the one parquet file that holds the images
+    span: Span | None = None  # of a clip, if not all of it is meant
 
     def missing(self) -> list[File]:
         return [file for file in self.files if not file.exists()]
@@ -169,16 +229,15 @@ class Media:
         parts = list(self.files)
         if self.clip and parts[0].path.is_dir():
             parts = [File(path) for path in frame_files(parts[0].path)]
-        return files.digest([file.checksum() for file in parts], self.cell)[:DIGEST_LENGTH]
+        return files.digest([file.checksum() for file in parts], self.cell or self.span)[:DIGEST_LENGTH]
 
     def open(self) -> Frames:
         """With nothing decoded yet."""
         if self.cell:
             group, index = self.cell
             return Stills(_images_in_row(self.files[0], group, index))
-        if self.clip and len(self.files) == 1:
-            return media.open_frames(self.files[0].source())
-        return Stills([file.source() for file in self.files])
+        sources = [file.source() for file in self.files]
+        return open_clip(sources, self.span) if self.clip else Stills(sources)
 
     def load(self, frames: int | None) -> list[Image]:
         """All the images, or up to `frames` evenly spaced frames of the clip. None means all of its frames."""

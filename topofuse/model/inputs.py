@@ -30,6 +30,7 @@ TILED_IMAGES = 64  # the most in one sample; the tiles of each can take 50 MB be
 _ANSWER = "\ue000"  # stands in for an answer, to find where the template puts one
 THINK_TAGS = ("<think>", "</think>")  # tokens of their own in some models, but ones that a text may hold
 NO_THINKING = "<think>\n\n</think>\n\n"  # how a model that can reason is told to answer at once
+TURN_OR_MEDIA = re.compile(r"(?i)image|img|video|vision|audio|row_\d|im_(start|end)|(start|end)_?of")
 REASONED = re.compile(r"(?s)\s*<think>(.*?)</think>(.*)")
 
 
@@ -99,11 +100,21 @@ def pixel_digests(frames: Sequence[Image]) -> list[str]:
     return [files.digest(frame.size, frame.tobytes()) for frame in frames]
 
 
+@lru_cache(maxsize=4)
+def text_tokens(backbone: Backbone) -> frozenset[str]:
+    """The added tokens that a text may hold, such as those for boxes: all but those for turns and media."""
+    tokenizer = backbone.tokenizer
+    template = _render(backbone, [(IMAGE, _ANSWER), ("?", None)])
+    ends = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
+    free = {token for token in tokenizer.get_added_vocab() if token not in template and token not in ends}
+    return frozenset({*THINK_TAGS, *(token for token in free if token.strip() and not TURN_OR_MEDIA.search(token))})
+
+
 def _check_plain(backbone: Backbone, text: str) -> None:
     if re.search("[\ud800-\udfff]", text):
         raise UserError(f"the text {text[:60]!r} holds half of a Unicode character")
     for token in (_ANSWER, IMAGE, "<video>", *backbone.tokenizer.get_added_vocab()):
-        if token in text and token.strip() and token not in THINK_TAGS:
+        if token in text and token.strip() and token not in text_tokens(backbone):
             raise UserError(f"the text {text[:60]!r} contains the special token {token}")
 
 

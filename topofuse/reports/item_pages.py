@@ -58,6 +58,8 @@ def _asked(row: Json) -> list[tuple[str, str]]:
     """A card's lines for the question and its true answer, or none if the run did not record them."""
     if row["question"] is None:
         return []
+    if not row["answer"]:
+        return [("question", row["question"])]
     answers = [row["answer"], *row.get("also_right", [])]
     return [("question", row["question"]), ("true answer", " or ".join(answers))]
 
@@ -68,7 +70,9 @@ def items_page(out: Path, title: str, rows: Sequence[Json], remarks: Sequence[st
     for row in rows:
         lines = [*_asked(row), ("reply", row["prediction"])]
         result = "right" if row["score"] else "wrong"
-        if 0 < row["score"] < 1:
+        if row["score"] is None:
+            result = "not scored"
+        elif 0 < row["score"] < 1:
             result = "partly"
             lines.append(("score", f"{100 * row['score']:.0f}"))
         if not row["parsed"]:

@@ -15,7 +15,7 @@ COLUMNS = ("score", "lenient", "chance", "blind_floor")
 
 def prediction_row(benchmark: Benchmark, item: Item, reply: str) -> Json:
     """A row of predictions.jsonl. It holds enough for runs to be compared without the benchmark's files."""
-    score, parsed = benchmark.score(item, reply)
+    score, parsed = benchmark.score(item, reply) if item.answer else (None, True)
     row = {
         "id": item.id,
         "prediction": reply,
@@ -65,6 +65,8 @@ def credible(result: Json) -> Json:
 
 def results(name: str, benchmark: Benchmark, everything: Sequence[Item], predictions: dict[str, str]) -> Json:
     """The figures of results.json, for those of the benchmark's items that have a prediction."""
+    unscored = sum(not item.answer for item in everything if item.id in predictions)
+    everything = [item for item in everything if item.answer]
     items = [item for item in everything if item.id in predictions]
     replies = [predictions[item.id] for item in items]
     rows = [prediction_row(benchmark, item, reply) for item, reply in zip(items, replies, strict=True)]
@@ -100,6 +102,7 @@ def results(name: str, benchmark: Benchmark, everything: Sequence[Item], predict
         "overall": overall.pop("score"),
         **overall,
         "of": len(everything),
+        **({"unscored": unscored} if unscored else {}),
         "averaging": benchmark.averaging,
         "scorer": f"{name}/{benchmark.version}",
         "items": files.digest(answer_key),
@@ -132,6 +135,8 @@ def remarks(results: Json) -> list[str]:
         lines.append(f"A guesser that sees no image scores {results['blind_floor']:.1f}, the blind floor.")
     if results["seen"]:
         lines.append(f"NOT HELD OUT: {results['seen']} items are about places that the model trained on.")
+    if results.get("unscored"):
+        lines.append(f"{results['unscored']} questions have no answer, and are not scored.")
     if results["partial"]:
         unread = f"; {len(results['skipped'])} could not be read" if results["skipped"] else ""
         lines.append(f"PARTIAL: {results['count']} of the benchmark's {results['of']} items{unread}.")

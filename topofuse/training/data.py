@@ -10,17 +10,26 @@ from PIL.Image import Image
 
 from topofuse import cli
 from topofuse.backbones.base import Backbone
-from topofuse.common import ranks
+from topofuse.common import fields, ranks
 from topofuse.common.errors import LeftOut, UserError, warn
 from topofuse.data import conversations, points, seen
 from topofuse.data.cameras import floor_axes
 from topofuse.data.conversations import Example, FrameSampling, TrainingRow, names_in
 from topofuse.data.other_scenes import OtherScenes, clip_names
+from topofuse.data.own_rows import Misleading
 from topofuse.data.scenes import Clip, Question, by_clip, data_digests, read_questions
 from topofuse.geometry import Encoder
 from topofuse.media.images import frame_files
 from topofuse.media.references import File
-from topofuse.model.inputs import Sample, about_views, changed_since_format_1, other_views, views_of
+from topofuse.model.inputs import (
+    THINK_TAGS,
+    Sample,
+    about_views,
+    changed_since_format_1,
+    other_views,
+    text_tokens,
+    views_of,
+)
 from topofuse.model.spec import ModelSpec
 from topofuse.topology.pooling import Pooling, check_depth, scene_sample
 
@@ -71,13 +80,26 @@ def check_answerable(backbone: Backbone, row: TrainingRow, frames: int | None) -
 # --- Conversations ---
 
 
+def _text_read_otherwise(backbone: Backbone, row: TrainingRow) -> str | None:
+    if isinstance(row.content, Question):
+        return None
+    dialogue = row.dialogue()
+    if dialogue.beyond_format_1:
+        return "keys or turns of it that were not read now are"
+    text = str(dialogue.turns)
+    if "<" in text and any(token in text for token in text_tokens(backbone) - set(THINK_TAGS)):
+        return "its special tokens are no longer refused"
+    return None
+
+
 def row_read_otherwise(backbone: Backbone, row: TrainingRow, sampling: FrameSampling) -> str | None:
     """Why a row now trains otherwise than in a run of format 1, if it does. No frame is decoded."""
     try:
         check_answerable(backbone, row, sampling.frames)
-        example = Example(row, sampling)
-        reason = changed_since_format_1(backbone, example.frames, len(example.indices), backbone.clips_as == "video")
-    except LeftOut as why:
+        reason = _text_read_otherwise(backbone, row)
+        for frames, indices in [] if reason else Example(row, sampling).shots:
+            reason = reason or changed_since_format_1(backbone, frames, len(indices), backbone.clips_as == "video")
+    except (LeftOut, Misleading) as why:
         return f"the row {row.id} is now left out: {why}"
     except (UserError, OSError):  # the loop skips the row, and says why
         return None
@@ -135,7 +157,8 @@ class Conversations:
         self.backbone = spec.backbone
         self.sampling = cli.fill(FrameSampling, args)
         self.needs_depth = bool(encoder and encoder.needs_depth)
-        self.rows = conversations.read(args.data, args.seed)
+        columns = fields.parse_columns(args.columns)
+        self.rows = conversations.read(args.data, args.seed, columns=columns)
         self.folders = [part.path for part in args.data if part.path.is_dir()]
         self.left_out: Counter[str] = Counter()  # by source, the rows that the run never draws
         self.in_vsibench = {row.id: row.vsibench_room for row in self.rows if row.vsibench_room}
@@ -149,7 +172,7 @@ class Conversations:
 
         self.held_out: list[TrainingRow] = []
         if args.eval_data and args.eval_every:
-            self.held_out = conversations.read(args.eval_data, args.seed, held_out=True)
+            self.held_out = conversations.read(args.eval_data, args.seed, held_out=True, columns=columns)
             conversations.check_sources(self.held_out, self.sampling)
             self._leave_out_repeated()
         self._warn_of_idle_flags(args)

@@ -58,10 +58,10 @@ def inspect(
         video = backbone.clips_as == "video"
         check_answerable(backbone, row, sampling.frames)
         example = Example(row, sampling, video)
-        sizes = [example.frames.size(index) for index in example.indices]
+        chosen = [(frames, index) for frames, indices in example.shots for index in indices]
+        sizes = [frames.size(index) for frames, index in chosen]
         if needs_depth:
-            stills = example.frames.files if isinstance(example.frames, Stills) else None
-            points.locate([stills[index] if stills else None for index in example.indices])
+            points.locate([frames.files[index] if isinstance(frames, Stills) else None for frames, index in chosen])
         sizes = [backbone.resize.size(size) for size in sizes]
         if sizes and backbone.shares_grid(video):
             sizes = [common_size(sizes)] * len(sizes)

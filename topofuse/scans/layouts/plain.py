@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from topofuse.common import json_files, limits
+from topofuse.common import fields, json_files, limits
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.scans import scan
@@ -71,12 +71,39 @@ def read(source: Source) -> Scan:
         complete=bool(complete),
         levelling=levelling,
         up_is_known=False,
+        warnings=(*_unread_keys(row, frame_rows, object_rows), *_unused_series(frames)),
         split=SPLITS[split] if split else None,
     )
 
 
+def _unread_keys(row: Json, frame_rows: list[Json], object_rows: list[Json]) -> list[str]:
+    warnings = []
+    for what, entries, known in (
+        ("the scan", [row], SCAN_KEYS),
+        ("a frame", frame_rows, FRAME_KEYS),
+        ("an object", object_rows, OBJECT_KEYS),
+    ):
+        keys = {key for entry in entries for key, value in entry.items() if not fields.is_empty(value)}
+        if unread := sorted(keys - {*known, "id"} - fields.HARMLESS):
+            warnings.append(f"not read in {what}: {', '.join(map(repr, unread))}; its keys are {', '.join(known)}")
+    return warnings
+
+
+def _unused_series(frames: list[Frame]) -> list[str]:
+    """Folders of depth or masks that lie with the images, where no frame names any."""
+    warnings = []
+    for key in ("depth", "mask"):
+        if not frames or any(getattr(frame, key) for frame in frames):
+            continue
+        images = frames[0].image.parent
+        folders = [*images.glob(f"{key}*/"), *images.parent.glob(f"{key}*/")]
+        if found := [folder for folder in folders if folder != images and any(folder.glob("[!.]*"))]:
+            warnings.append(f"{found[0].name}/ is not used, since no frame has a {key!r}")
+    return warnings
+
+
 def _given(row: Json, known: tuple[str, ...], what: str) -> Json:
-    """The fields that have a value. Other keys are free, but a misspelt one must not quietly become a default."""
+    """The fields that have a value. A misspelt key is refused, so that it does not become a default."""
     for key in row:
         if key in known:
             continue
