@@ -1,6 +1,7 @@
 """Conversations as other tools write them: the same one gives the same tokens, and nothing is dropped unseen."""
 
 import base64
+import copy
 import json
 from fractions import Fraction
 
@@ -14,7 +15,7 @@ from topofuse.data import conversations
 from topofuse.data.conversations import FrameSampling, Part
 from topofuse.model import checkpoint
 from topofuse.model.spec import ModelSpec
-from topofuse.training.data import ConversationLoader
+from topofuse.training.data import ConversationLoader, row_read_otherwise
 
 SAMPLING = FrameSampling(None, 4, 2.0)
 
@@ -86,6 +87,16 @@ LAYOUTS = {
     "a system key": (SYSTEM, IMAGES | {"system": "Be brief."}),
     "a system speaker": (SYSTEM, IMAGES | {
         "conversations": [{"from": "system", "value": "Be brief."}, *IMAGES["conversations"]]}),
+    "value parts": (IMAGES, messages(
+        [*({"type": "image_url", "value": name} for name in TWO), {"type": "text", "value": "How far?"}], "1.8")),
+    "two user turns": (IMAGES, messages(
+        "<image><image>", "How far?", "1.8", roles=("user", "user", "assistant"), images=TWO)),
+    "ms-swift's pairs": (IMAGES, {"conversation": [{"human": "How far?", "assistant": "1.8"}], "images": TWO}),
+    "The Cauldron": (IMAGES, {"texts": [{"user": "How far?", "assistant": "1.8", "source": "x"}], "images": TWO}),
+    "a question": (IMAGES, {"question": "How far?", "answer": 1.8, "media": TWO}),
+    "numbered images": (IMAGES, conversation("How far?", "1.8", image="a.png", image2="b.png")),
+    "a video marked in each turn": (conversation("<video>Q", "A", "Q", "A", video="v.mp4"),
+                                    conversation("<video>\nQ", "A", "<video>\nQ", "A", video_path="v.mp4")),
     "marks at the top level": (IMAGES | {"spar_info": json.dumps(DOT)}, IMAGES | DOT),
 }  # fmt: skip
 
@@ -124,14 +135,21 @@ def test_a_system_turn_and_reasoning_are_written_as_the_chat_template_does(model
 @pytest.mark.parametrize(
     "record, cause",
     [
-        (conversation("Q", "A", video_path="v.mp4"), "'video_path' names a media file"),
-        (conversation("Q", "A", image_path="a.png"), "'image_path' names a media file"),
+        (conversation("Q", "A", movie="v.mp4"), "'movie' names a media file"),
+        (conversation("Q", "A", image="a.png", after="b.png"), "'after' names a further media file"),
+        (conversation("Q", "A", image="a.png", images=["b.png"]), "'image' names a further media file"),
+        (conversation("Q", float("nan")), "marks a missing value"),
+        (conversation("Q", "#N/A"), "marks a missing value"),
+        (conversation("Where?", "B", options=["left", "right"]), "options would not be shown"),
+        (conversation("Q", "A", video="v.mp4", start=11), "the video ends at 10"),
+        (conversation("Q", "A", video="v.mp4", clip=[6, 4]), "ends at 4, and starts at 6"),
+        (conversation("Q", "A", video="clip", start=1), "frames have times"),
+        (conversation("<video><video>Q", "A", video="v.mp4"), "2 <video> placeholders for 1 videos"),
         (conversation("Q", "A", meta={"source": ["x/a.JPG"]}), "'meta' names a media file"),
         (conversation("Q", "A", images=["https://example.invalid/a.png"]), "web address, and media is never fetched"),
         (messages([{"type": "video", "url": "s3://bucket/v.mp4"}, text("Q")], "A"), "web address"),
         (messages([{"type": "input_audio"}], "A"), "type text, image or video"),
         (messages([{"type": "image"}, text("Q")], "A", images=TWO), "b.png', which no part"),
-        (messages("Q", "A", videos=["v.mp4", "v.mp4"]), "one video, not more"),
         (messages("Q", "A", roles=("user", "tool")), "is from 'tool'"),
         (messages("Q", "A", "Q"), "end in an answer"),
     ],
@@ -146,6 +164,7 @@ def test_what_cannot_be_read_makes_a_bad_row(backbone, root, record, cause):
     [
         (dict(images=["a.png"]), {}, "a turn names media"),
         ({}, dict(label=False), "one to avoid"),
+        ({}, dict(label=0), "one to avoid"),
         ({}, dict(kto_tag=False), "one to avoid"),
         ({}, dict(images=["a.png"], audios=["a.wav"]), "cannot take"),
         (dict(value="Find <ref-object>"), dict(objects={"ref": ["sofa"]}), "not filled in"),
@@ -156,6 +175,67 @@ def test_what_would_train_the_wrong_thing_makes_a_bad_row(backbone, root, turn, 
     record["conversations"][0] |= turn
     with pytest.raises(UserError, match=cause):
         sample(backbone, root, record)
+
+
+@pytest.mark.parametrize(
+    "mark", [dict(train=False), dict(training=False), dict(loss_mask=0), dict(loss=0), dict(loss_weight=0.0)], ids=str
+)
+def test_an_answer_outside_the_loss_makes_a_bad_row_however_it_is_marked(backbone, root, mark):
+    record = conversation("Q", "A")
+    record["conversations"][0] |= mark  # no question is in the loss
+    assert_same(sample(backbone, root, record), sample(backbone, root, conversation("Q", "A")))
+    record["conversations"][1] |= mark
+    with pytest.raises(UserError, match="outside the loss"):
+        sample(backbone, root, record)
+    assert "now left out" in row_read_otherwise(backbone, *read(root, record), SAMPLING)
+
+
+def greys(root, record):
+    """The number of each frame of v.mp4 that the row shows, and None for an image."""
+    frames = conversations.Example(*read(root, record), SAMPLING).images()
+    return [round(frame.getpixel((0, 0))[0] / 8) if frame.size == (64, 48) else None for frame in frames]
+
+
+STRETCH = {"type": "video", "video": "v.mp4", "video_start": 4, "video_end": 6}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [VIDEO | {"clip": [4, 6]}, VIDEO | {"start": "0:04", "end": "0:06"}, messages([STRETCH, text("Q")], "A")],
+)
+def test_a_stretch_of_a_video_gives_its_own_frames(backbone, root, record):
+    assert greys(root, record) == [12, 13, 15, 17]
+    assert len({row.clip for row in read(root, record, VIDEO)}) == 2
+    assert "read otherwise" in row_read_otherwise(backbone, *read(root, record), SAMPLING)
+
+
+def test_several_media_take_the_places_of_their_marks(backbone, root):
+    record = messages([STRETCH, {"type": "image", "image": "a.png"}, {"type": "video", "video": "v.mp4"}], "A")
+    assert greys(root, record) == [12, 13, 15, 17, None, 0, 7, 14, 21, 29]
+    assert len(sample(backbone, root, conversation("<video>\n<video>\nQ", "A", video=["v.mp4"] * 2)).frames) == 10
+
+
+def test_a_run_of_format_1_goes_on_where_its_rows_are_read_alike(backbone, root):
+    skipped = conversation("Q", "A")
+    skipped["conversations"][1]["weight"] = 0
+    for row in read(root, IMAGES, FOLDER, SYSTEM, IMAGES | {"system": "Hi.", "id": 3, "mood": "calm"}, skipped):
+        assert row_read_otherwise(backbone, row, SAMPLING) is None
+    for name in ("value parts", "two user turns", "The Cauldron", "a question", "numbered images"):
+        assert "read otherwise" in row_read_otherwise(backbone, *read(root, LAYOUTS[name][1]), SAMPLING)
+
+
+def test_tokens_for_boxes_are_text_and_those_for_turns_and_media_are_not(backbone, root):
+    backbone = copy.copy(backbone)
+    backbone.processor = copy.deepcopy(backbone.processor)
+    backbone.tokenizer = backbone.processor.tokenizer
+    backbone.tokenizer.add_tokens(["<|box_start|>", "<|box_end|>"], special_tokens=True)
+    boxed = conversation("Find it.", "<|box_start|>(10,20),(40,60)<|box_end|>")
+    found = sample(backbone, root, boxed)
+    assert backbone.tokenizer.convert_tokens_to_ids("<|box_start|>") == found.ids[found.answer][0]
+    assert "special tokens" in row_read_otherwise(backbone, *read(root, boxed), SAMPLING)
+    for token in ("<|im_start|>", "<|endoftext|>", "<|vision_start|>", "<|video_pad|>"):
+        with pytest.raises(UserError, match="special token"):
+            sample(backbone, root, conversation("Q", token))
 
 
 def test_an_image_tag_a_system_prompt_and_thinking_are_read(backbone, root, capsys):
@@ -169,7 +249,7 @@ def test_an_image_tag_a_system_prompt_and_thinking_are_read(backbone, root, caps
 def test_a_stray_media_key_gets_one_warning(root, capsys):
     assert len(read(root, IMAGES, *[IMAGES | {"depth": "depth/a.png"}] * 3)) == 4
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "'depth', which names a media file, is not read, in rows.jsonl:2" in warning
+    assert "'depth' is not read, in rows.jsonl:2" in warning
 
 
 @pytest.mark.parametrize("name", ["lines.json", "array.jsonl"])
@@ -183,7 +263,7 @@ def test_either_kind_of_json_is_read_under_either_suffix(root, name):
 
 
 def test_the_dry_run_counts_unread_media(smolvlm, root, tmp_path):
-    records = [IMAGES, IMAGES | {"images": ["a.png", "tall.png"]}, conversation("Q", "A", video_path="v.mp4")]
+    records = [IMAGES, IMAGES | {"images": ["a.png", "tall.png"]}, conversation("Q", "A", movie="v.mp4")]
     flags = dict(model=smolvlm, geometry="none", workers=0, dry_run=True)
     out = script("train_fusion", data=write_rows(root / "dry.jsonl", records), out=tmp_path, **flags)
     report = json.loads(next((out / "dry-run").glob("*.json")).read_text())
