@@ -67,7 +67,7 @@ def patched(source, diff):
 @pytest.mark.slow
 def test_a_reader_adds_operators_a_loss_an_encoder_and_a_benchmark(reader, monkeypatch, capsys):
     """Follows docs/changing.md from top to bottom."""
-    monkeypatch.setitem(BENCHMARKS, "mine", None)  # so that it is gone again afterwards
+    monkeypatch.setitem(BENCHMARKS, "mine", BENCHMARKS["custom"])  # so that it is gone again afterwards
     monkeypatch.setattr(sys.stdout, "reconfigure", lambda **_: None, raising=False)
     copy = None  # the script that the diffs apply to
     for language, text in blocks(ROOT / "docs/changing.md"):

@@ -133,13 +133,16 @@ def test_a_probe_skips_an_unreadable_clip_and_takes_it_up_once_mended(smolvlm, d
     frame.write_bytes(bytes(len(good)))
     with pytest.raises(UserError, match=r"1 of 16 clips cannot be used.*over --max-skipped"):
         script("probe layers", **flags, max_skipped=0)
-    assert row["scene_id"] in (script("probe layers", **flags) / "report.json").read_text().split('"skipped"')[1]
+    assert (
+        row["scene_id"]
+        in (script("probe layers", **flags, max_skipped=0.25) / "report.json").read_text().split('"skipped"')[1]
+    )
 
     frame.write_bytes(good)
     cut, zeroed, *_ = sorted(tmp_path.glob("probe/activations/*"))
     cut.write_bytes(cut.read_bytes()[:100])
     zeroed.write_bytes(zeroed.read_bytes()[:-500] + bytes(500))
-    script("probe layers", **flags)
+    script("probe layers", **flags, max_skipped=0)
     assert (tmp_path / "probe/scores.safetensors").read_bytes() == (probed / "scores.safetensors").read_bytes()
 
 

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from topofuse.common import files
-from topofuse.common.errors import UserError, warn
+from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.reports import plots, stats, tables
 from topofuse.reports.tables import Table
@@ -59,7 +59,7 @@ def check_results(arms: Mapping[str, Sequence[Path]], results: Mapping[Path, Jso
     for arm, seeds in arms.items():
         sources = {str(results[folder]["inputs"]) for folder in seeds}
         if len(sources) < len(seeds):
-            warn(f"some runs of {arm} are of one and the same model, so its ± understates the spread over seeds")
+            raise UserError(f"some runs of {arm} are of one and the same model, so they are not seeds of it")
 
 
 def _same_media(one: Json, other: Json) -> bool:
