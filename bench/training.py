@@ -143,6 +143,7 @@ def fusion_flags(setting: Setting, clips: int, questions: int) -> Json:
     flags = common_flags(setting, setting.model("qwen25-3B"), data) | {"geometry": setting.geometry()}
     flags |= {"batch_size": 1, "steps": clips * questions, "no_activation_checkpointing": True}
     flags |= {"merger_width": setting.pick(4096, 4096, 16), "resize": setting.pick("native", "crop:518", "crop:140")}
+    del flags["lora_dropout"]
     flags["cache_dir"] = setting.scratch / "cache"
     flags["lr"] = 1e-7  # at the recipe's rate, Adam would magnify rounding until the two sides took different paths
     return flags

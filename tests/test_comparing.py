@@ -191,7 +191,7 @@ def test_a_changed_answer_shows_the_question_of_whichever_run_has_it(tmp_path):
 
 def test_without_the_unpushed_margin_no_swing_of_the_answer_is_measured():
     row = dict(scene_id="a", size=1, readout=np.zeros((2, 2, 1, 3)), margin=[[-1, 1], [0, 0]], unpushed_margin=0.5)
-    effects = probe_stats.steering_effects([row], [-1, 1], 0)["effects"]["axis"]
+    effects = probe_stats.steering_effects([row], ["a"], [-1, 1], 0)["effects"]["axis"]
     assert effects["answer_swing"]["value"] == 1
-    without = probe_stats.steering_effects([row | {"unpushed_margin": None}], [-1, 1], 0)["effects"]["axis"]
+    without = probe_stats.steering_effects([row | {"unpushed_margin": None}], ["a"], [-1, 1], 0)["effects"]["axis"]
     assert without == effects | {"answer_swing": None}

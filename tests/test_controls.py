@@ -96,7 +96,14 @@ def test_a_damaged_scene_costs_one(control, scenes, tmp_path):
     next(damaged.media.files[0].path.iterdir()).write_bytes(b"no picture")
 
     out = script(
-        "evaluate run", benchmark="synspat", split="all", max_new_tokens=1, workers=0, out=tmp_path / "a", **flags
+        "evaluate run",
+        benchmark="synspat",
+        split="all",
+        allow_seen=True,
+        max_new_tokens=1,
+        workers=0,
+        out=tmp_path / "a",
+        **flags,
     )
     assert set(files.read_stored(out / "results.json")["skipped"]) == {i.id for i in items if i.scene == damaged.scene}
     out = script("probe layers", threshold=0.1, rank_sweep=[], show=[], out=tmp_path / "b", **flags)

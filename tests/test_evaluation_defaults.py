@@ -71,9 +71,7 @@ def trained(smolvlm, data, tmp_path_factory):
 def test_a_trained_place_is_refused_under_any_name_unless_allowed(trained, data, tmp_path):
     other = shutil.copytree(data, tmp_path / "other")
     renamed = rows(data / "train.jsonl")[0] | {"id": "again", "scene_id": "renamed", "group": "one"}
-    write_rows(
-        other / "val.jsonl", [renamed, rows(data / "val.jsonl")[0] | {"group": "one"}, rows(data / "val.jsonl")[-1]]
-    )
+    write_rows(other / "val.jsonl", [renamed, rows(data / "val.jsonl")[0] | {"group": "one"}])
     write_rows(other / "train.jsonl", rows(data / "train.jsonl")[4:])
     flags = QUICK | dict(benchmark="synspat", data=other, out=tmp_path / "out")
     for model, split in ((trained, "val"), (trained / "merged", "val"), (trained, "all")):

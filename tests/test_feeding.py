@@ -153,7 +153,7 @@ def test_a_sample_recurs_if_and_only_if_its_clip_runs_again(smolvlm, pack, steps
 
 def test_what_is_met_once_is_stored_only_in_a_folder_that_is_there_to_be_shared(smolvlm, data, tmp_path, monkeypatch):
     five = subset(data, tmp_path / "data", 5)  # four questions about one clip, and one about another
-    flags = dict(model=smolvlm, data=five, geometry="none", batch_size=1, workers=0)
+    flags = dict(model=smolvlm, data=five, geometry="none", batch_size=1, epochs=1, workers=0)
     remembered = spy(monkeypatch, TensorCache, "_remember")
     encoded = spy(monkeypatch, SmolVlm, "encode")
     for name, more, entries in (("none", {}, 0), ("all", {}, 4), ("repeats", {"cache_repeats_only": True}, 2)):

@@ -40,7 +40,10 @@ def first_release(tmp_path):
 def figures(run):
     """Every number that a run has logged, apart from its pace."""
     lines = log(run) + (rows(run / "validation.jsonl") if (run / "validation.jsonl").exists() else [])
-    return [{name: value for name, value in line.items() if isinstance(value, int | float | list)} for line in lines]
+    return [
+        {name: value for name, value in line.items() if isinstance(value, int | float) or name == "samples"}
+        for line in lines
+    ]
 
 
 def assert_same_run(run, expected, weights):

@@ -59,7 +59,7 @@ def warned(smolvlm, data, probed, tmp_path, monkeypatch, capsys):
         ("train_dirichlet", dict(baseline="plain", lambda_dir=2), "--lambda-dir"),
         ("train_dirichlet", dict(baseline="shuffled", lambda_dir=0), "--baseline"),
         ("train_dirichlet", dict(pool="names", eval_every=0, eval_scenes=3), "--eval-scenes --threshold"),
-        ("train_dirichlet", dict(steps=10, schedule="cosine"), "--schedule"),
+        ("train_dirichlet", dict(steps=10, warmup=10, schedule="cosine"), "--schedule"),
         ("evaluate run", dict(frames=1, batch_size=2), ""),
         ("evaluate run", dict(seed=1, blind=True, frames=1), "--seed --frames"),
         ("evaluate run", dict(no_prefix_reuse=True, batch_size=2), "--batch-size"),

@@ -245,7 +245,8 @@ def test_the_probe_resumes_in_a_moved_folder_and_notices_changed_frames(probed, 
     flags = dict(
         model=smolvlm, data=shutil.copytree(data, tmp_path / "data"), out=out, threshold=0.1, basis_rank=4, show=[]
     )
-    assert read(script("probe layers", **flags)) == read(probed)
+    resumed, whole = read(script("probe layers", **flags)), read(probed)
+    assert resumed.pop("flags") == whole.pop("flags") | {"show": []} and resumed == whole
     with pytest.raises(UserError, match=r"--threshold was 0\.1, now 0\.3"):
         script("probe layers", **flags | {"threshold": 0.3})
     Image.new("RGB", (112, 112)).save(tmp_path / "data" / rows(data / "val.jsonl")[0]["image_path"] / "001.png")

@@ -380,4 +380,4 @@ def test_the_dry_run_counts_the_rows_that_show_vsibench_s_rooms(smolvlm, scans, 
     out = script("train_fusion", model=smolvlm, data=sources, dry_run=True, workers=0, out=tmp_path / "run")
     leaks = read(out / "dry-run")["vsibench"]
     assert (leaks["rows"], leaks["rooms"]) == (len(rows(data / "train.jsonl")) + 1, 1)
-    assert "inflate the model's score on VSI-Bench" in capsys.readouterr().err
+    assert f"{leaks['rows']} are left out" in capsys.readouterr().out and read(out / "dry-run")["total"]["rows"] == 1

@@ -198,7 +198,7 @@ def test_the_scripts_train_the_same_with_and_without_the_cache(trainer, tmp_path
 def test_a_packed_step_of_a_script_equals_its_samples_one_by_one(trainer, data, tmp_path):
     name, flags = trainer
     few = subset(data, tmp_path / "few", 11)  # clips of 4, 4 and 3 questions
-    flags |= dict(data=few, steps=1, save_every=1, batch_size=11, lora_dropout=0)
+    flags |= dict(data=few, steps=1, save_every=1, batch_size=11, lora_dropout=0 if "probe" in flags else None)
     alone = script(name, out=tmp_path / "alone", no_frozen_cache=True, **flags)
     for size in (1, 2):
         packed = script(name, out=tmp_path / str(size), pack=True, micro_batch=size, **flags)

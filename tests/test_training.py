@@ -149,7 +149,7 @@ def uneven(data, tmp_path_factory):
 
 def test_one_batch_and_micro_batches_give_the_same_gradient(trainer, uneven, tmp_path):
     name, flags = trainer
-    flags |= dict(data=uneven, steps=1, save_every=1, batch_size=8, lora_dropout=0)
+    flags |= dict(data=uneven, steps=1, save_every=1, batch_size=8, lora_dropout=0 if "probe" in flags else None)
     whole, *split = (script(name, out=tmp_path / str(size), micro_batch=size, **flags) for size in (8, 3, 1))
     for run in split:
         torch.testing.assert_close(first_gradient(run), first_gradient(whole), atol=1e-5, rtol=1e-3)

@@ -198,3 +198,9 @@ def test_what_is_left_out_is_counted_and_is_not_skipped(flags, room):
     run = script("train_fusion", data=room, frames=1, max_skipped=0, **flags | dict(steps=1, batch_size=5))
     (step,) = log(run)
     assert (list(step["left_out"]), step["skipped"]) == (["rug"], {})
+
+
+def test_one_row_that_cannot_be_read_is_no_task_of_its_own(flags, tmp_path):
+    data = write_rows(tmp_path / "talk.jsonl", [*about(*range(7)), conversation("A question with no answer")])
+    (step,) = log(script("train_fusion", data=data, **flags | dict(steps=1, batch_size=8)))
+    assert list(step["skipped"]) == ["talk.jsonl:8"]

@@ -100,7 +100,7 @@ class TrainingRow:
     clip: Hashable  # equal for rows that show the same pixels
     images: int = 0  # how many it lists
     has_video: bool = False
-    task: str = "unknown"
+    task: str | None = None  # a row that cannot be read has none
     vsibench_room: str | None = None  # if its media names one
 
     @property

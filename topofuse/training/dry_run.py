@@ -69,7 +69,7 @@ def inspect(
         # One token stands for each frame, which spares the tokenizer thousands of placeholders.
         sample = tokenize(backbone, example.turns, replace(layout, grid=(1, 1), own_grids=()), example.system)
     except LeftOut as why:
-        return Finding(row.task, problem=LEFT_OUT, reason=str(why))
+        return Finding(row.task or "unknown", problem=LEFT_OUT, reason=str(why))
     except MissingMedia as error:
         return Finding(problem=MISSING_MEDIA, reason=explain(error))
     except (UserError, OSError) as error:

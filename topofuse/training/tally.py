@@ -9,8 +9,9 @@ from topofuse.data.conversations import TrainingRow
 JUDGED_ON = 100  # draws at least, where a run has so many, so that one bad row at the start does not end it
 
 
-def _groups(row: TrainingRow) -> tuple[str, ...]:
-    return "the data", row.source, f"the task {row.task} of {row.source}"
+def _groups(row: TrainingRow) -> list[str]:
+    tasks = [f"the task {row.task} of {row.source}"] if row.task else []
+    return ["the data", row.source, *tasks]
 
 
 class Tally:
