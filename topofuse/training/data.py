@@ -15,6 +15,7 @@ from topofuse.common.errors import LeftOut, UserError, warn
 from topofuse.data import conversations, points, seen
 from topofuse.data.cameras import floor_axes
 from topofuse.data.conversations import Example, FrameSampling, TrainingRow, names_in
+from topofuse.data.dialogues import PLACEHOLDER
 from topofuse.data.other_scenes import OtherScenes, clip_names
 from topofuse.data.own_rows import Misleading
 from topofuse.data.scenes import Clip, Question, by_clip, data_digests, read_questions
@@ -86,7 +87,7 @@ def _text_read_otherwise(backbone: Backbone, row: TrainingRow) -> str | None:
     dialogue = row.dialogue()
     if dialogue.beyond_format_1:
         return "keys or turns of it that were not read now are"
-    text = str(dialogue.turns)
+    text = PLACEHOLDER.sub("", str(dialogue.turns))
     if "<" in text and any(token in text for token in text_tokens(backbone) - set(THINK_TAGS)):
         return "its special tokens are no longer refused"
     return None
