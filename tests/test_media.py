@@ -35,6 +35,29 @@ def test_a_folder_is_read_in_natural_order(tmp_path):
     assert levels(load_frames(str(tmp_path), 50)) == list(range(11))
 
 
+@pytest.mark.parametrize(
+    "stems",
+    [
+        ["9.875", "10.0", "10.05", "10.125", "10.25", "10.5"],
+        ["t_9.900", "t_10.000", "t_10.100"],
+        ["take1.2", "take1.9", "take1.10", "take1.11", "take2.1"],
+        ["2024.1.9", "2024.1.11", "2024.2.1"],
+    ],
+)
+def test_a_decimal_time_is_one_number_and_a_count_after_a_point_is_not(tmp_path, stems):
+    for index, stem in enumerate(stems):
+        Image.new("L", (8, 8), 8 * index).save(tmp_path / f"{stem}.png")
+    assert levels(load_frames(tmp_path, None)) == list(range(len(stems)))
+
+
+def test_a_folder_of_photos_and_videos_is_refused(tmp_path):
+    Image.new("L", (8, 8)).save(tmp_path / "IMG_1.jpg")
+    for name in ("IMG_2.MOV", "walk.mp4"):
+        (tmp_path / name).write_text("")
+    with pytest.raises(UserError, match=r"videos beside its images: IMG_2\.MOV, walk\.mp4"):
+        load_frames(tmp_path, 4)
+
+
 def test_an_image_comes_out_upright_in_rgb_on_white(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6

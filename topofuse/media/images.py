@@ -16,6 +16,7 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
 
 from topofuse.common import limits
 from topofuse.common.errors import UserError, warn
+from topofuse.media import colours
 from topofuse.media.timing import Clock
 
 # Keys of an image's `info`: the file that it was read from, and what topofuse/data/points.py finds beside that file.
@@ -45,6 +46,8 @@ IMAGE_SUFFIXES = {
     ".jp2",
     ".tga",
 }
+VIDEO_NAME = re.compile(r"(?i)\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|flv|3gp|m2?ts|ogv)$")
+DECIMAL = re.compile(r"(?<!\d)(?<!\d\.)(\d+)\.(\d+)(?!\.?\d)")  # with one point, so not a date such as 2024.1.31
 # Pillow may try only these decoders. None of them starts another program.
 FORMATS = ["PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000", "TGA", "HEIF"]
 HEIF_HEADER = re.compile(rb"(?s)....ftyp(?:he[iv][cxms]|m[is]f1)")
@@ -95,6 +98,18 @@ def _natural_order(path: Path) -> tuple[list[int | str], Path]:
     return [int(piece) if piece.isdecimal() else piece for piece in pieces], path
 
 
+def _decimal_order(path: Path) -> tuple[list[int | str], Path]:
+    """`_natural_order`, with 0.125 ahead of 0.25. Fractions of one length compare as whole numbers do."""
+    padded = DECIMAL.sub(lambda number: f"{number[1]}.{number[2]:0<32}", path.name)
+    return _natural_order(path.with_name(padded))[0], path
+
+
+def _named_by_decimals(files: Sequence[Path]) -> bool:
+    """Digits after a point may also count, as in 1.9 and 1.10. Only a count or a padded fraction ends in a 0."""
+    fractions = {fraction for path in files for _, fraction in DECIMAL.findall(path.name)}
+    return bool(fractions) and not any(fraction.endswith("0") and fraction[0] != "0" for fraction in fractions)
+
+
 def frame_files(folder: Path) -> list[Path]:
     """A folder's images in natural order: 2.png comes before 10.png."""
     return list(_frames_among(folder, tuple(os.listdir(folder))))
@@ -105,9 +120,14 @@ def _frames_among(folder: Path, names: tuple[str, ...]) -> list[Path]:
     """Sorting and checking thousands of names costs far more than listing them, and many rows name one folder."""
     visible = [folder / name for name in names if not name.startswith(".")]
     files = [path for path in visible if path.suffix.lower() in IMAGE_SUFFIXES]
+    videos = sorted(path.name for path in visible if VIDEO_NAME.search(path.name))
+    if videos:
+        named = ", ".join(videos[:3]) + (f" and {len(videos) - 3} more" if len(videos) > 3 else "")
+        problem = "holds videos beside its images" if files else "holds no images, only videos"
+        raise UserError(f"{folder} {problem}: {named}. Name one video, or give the frames a folder of their own")
     if not files:
         raise UserError(f"{folder} holds no images")
-    files.sort(key=_natural_order)
+    files.sort(key=_decimal_order if _named_by_decimals(files) else _natural_order)
 
     # 0.jpg and 0.png cannot be frames of one clip, and nor can 0.png and 0_depth.png.
     for a, b in pairwise(files):
@@ -131,7 +151,12 @@ def _opened(path: Path | Blob) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise UserError(f"{path} has more pixels than the limit of {limits.IMAGE_PIXELS:,}; scale it down") from error
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
-        raise UserError(f"cannot read the image {path}: {error}") from error
+        raise UserError(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _codes(image: Image.Image, source: Path | Blob) -> colours.Codes | None:
+    with source.open("rb") if isinstance(source, Path) else io.BytesIO(source.data) as file:
+        return colours.declared(image, file)
 
 
 def _size(path: Path | Blob) -> tuple[int, int]:
@@ -145,9 +170,11 @@ def _size(path: Path | Blob) -> tuple[int, int]:
         return image.size
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Decode an image, and turn it as its EXIF orientation says."""
+def _upright(image: Image.Image, codes: colours.Codes | None) -> Image.Image:
+    """Decode an image, turn it as its EXIF orientation says, and note its colours' codes for `to_rgb`."""
     image.load()
+    if codes:
+        image.info[colours.CODES] = codes
     # Have Pillow parse the tags, and then drop their raw forms. Otherwise it would write the tags again after the
     # turn, and fail on any that a camera gave a wrong type.
     image.getexif()
@@ -170,7 +197,7 @@ def open_images(paths: Sequence[Path | Blob], then: Callable[[Image.Image], Imag
     images = []
     for path in paths:
         with _opened(path) as image:
-            images.append(then(_upright(image)))
+            images.append(then(_upright(image, _codes(image, path))))
     return images
 
 
@@ -206,13 +233,18 @@ def to_rgb(image: Image.Image) -> Image.Image:
         return _eight_bits(image).convert("RGB")
 
     profile = image.info.get("icc_profile")
+    codes = image.info.get(colours.CODES)
     alpha = None
     if image.has_transparency_data:
         image = image.convert("RGBA")
         alpha = image.getchannel("A")
-    if profile:
+    # Beside HDR's codes a profile is only a fallback.
+    if codes and codes.need_converting and (not profile or codes.transfer in colours.HDR):
+        image = colours.in_srgb(image, codes)
+    elif profile:
         image = _in_srgb(image, profile)
     image = image.convert("RGB")
+    image.info.pop(colours.CODES, None)
     if alpha is None:
         return image
     page = Image.new("RGB", image.size, "white")
@@ -222,8 +254,10 @@ def to_rgb(image: Image.Image) -> Image.Image:
 def as_shown(image: Image.Image) -> Image.Image:
     """An image that a program has opened itself, as its file would have been read. The image is left as it is."""
     limits.check_image("an image", image.size)
+    name = getattr(image, "filename", None)
+    source = Path(os.fsdecode(name)) if name and os.path.isfile(name) else Blob(b"", "an image")
     try:
-        return to_rgb(_upright(image.copy()))
+        return to_rgb(_upright(image.copy(), _codes(image, source)))
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read an image: {error}") from error
 
@@ -296,11 +330,12 @@ class Animation:
         pixels = 0
         with _opened(self.path) as image:
             limits.check_sample("it", len(indices), len(indices) * image.width * image.height)
+            codes = _codes(image, self.path)
             for index in indices:
                 image.seek(index)
                 pixels += image.width * image.height  # a later page may be larger than the first
                 limits.check_sample("it", len(indices), pixels)
-                frames.append(to_rgb(_upright(image)))
+                frames.append(to_rgb(_upright(image, codes)))
         return frames
 
 

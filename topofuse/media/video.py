@@ -12,19 +12,15 @@ from typing import Any
 
 import av
 import numpy as np
-from av.video import reformatter
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from topofuse.common import limits
 from topofuse.common.errors import UserError
+from topofuse.media.colours import CODES, Codes, check_convertible
 from topofuse.media.images import Blob, readable, to_rgb
 from topofuse.media.timing import Clock
 
-# Transfer functions and primaries, by their numbers in ITU-T H.273.
-HDR = (16, 18)  # PQ and HLG
-TO_SRGB = {"dst_color_trc": 13, "dst_color_primaries": 1}
-CONVERTS_HDR = hasattr(reformatter, "ColorPrimaries")  # lmms-eval holds PyAV at a release that cannot
 WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's default decoders drop WebM's transparency
 REORDERED = 32  # the most places between where a frame is stored and where it is shown
 HIDDEN_FRAMES = {"vp8"}  # codecs in which an ordinary packet may hold no picture, so that frames must be counted
@@ -56,9 +52,10 @@ def _as_shown(frame: av.VideoFrame, stream: av.VideoStream, converter: VideoRefo
 
     has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
     pixel_format = "rgba" if has_alpha else "rgb24"
-    colours: dict[str, Any] = TO_SRGB if CONVERTS_HDR and frame.color_trc in HDR else {}
-    pixels = converter.reformat(frame, format=pixel_format, **colours).to_ndarray()
-    image = to_rgb(Image.fromarray(pixels))
+    image = Image.fromarray(converter.reformat(frame, format=pixel_format).to_ndarray())
+    tagged: Any = frame if hasattr(frame, "color_trc") else stream.codec_context  # PyAV 15's frames have no codes
+    image.info[CODES] = Codes(tagged.color_primaries, tagged.color_trc)
+    image = to_rgb(image)
     image = image.resize(size, Image.Resampling.BICUBIC)
 
     matrix = frame.side_data.get("DISPLAYMATRIX")
@@ -186,10 +183,8 @@ class Video:
                     or stream.disposition & av.stream.Disposition.attached_pic  # the cover of an audio file
                 ):
                     raise UserError(f"{self.path} has no video stream that can be decoded")
-                if not CONVERTS_HDR and stream.codec_context.color_trc in HDR:
-                    raise UserError(
-                        f"{self.path} is an HDR video, which needs PyAV 18 or later; this is {av.__version__}"
-                    )
+                codes = Codes(stream.codec_context.color_primaries, stream.codec_context.color_trc)
+                check_convertible(f"the wide-gamut or HDR video {self.path}", codes)
                 packets = dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
                 yield packets, stream
         except av.FFmpegError as error:
