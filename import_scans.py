@@ -37,7 +37,7 @@ from topofuse.media.images import spaced
 from topofuse.scans import checks, layouts, masks, questions, selection, shots, splits
 from topofuse.scans.questions import Balance
 from topofuse.scans.rooms import Room
-from topofuse.scans.scan import BadScan, Frame, Scan, Source, fingerprint, reading, tracked
+from topofuse.scans.scan import BadScan, Frame, Scan, Source, fingerprint, hashable, reading, tracked
 from topofuse.scans.splits import Division, Entry
 
 # --- Settings ---
@@ -180,7 +180,7 @@ def import_scan(args: argparse.Namespace, source: Source) -> Outcome:
             scan = masks.with_centres(tracked(whole))
             cut = selection.cut(scan, args.frames, args.clips)
             digest = fingerprint(scan, cut)
-            pictures = [files.digest(frame.image)[:16] for frames in cut for frame in frames]
+            pictures = [files.digest(hashable(frame.image))[:16] for frames in cut for frame in frames]
 
         # A folder from an earlier run is kept only if it was made from the same content.
         if not record_path.exists() or json_files.read_json(record_path).get("digest") != digest:
@@ -194,14 +194,14 @@ def import_scan(args: argparse.Namespace, source: Source) -> Outcome:
         return Outcome(source.id, problem=str(error))
 
     record = json_files.read_json(record_path)
-    image = os.path.relpath(scan.frames[0].image, args.scans)
+    image = os.path.relpath(str(scan.frames[0].image), args.scans)
     in_vsibench = room_in(f"{scan.id} {scan.group} {image}") is not None
     asked = "val" if in_vsibench and not args.allow_vsibench else scan.split
     return Outcome(
         id=scan.id,
         entry=Entry(scan.group, pictures, asked),
         in_vsibench=in_vsibench,
-        warnings=tuple(record["warnings"]),
+        warnings=(*record["warnings"], *scan.notes),
         untracked=len(whole.frames) - len(scan.frames),
     )
 

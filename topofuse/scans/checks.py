@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from topofuse.data.cameras import project, to_camera, unproject
 from topofuse.scans import shots
@@ -26,6 +27,8 @@ MENDED = 0.25  # An undone mistake is named if it raises the score by this much.
 USUAL_DEPTH = (0.2, 50.0)  # metres, for a scan's median
 USUAL_SIZE = (0.02, 30.0)  # metres, for the median of the boxes' longest sides
 DEPTH_FACTORS = (1000, 100, 10, 5, 4, 2, 0.5, 0.25, 0.2, 0.1, 0.01, 0.001)
+LINE_STEP = 8  # thinned-out pixels between the five that are tested for lying on one plane
+FLAT_WITHIN = 0.005  # the fraction of their depth by which they may miss it
 EMPTY_DEPTH = "the depth files hold no depth. Likely cause: every value is 0 or 65535, which mean missing"
 OPENGL = np.diag([1.0, -1, -1, 1])
 
@@ -269,6 +272,41 @@ def _check_lengths(scan: Scan, previews: Sequence[Preview]) -> str | None:
     return None
 
 
+def _flat_lines(depth: np.ndarray) -> np.ndarray:
+    """For each line of five pixels, across or down, whether it lies on a plane. There, 1 / depth changes evenly."""
+    inverse = 1 / np.where(depth > 0, depth, np.nan)
+    flat = [np.zeros(0, bool)]
+    for plane in (inverse, inverse.T):
+        if len(plane) > 4 * LINE_STEP:
+            lines = sliding_window_view(plane, 4 * LINE_STEP + 1, axis=0)[..., ::LINE_STEP]  # (rows, columns, 5)
+            even = np.linspace(lines[..., 0], lines[..., -1], 5, axis=-1)
+            flat.append((np.abs(lines / even - 1) < FLAT_WITHIN).all(-1).ravel())
+    return np.concatenate(flat)
+
+
+def _check_depth_axis(scan: Scan, previews: Sequence[Preview]) -> str | None:
+    """Distances along the rays bend every wall and floor, which are flat again once those are turned into depth."""
+    lines = 0
+    flat_as_given = 0
+    flat_if_mended = 0
+    for preview in previews:
+        if preview.depth is None:
+            continue
+        rows, columns = np.indices(preview.depth.shape) + 0.5
+        rays = np.stack([columns, rows, np.ones_like(rows)], -1) @ np.linalg.inv(preview.intrinsics).T  # (h, w, 3)
+        as_given = _flat_lines(preview.depth)
+        mended = _flat_lines(preview.depth / np.linalg.norm(rays, axis=-1))
+        lines += len(as_given)
+        flat_as_given += int(as_given.sum())
+        flat_if_mended += int(mended.sum())
+    if flat_if_mended <= max(0.01 * lines, 5 * flat_as_given, LEAST_PIXELS):
+        return None
+    return (
+        "flat surfaces bulge towards the camera. Likely cause: the depth is the distance along each ray, and must be "
+        "that along the camera's axis; divide it by the length of ((x - cx) / fx, (y - cy) / fy, 1)"
+    )
+
+
 def _check_usual_mistakes(scan: Scan, previews: Sequence[Preview]) -> str | None:
     for symptom, measure in MEASURES.items():
         score = measure(previews, scan.objects)
@@ -355,6 +393,7 @@ def _check_up(scan: Scan, previews: Sequence[Preview]) -> str | None:
 CHECKS = (
     _check_intrinsics,
     _check_lengths,
+    _check_depth_axis,
     _check_box_sizes,
     _check_usual_mistakes,
     _check_depth_scale,

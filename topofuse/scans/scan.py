@@ -12,7 +12,8 @@ import numpy as np
 
 from topofuse.common import files, limits
 from topofuse.common.errors import UserError, explain
-from topofuse.common.json_files import Json
+from topofuse.common.json_files import Json, Readable
+from topofuse.media.images import Blob
 from topofuse.scans.boxes import Box
 
 
@@ -26,7 +27,19 @@ def reading() -> Iterator[None]:
     try:
         yield
     except (UserError, OSError, zipfile.BadZipFile, zlib.error) as error:
+        if isinstance(error, OSError) and error.filename:
+            raise BadScan(f"cannot read {error.filename}: {error.strerror}") from error
         raise BadScan(explain(error)) from error
+
+
+def content(file: Readable) -> Path | Blob:
+    """A frame's file as a decoder takes it. One that lies inside another is read only now."""
+    return file if isinstance(file, Path) else Blob(file.read_bytes(), str(file))
+
+
+def hashable(file: Readable | None) -> Path | bytes | None:
+    """A frame's file as `files.digest` takes it."""
+    return file if file is None or isinstance(file, Path) else file.read_bytes()
 
 
 @dataclass(frozen=True)
@@ -38,13 +51,13 @@ class Source:
     offset: int = 0  # where the scan starts in a file that holds many
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Frame:
-    image: Path
+    image: Readable  # a path, or a part of an archive or of a .sens
     intrinsics: np.ndarray  # (3, 3), in the image's pixels
     world_to_camera: np.ndarray  # (4, 4); not finite where tracking was lost
-    depth: Path | None = None
-    mask: Path | zipfile.Path | None = None
+    depth: Readable | None = None
+    mask: Readable | None = None
     depth_intrinsics: np.ndarray | None = None  # (3, 3), where depth has a field of view of its own
 
 
@@ -83,6 +96,7 @@ class Scan:
     levelling: np.ndarray = field(default_factory=lambda: np.eye(4))  # from the files' world to this one
     up_is_known: bool = True  # whether the layout fixes which way is up, so that a user cannot have it wrong
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # warnings of files that are unused or absent, which are no part of its folder
     split: str | None = None  # "train" or "val", if it asks for one
 
 
@@ -140,7 +154,7 @@ def fingerprint(scan: Scan, clips: list[list[Frame]]) -> str:
     poses = np.stack([frame.world_to_camera for frame in scan.frames])
     digest = files.digest(settings, objects, poses.tobytes(), scan.levelling.tolist(), list(map(len, clips)))
     for frame in itertools.chain(*clips):
-        mask = frame.mask.read_bytes() if isinstance(frame.mask, zipfile.Path) else frame.mask
+        stored = map(hashable, (frame.image, frame.depth, frame.mask))
         depth_intrinsics = None if frame.depth_intrinsics is None else frame.depth_intrinsics.tolist()
-        digest = files.digest(digest, frame.image, frame.depth, mask, frame.intrinsics.tolist(), depth_intrinsics)
+        digest = files.digest(digest, *stored, frame.intrinsics.tolist(), depth_intrinsics)
     return digest

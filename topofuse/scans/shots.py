@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,11 +11,14 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from topofuse.common.errors import UserError
-from topofuse.media.images import Blob, open_images, to_rgb
-from topofuse.scans.scan import Frame, Scan, rescaled
+from topofuse.common.json_files import Readable
+from topofuse.media.images import Blob, open_images, readable, to_rgb
+from topofuse.scans import planes
+from topofuse.scans.scan import Frame, Scan, content, rescaled
 
 COPIED_AS = {".png": ".png", ".jpg": ".jpg", ".jpeg": ".jpg"}
 MISSING = 65535  # in a depth file, as is 0
+SKY = 1e9  # Renderers give a ray that meets nothing a depth beyond this.
 STEEP = math.sin(math.radians(65))  # A camera that is pitched further than this says little about which way is up.
 
 # The world's up direction in the camera's x and y, for a frame that needs 0, 1, 2 or 3 clockwise quarter turns.
@@ -27,7 +29,7 @@ UNDO_EXIF = {6: 3, 8: 1}  # the clockwise quarter turns from what a viewer shows
 
 @dataclass(frozen=True)
 class Shot:
-    path: Path
+    file: Path | Blob
     picture: Image.Image  # as a viewer shows the file
     turns: int  # the clockwise quarter turns that bring the picture into line with the fields below
     intrinsics: np.ndarray  # (3, 3)
@@ -45,11 +47,12 @@ class Shot:
 
 
 def load(scan: Scan, frame: Frame) -> Shot:
-    picture = open_images([frame.image], to_rgb)[0]
-    shot = Shot(frame.image, picture, _exif_turns(frame, picture.size), frame.intrinsics, frame.world_to_camera)
+    file = content(frame.image)
+    picture = open_images([file], to_rgb)[0]
+    shot = Shot(file, picture, _exif_turns(file, frame, picture.size), frame.intrinsics, frame.world_to_camera)
     if frame.depth is not None:
-        values = _channel(frame.depth, "depth")
-        known = np.isfinite(values) & (values > 0) & (values != MISSING)
+        values = planes.read(content(frame.depth), "depth").astype(float)
+        known = (values > 0) & (values < SKY) & (values != MISSING)
         depth = np.where(known, values, 0).astype(np.float32) * np.float32(scan.depth_unit)  # metres
         if frame.depth_intrinsics is None:
             _check_proportions(frame.depth, depth, shot.size)
@@ -65,26 +68,18 @@ def load(scan: Scan, frame: Frame) -> Shot:
     return shot
 
 
-def _exif_turns(frame: Frame, size: tuple[int, int]) -> int:
+def _exif_turns(file: Path | Blob, frame: Frame, size: tuple[int, int]) -> int:
     """Phones calibrate the sensor's pixels, and leave it to an EXIF tag to turn them. The principal point tells."""
     width, height = size
     principal = frame.intrinsics[:2, 2]
     if math.dist(principal, (width / 2, height / 2)) <= math.dist(principal, (height / 2, width / 2)):
         return 0
-    with Image.open(frame.image) as image:
+    with Image.open(readable(file)) as image:
         return UNDO_EXIF.get(image.getexif().get(ExifTags.Base.Orientation, 1), 0)
 
 
-def _channel(path: Path | zipfile.Path, what: str) -> np.ndarray:
-    source = path if isinstance(path, Path) else Blob(path.read_bytes(), str(path))
-    image = open_images([source])[0]
-    if len(image.getbands()) != 1 or (what == "depth" and image.mode in ("P", "1")):
-        raise UserError(f"the {what} {path} has the colour mode {image.mode}; save its values as one grey channel")
-    return np.asarray(image)
-
-
-def _indices(path: Path | zipfile.Path, scan: Scan) -> np.ndarray:
-    values = _channel(path, "mask")
+def _indices(path: Readable, scan: Scan) -> np.ndarray:
+    values = planes.read(content(path), "mask")
     if values.dtype.kind == "f" or values.min() < 0:
         raise UserError(f"the mask {path} must hold whole numbers from 0 up")
     highest = max(scan.mask_values) if scan.mask_values else len(scan.objects)
@@ -158,11 +153,13 @@ def turned(shot: Shot, turns: int) -> Shot:
 
 def save_image(shot: Shot, stem: Path) -> None:
     stem.parent.mkdir(parents=True, exist_ok=True)
-    suffix = COPIED_AS.get(shot.path.suffix.lower())
-    if suffix and not shot.turns:  # A copy is fast, and has the original's pixels, so cached features serve both.
-        shutil.copyfile(shot.path, stem.with_suffix(suffix))
-    else:
+    suffix = COPIED_AS.get(Path(str(shot.file)).suffix.lower())
+    if not suffix or shot.turns:
         _save_png(np.rot90(np.asarray(shot.picture), -shot.turns), stem)
+    elif isinstance(shot.file, Path):  # A copy is fast, and has the original's pixels, so cached features serve both.
+        shutil.copyfile(shot.file, stem.with_suffix(suffix))
+    else:
+        stem.with_suffix(suffix).write_bytes(shot.file.data)
 
 
 def save_mask(mask: np.ndarray, objects: int, stem: Path) -> None:

@@ -33,6 +33,9 @@ def find_scans(layout: str, path: Path) -> list[Source]:
 
 
 def read_scan(layout: str, source: Source) -> Scan:
-    scan: Scan = LAYOUTS[layout].read(source)
+    try:
+        scan: Scan = LAYOUTS[layout].read(source)
+    except FileNotFoundError as error:
+        raise UserError(f"{error.filename} is missing. The {layout} layout is {LAYOUTS[layout].EXPECTED}") from error
     check_counts(len(scan.frames), len(scan.objects))
     return scan

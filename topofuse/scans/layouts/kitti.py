@@ -7,7 +7,7 @@ import numpy as np
 from topofuse.common.errors import UserError
 from topofuse.media.images import frame_files
 from topofuse.scans.boxes import Box, yaw_axes
-from topofuse.scans.layouts.values import numbers, words_by_line
+from topofuse.scans.layouts.values import numbers, unused, words_by_line
 from topofuse.scans.scan import Frame, Scan, Source, Thing, checked_intrinsics
 
 EXPECTED = "a folder with training/image_2, training/calib and training/label_2"
@@ -35,7 +35,8 @@ def read(source: Source) -> Scan:
             complete = False
         else:
             objects.append(_thing(words, where))
-    return Scan(source.id, source.id, [frame], objects, complete=complete, levelling=LEVELLING)
+    notes = unused(root, [source.path.parent, root / "calib", root / "label_2"])
+    return Scan(source.id, source.id, [frame], objects, complete=complete, levelling=LEVELLING, notes=notes)
 
 
 def _frame(image: Path, calibration: Path) -> Frame:

@@ -1,7 +1,8 @@
-"""ScanNet v2, with each .sens exported to color/, depth/, pose/ and intrinsic/. Boxes are fitted to the mesh."""
+"""ScanNet v2: each .sens as it is, or the frames that were exported from it. Boxes are fitted to the mesh."""
 
 import re
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,28 @@ from topofuse.common.errors import UserError
 from topofuse.media.images import frame_files
 from topofuse.scans import scan
 from topofuse.scans.boxes import fit_upright
-from topofuse.scans.layouts.values import label, numbers, numbers_in, records, scan_folders
+from topofuse.scans.layouts import sens
+from topofuse.scans.layouts.values import label, numbers, numbers_in, records, scan_folders, unused
 from topofuse.scans.scan import Frame, Scan, Source, Thing
 
-EXPECTED = "a folder such as scans/, with scene0000_00/color/, depth/, pose/ and intrinsic/ in it"
+EXPECTED = (
+    "a folder such as scans/, in which scene0000_00/ has its .sens or exported frames, and for objects its "
+    ".aggregation.json, _vh_clean_2.ply and _vh_clean_2.0.010000.segs.json"
+)
 SCAN_NAME = re.compile(r"(scene\d{4})_\d\d")  # the room, and then the number of the rescan
+TEST_ROOMS = {f"scene{number:04}" for number in range(707, 807)}  # Their annotations are not published.
+DEPTH_SUFFIXES = (".png", ".pgm", ".tif", ".tiff")  # in the order of preference
+
+# Where the SensReader, scannet_frames_25k and mmdetection3d's posed_images have each camera's matrix.
+INTRINSICS = {
+    "color": ("intrinsic/intrinsic_color.txt", "intrinsics_color.txt", "intrinsic.txt"),
+    "depth": ("intrinsic/intrinsic_depth.txt", "intrinsics_depth.txt", "depth_intrinsic.txt"),
+}
+HARMLESS = ("*.sens", "*_vh_clean.ply", "*_vh_clean_2.ply", "extrinsic_*.txt", "intrinsic*_depth.txt")
+# The annotation's own files, and the release's other forms of it.
+ANNOTATION = ("*.aggregation.json", "*.segs.json", "*.labels.ply", "*_2d-label*.zip", "label-filt", "label")
+MASKS = ("*_2d-instance*.zip", "instance-filt", "instance")
+
 PLY_TYPES = {"float": "<f4", "float32": "<f4", "double": "<f8", "float64": "<f8", "uchar": "u1", "uint8": "u1"}
 PLY_HEADER_BYTES = 65_536
 
@@ -29,13 +47,23 @@ def find(path: Path) -> list[Source]:
     return [Source(folder.name, folder) for folder in folders]
 
 
+def _release_folder(source: Source) -> Path:
+    """Where the scan's annotation is. Exports often lie apart, in a folder beside the release's scans/."""
+    nearby = [parent / "scans" / source.id for parent in source.path.parents[1:3]]
+    for folder in (source.path, *nearby):
+        if (folder / f"{source.id}.aggregation.json").exists():
+            return folder
+    return source.path
+
+
 def read(source: Source) -> Scan:
-    if not (source.path / "color").is_dir():
-        raise UserError(f"{source.path} has no color/; export its .sens with ScanNet's SensReader")
+    release = replace(source, path=_release_folder(source))
 
     # A scan may have a file of `key = values` lines, with its cameras' sizes and the turn that levels it.
     settings = {}
     settings_path = source.path / f"{source.id}.txt"
+    if not settings_path.exists():
+        settings_path = release.path / settings_path.name
     if settings_path.exists():
         for line in json_files.lines(settings_path):
             key, _, values = line.text.partition("=")
@@ -45,16 +73,39 @@ def read(source: Source) -> Scan:
         what = f"axisAlignment in {source.id}.txt"
         alignment = scan.checked_pose(numbers(settings["axisAlignment"], (4, 4), what), what)
 
-    objects, mask_values = _objects(source, alignment)
-    masks = _masks(source) if objects else {}
+    # The frames, from an export if there is one.
+    sens_path = source.path / f"{source.id}.sens"
+    is_flat = not (source.path / "color").is_dir() and (source.path / "intrinsic.txt").exists()
+    depth_unit = 0.001
+    used: list[Path] = []
+    if is_flat or (source.path / "color").is_dir():
+        frames, used = _exported_frames(source.path, is_flat, settings, alignment)
+    elif sens_path.exists():
+        frames, depth_unit = sens.read(sens_path, alignment)
+    else:
+        raise UserError(
+            f"{source.path} has no frames: no {sens_path.name}, no color/, and no images beside an intrinsic.txt. "
+            "If they were exported elsewhere, give that folder as --scans"
+        )
+
+    # posed_images draws some of the frames and numbers them anew, so that the masks' numbers mean other frames.
+    objects, mask_values = _objects(release, alignment)
+    masks = (_masks(source) or _masks(release)) if objects and not is_flat else {}
+    frames = [replace(frame, mask=masks.get(_number(str(frame.image)))) for frame in frames]
+
+    harmless = list(HARMLESS)
+    if objects:
+        harmless += ANNOTATION
+    if any(frame.mask is not None for frame in frames):
+        harmless += MASKS
+    notes = unused(source.path, [*used, settings_path], harmless)
     room = SCAN_NAME.fullmatch(source.id)
+    group = room[1] if room else source.id
+    if not objects and group not in TEST_ROOMS:
+        problem = f"no {source.id}.aggregation.json lists its objects, so it has no questions"
+        notes += (f"{problem}; put ScanNet's files into its folder, or their scans/ beside the folder of exports",)
     return Scan(
-        id=source.id,
-        group=room[1] if room else source.id,
-        frames=_frames(source.path, settings, alignment, masks),
-        objects=objects,
-        mask_values=mask_values,
-        levelling=alignment,
+        source.id, group, frames, objects, depth_unit, mask_values=mask_values, levelling=alignment, notes=notes
     )
 
 
@@ -66,15 +117,16 @@ def _number(name: str) -> str:
     return Path(name).stem.lstrip("0")
 
 
-def _by_number(folder: Path, pattern: str) -> dict[str, Path]:
-    return {_number(path.name): path for path in folder.glob(pattern)}
+def _by_number(folder: Path, *suffixes: str) -> dict[str, Path]:
+    """Of two files with one number, that with the earlier suffix is taken."""
+    return {_number(path.name): path for suffix in reversed(suffixes) for path in folder.glob(f"[!.]*{suffix}")}
 
 
 def _masks(source: Source) -> dict[str, Path | zipfile.Path]:
     """The instance masks by frame number, from their archive or from the folder that it unpacks to."""
     archive_path = source.path / f"{source.id}_2d-instance-filt.zip"
     if not archive_path.exists():
-        return dict(_by_number(source.path / "instance-filt", "[!.]*.png"))
+        return dict(_by_number(source.path / "instance-filt", ".png"))
     try:
         archive = zipfile.ZipFile(archive_path)
     except zipfile.BadZipFile as error:
@@ -88,9 +140,15 @@ def _masks(source: Source) -> dict[str, Path | zipfile.Path]:
     return masks
 
 
+def _intrinsics_file(folder: Path, camera: str) -> Path | None:
+    return next((folder / name for name in INTRINSICS[camera] if (folder / name).exists()), None)
+
+
 def _intrinsics(folder: Path, camera: str, settings: dict[str, list[str]], example: Path) -> np.ndarray:
     """Those of the "color" or "depth" camera. An export that resizes frames leaves them at the recorded size."""
-    path = folder / "intrinsic" / f"intrinsic_{camera}.txt"
+    path = _intrinsics_file(folder, camera)
+    if path is None:
+        raise UserError(f"{folder} has no intrinsics for its {camera} frames: none of {', '.join(INTRINSICS[camera])}")
     intrinsics = scan.checked_intrinsics(numbers_in(path, (4, 4))[:3, :3], str(path))
     if f"{camera}Width" not in settings:
         return intrinsics
@@ -104,26 +162,38 @@ def _intrinsics(folder: Path, camera: str, settings: dict[str, list[str]], examp
     return scan.rescaled(intrinsics, (width, height), size)
 
 
-def _frames(
-    folder: Path, settings: dict[str, list[str]], alignment: np.ndarray, masks: dict[str, Path | zipfile.Path]
-) -> list[Frame]:
-    images = frame_files(folder / "color")
+def _exported_frames(
+    folder: Path, is_flat: bool, settings: dict[str, list[str]], alignment: np.ndarray
+) -> tuple[list[Frame], list[Path]]:
+    """The frames, and the files that belong to them. A flat export has N.jpg, N.txt and maybe N.png in one folder."""
+    if is_flat:
+        numbered = [path for path in folder.glob("*.jpg") if path.stem.isdecimal()]
+        images = sorted(numbered, key=lambda path: int(path.stem))
+        if not images:
+            raise UserError(f"{folder} has an intrinsic.txt, and no frames such as 00000.jpg")
+    else:
+        images = frame_files(folder / "color")
     scan.check_counts(len(images), 0)
-    poses = _by_number(folder / "pose", "[!.]*.txt")
-    depths = _by_number(folder / "depth", "[!.]*.png")
+    poses = _by_number(folder if is_flat else folder / "pose", ".txt")
+    depths = _by_number(folder if is_flat else folder / "depth", *DEPTH_SUFFIXES)
     intrinsics = _intrinsics(folder, "color", settings, images[0])
-    depth_intrinsics = _intrinsics(folder, "depth", settings, min(depths.values())) if depths else None
+
+    # posed_images keeps only the colour camera's matrix. ScanNet's two cameras have all but the same field of view.
+    depth_intrinsics = None
+    if depths and (not is_flat or _intrinsics_file(folder, "depth")):
+        depth_intrinsics = _intrinsics(folder, "depth", settings, min(depths.values()))
 
     frames = []
+    used = [_intrinsics_file(folder, camera) for camera in INTRINSICS]
     for image in images:
         number = _number(image.name)
         world_to_camera = scan.untracked()
         if number in poses:
             camera_to_world = scan.checked_pose(numbers_in(poses[number], (4, 4), finite=False), str(poses[number]))
             world_to_camera = scan.inverted(alignment @ camera_to_world)
-        frame = Frame(image, intrinsics, world_to_camera, depths.get(number), masks.get(number), depth_intrinsics)
-        frames.append(frame)
-    return frames
+        frames.append(Frame(image, intrinsics, world_to_camera, depths.get(number), None, depth_intrinsics))
+        used += [image, poses.get(number), depths.get(number)]
+    return frames, [path for path in used if path]
 
 
 # --- Objects ---

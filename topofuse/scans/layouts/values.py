@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,8 @@ from topofuse.common import json_files
 from topofuse.common.errors import UserError
 
 LARGEST = 1e9  # No coordinate on Earth is larger, in metres, and squares of this still fit a float32.
+CLUTTER = (".*", "__MACOSX", "Thumbs.db", "desktop.ini", "README*", "LICENSE*")
+UNUSED_SHOWN = 8
 
 
 def numbers(value: object, shape: tuple[int, ...], what: str, finite: bool = True) -> np.ndarray:
@@ -62,6 +64,26 @@ def records(value: object, what: str) -> list[json_files.Json]:
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise UserError(f"{what} must be a list of JSON objects")
     return value
+
+
+def unused(folder: Path, used: Iterable[object], harmless: Sequence[str] = ()) -> tuple[str, ...]:
+    """A note that names what a scan's folder holds beyond the paths in `used` and the patterns in `harmless`."""
+    paths = {path for path in used if isinstance(path, Path)}
+    parents = {path.parent for path in paths}
+
+    def left_over(inside: Path) -> list[Path]:
+        others = sorted(set(inside.iterdir()) - paths)
+        return [path for path in others if not any(map(path.match, (*CLUTTER, *harmless)))]
+
+    names = []
+    for path in left_over(folder):
+        if path not in parents:
+            names.append(f"{path.name}/" if path.is_dir() else path.name)
+        elif others := left_over(path):  # a series that is used in part
+            names.append(f"{len(others)} in {path.name}/ such as {others[0].name}")
+    if len(names) > UNUSED_SHOWN:
+        names[UNUSED_SHOWN:] = [f"and {len(names) - UNUSED_SHOWN} more"]
+    return (f"these files were not used: {', '.join(names)}",) if names else ()
 
 
 def scan_folders(folder: Path, is_scan: Callable[[Path], bool], levels: int) -> list[Path]:
