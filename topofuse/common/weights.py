@@ -269,15 +269,27 @@ class Weights:
         """The base of a bare adapter. Another trainer stores no digest, so a moved one is known by its last folder."""
         if ours := LOCAL_ID.fullmatch(name):
             return cls.follow(ours.groupdict(), adapter.folder)
-        for folder in _moved_folders():
-            if folder.name == Path(name).name:
-                return cls.find(folder)
-        if name and Path(name).is_dir():
-            return cls(Path(name))
-        if HUB_ID.fullmatch(name):
-            return cls.find(name, revision)
-        advice = f"set {MOVED_VARIABLE} to its folder, which must still be called {Path(name).name!r}"
-        raise UserError(f"{adapter} is an adapter for {name!r}, which is not here; {advice}")
+
+        # A QLoRA adapter names a quantized copy, which is called after the model that it was made from.
+        last = Path(name).name
+        unquantized = re.sub(r"(?i)([-_.](unsloth|bnb|awq|gptq|nf4|fp8|int[48]|[48]-?bits?))+$", "", last)
+        moved = [folder for wanted in (unquantized, last) for folder in _moved_folders() if folder.name == wanted]
+        if moved:
+            base = cls.find(moved[0])
+        elif name and Path(name).is_dir():
+            base = cls(Path(name))
+        elif HUB_ID.fullmatch(name):
+            base = cls.find(name, revision)
+        else:
+            advice = f"set {MOVED_VARIABLE} to its folder, which must still be called {unquantized!r}"
+            raise UserError(f"{adapter} is an adapter for {name!r}, which is not here; {advice}")
+        if base.config().get("quantization_config"):
+            raise UserError(
+                f"{adapter} is an adapter for the quantized {name}, and opens on its unquantized checkpoint: set "
+                f"{MOVED_VARIABLE} to a folder of that, called {unquantized!r}, or write its hub id or path as "
+                "base_model_name_or_path in adapter_config.json"
+            )
+        return base
 
     def _without_values(self, model_class: Any, dtype: torch.dtype) -> Any:
         """The model's shapes alone, from its config."""

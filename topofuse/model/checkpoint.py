@@ -30,7 +30,7 @@ from topofuse.common.json_files import Json
 from topofuse.common.weights import Weights, check_tensors, read_tensors
 from topofuse.geometry import BUILT_IN, Encoder, open_encoder
 from topofuse.media.resize import STOCK
-from topofuse.model import released, stock
+from topofuse.model import adapter_folder, lora, released, stock
 from topofuse.model.lora import ADAPTER_CONFIG, ADAPTER_FILE
 from topofuse.model.same_code import Operator, check_encoder, encoder_trial
 from topofuse.model.spec import EVALUATION, NO_CHOICE, ModelSpec, Preprocessing, decide
@@ -89,14 +89,24 @@ def _find_pretrained(
 def _find_adapter(
     adapter: Weights, asked: Preprocessing, default: Preprocessing, code: Sequence[Path], backbone_only: bool
 ) -> ModelSpec:
-    """A peft adapter from another trainer, on the model that its settings name."""
+    """A peft adapter from another trainer, on the whole model beside it, or else on the one that its settings name."""
     settings = json_files.read_json(adapter.folder / ADAPTER_CONFIG)
     if settings.get("peft_type") != "LORA":
         raise UserError(f"--model {adapter} is a {settings.get('peft_type')} adapter, and only LoRA is read; merge it")
     if not (adapter.complete / ADAPTER_FILE).is_file():
         raise UserError(f"--model {adapter} holds no {ADAPTER_FILE}; other weight formats are not read")
-    base = Weights.named_by(adapter, settings.get("base_model_name_or_path") or "", settings.get("revision"))
+    adapter_folder.check_side_files(adapter)
+    if adapter_folder.has_whole_model(adapter):
+        base = adapter
+    else:
+        base = Weights.named_by(adapter, settings.get("base_model_name_or_path") or "", settings.get("revision"))
     spec = _find_pretrained(base, asked, default, code, backbone_only)
+    if base is adapter and adapter_folder.is_merged(adapter, settings):
+        return spec
+
+    lora.check_settings(settings, adapter)
+    adapter_folder.check_vocabulary(adapter, spec.backbone)
+    adapter_folder.apply_pixel_limits(adapter, spec.backbone)
     spec.adapters = [adapter.complete]
     if not backbone_only:
         spec.tuned_from = base.digest
@@ -159,12 +169,16 @@ def find(
     is_run = (found.folder / files.RUN_MANIFEST).exists()
     folder = _final_folder(found.folder, name) if is_run else found.folder
     if (folder / MANIFEST).exists():
-        return _find_tuned(found.complete / folder.relative_to(found.folder), asked, default, code)
-    if is_run or any((folder / name).exists() for name in (FUSION_FILE, HEADS_FILE, "inherited")):
+        spec = _find_tuned(found.complete / folder.relative_to(found.folder), asked, default, code)
+    elif is_run or any((folder / name).exists() for name in (FUSION_FILE, HEADS_FILE, "inherited")):
         raise UserError(f"--model {folder} has tuned weights but no {MANIFEST} to say what they belong to")
-    if (folder / ADAPTER_CONFIG).exists():
-        return _find_adapter(found, asked, default, code, backbone_only)
-    return _find_pretrained(found, asked, default, code, backbone_only)
+    elif (folder / ADAPTER_CONFIG).exists():
+        spec = _find_adapter(found, asked, default, code, backbone_only)
+    else:
+        spec = _find_pretrained(found, asked, default, code, backbone_only)
+    if (spec.weights.folder / ADAPTER_CONFIG).exists():
+        spec.weights = adapter_folder.BesideAdapter(spec.weights.folder, spec.weights.hub_id)
+    return spec
 
 
 def find_model(args: Any, default: Preprocessing = NO_CHOICE, backbone_only: bool = False) -> ModelSpec:

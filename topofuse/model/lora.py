@@ -31,6 +31,8 @@ ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 PEFT_PREFIX = "base_model.model."  # of every tensor in that file
 UNREAD_SETTINGS = ("trainable_token_indices", "target_parameters", "layer_replication", "alora_invocation_tokens")
+# These starts take a part out of the base model that depends on chance or on data, and that is not saved.
+UNREPEATABLE_STARTS = ("pissa_niter", "corda", "loftq", "lora_ga", "astra")
 TENSOR_OF_MODULE = re.compile(r"\.(?:lora_.*|base_layer\..*|[^.]+)$")
 
 
@@ -66,12 +68,22 @@ def _by_full_name(patterns: dict[str, Any], targets: dict[str, str]) -> dict[str
     return found
 
 
-def read(folder: Path, modules: Collection[str]) -> StoredAdapter:
-    """`modules` are the names of the stock model's."""
-    settings = json_files.read_json(folder / ADAPTER_CONFIG)
+def check_settings(settings: json_files.Json, folder: object) -> None:
     for name in UNREAD_SETTINGS:
         if settings.get(name):
             raise UserError(f"the adapter in {folder} uses {name}, which is not read; merge it with peft first")
+    start = str(settings.get("init_lora_weights"))
+    if start.startswith(UNREPEATABLE_STARTS):
+        raise UserError(
+            f"the adapter in {folder} began as {start}, which changed its base model in a way that cannot be rebuilt; "
+            "save it merged, or as a plain LoRA with peft's path_initial_model_for_weight_conversion"
+        )
+
+
+def read(folder: Path, modules: Collection[str]) -> StoredAdapter:
+    """`modules` are the names of the stock model's."""
+    settings = json_files.read_json(folder / ADAPTER_CONFIG)
+    check_settings(settings, folder)
     config = peft.LoraConfig.from_peft_type(**settings)
     tensors = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in read_tensors(folder / ADAPTER_FILE).items()}
     todays = _todays_names(tensors, modules)
