@@ -53,7 +53,7 @@ def check_convertible(what: object, codes: Codes) -> None:
         raise UserError(f"{what} needs PyAV 18 or later for its colours; this is {av.__version__}")
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=6)  # Each takes 50 MB, and a dataset seldom mixes more kinds.
 def _table(codes: Codes) -> np.ndarray:
     """Every 8-bit colour in sRGB, (2 ** 24, 3), by its red, green and blue as one number.
 
