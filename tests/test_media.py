@@ -177,6 +177,7 @@ def test_a_phones_rotation_flag(tmp_path, turns, mirrored):
     assert_shows(load_frames(path, 1), CORNER)
 
 
+@pytest.mark.slow
 def test_hdr_is_converted_or_else_refused(tmp_path):
     def as_pq(stream):
         stream.codec_context.color_trc = 16
