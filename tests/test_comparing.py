@@ -151,12 +151,12 @@ def test_an_interval_stays_within_what_is_possible_or_is_withheld(tmp_path):
     assert (rsa["low"], rsa["high"]) == (-1, 1)
 
 
-def test_one_run_is_not_two_seeds(tmp_path, capsys):
+def test_one_run_is_not_two_seeds(tmp_path):
     one, other = (scored(tmp_path, name, name, "ab", "xx") for name in ("10", "11"))
     with pytest.raises(UserError, match="lists one folder twice"):
         script(f"evaluate compare {one} twice={other},{other}/../11")
-    script(f"evaluate compare {one} copied={other},{shutil.copytree(other, tmp_path / 'copy')}")
-    assert "some runs of copied are of one and the same model" in capsys.readouterr().err
+    with pytest.raises(UserError, match="some runs of copied are of one and the same model"):
+        script(f"evaluate compare {one} copied={other},{shutil.copytree(other, tmp_path / 'copy')}")
 
 
 def test_a_control_probe_is_no_seed_of_a_real_one(probed, tmp_path, capsys):

@@ -16,6 +16,7 @@ from topofuse.data.conversations import FrameSampling, Part
 from topofuse.model import checkpoint
 from topofuse.model.spec import ModelSpec
 from topofuse.training.data import ConversationLoader, row_read_otherwise
+from topofuse.model.inputs import reply_text
 
 SAMPLING = FrameSampling(None, 4, 2.0)
 
@@ -232,6 +233,7 @@ def test_tokens_for_boxes_are_text_and_those_for_turns_and_media_are_not(backbon
     boxed = conversation("Find it.", "<|box_start|>(10,20),(40,60)<|box_end|>")
     found = sample(backbone, root, boxed)
     assert backbone.tokenizer.convert_tokens_to_ids("<|box_start|>") == found.ids[found.answer][0]
+    assert reply_text(backbone, found.ids[found.answer].tolist()) == "<|box_start|>(10,20),(40,60)<|box_end|>"
     assert "special tokens" in row_read_otherwise(backbone, *read(root, boxed), SAMPLING)
     for token in ("<|im_start|>", "<|endoftext|>", "<|vision_start|>", "<|video_pad|>"):
         with pytest.raises(UserError, match="special token"):

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from topofuse.common.errors import UserError
 from topofuse.model import stock
-from topofuse.model.inputs import Sample, stock_inputs
+from topofuse.model.inputs import Sample, reply_text, stock_inputs
 from topofuse.model.vlm import Vlm
 
 # Runs one more token of each row through the decoder: embeddings (B, 1, D) and their positions -> states (B, 1, D).
@@ -52,7 +52,7 @@ def _continue(model: Vlm, hidden: Tensor, last: Tensor, max_new_tokens: int, adv
         if not running or step == max_new_tokens:
             break
         hidden = advance(model.decoder.embed_tokens(tokens), last + step)
-    return [model.backbone.tokenizer.decode(reply, skip_special_tokens=True).strip() for reply in replies]
+    return [reply_text(model.backbone, reply) for reply in replies]
 
 
 def _for_stock_model(model: Vlm, sample: Sample) -> dict[str, Tensor]:
@@ -88,7 +88,7 @@ def _stock_reply(model: Vlm, sample: Sample, max_new_tokens: int) -> str:
     finally:
         model.stock.generation_config = own
     reply = [token for token in ids[len(sample.ids) :].tolist() if token not in stops]
-    return model.backbone.tokenizer.decode(reply, skip_special_tokens=True).strip()
+    return reply_text(model.backbone, reply)
 
 
 @torch.no_grad()

@@ -105,9 +105,16 @@ def text_tokens(backbone: Backbone) -> frozenset[str]:
     """The added tokens that a text may hold, such as those for boxes: all but those for turns and media."""
     tokenizer = backbone.tokenizer
     template = _render(backbone, [(IMAGE, _ANSWER), ("?", None)])
-    ends = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
+    ends = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token)
     free = {token for token in tokenizer.get_added_vocab() if token not in template and token not in ends}
     return frozenset({*THINK_TAGS, *(token for token in free if token.strip() and not TURN_OR_MEDIA.search(token))})
+
+
+def reply_text(backbone: Backbone, ids: Sequence[int]) -> str:
+    """Without the special tokens that no text may hold. Those for boxes stay, as a model was trained to write them."""
+    added = backbone.tokenizer.added_tokens_decoder
+    barred = {index for index, token in added.items() if token.special and token.content not in text_tokens(backbone)}
+    return backbone.tokenizer.decode([index for index in ids if index not in barred]).strip()
 
 
 def _check_plain(backbone: Backbone, text: str) -> None:
