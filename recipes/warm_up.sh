@@ -12,6 +12,6 @@ run render_scenes.py --out "$out/scenes" --scenes "${WARM_UP_SCENES:-800}" --fra
     --questions 4
 run recipes/warm_up.py "$out/scenes" "$out/questions.jsonl"
 run train_fusion.py --model "$model" --resize "$(one_resize "$model")" --dtype "${DTYPE:-$(fastest_dtype)}" --geometry none \
-    --lora --pack --data "$out/questions.jsonl" --batch-size 16 --lr 7e-4 --lora-dropout 0 \
+    --lora --pack --pack-size 0 --data "$out/questions.jsonl" --batch-size 16 --lr 7e-4 --lora-dropout 0 \
     --steps "${WARM_UP_STEPS:-720}" --save-every 120 --workers 0 --out "$out/run"
 run recipes/halve_adapter.py "$out/run/final" "$out/adapter"

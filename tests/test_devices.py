@@ -107,7 +107,7 @@ def test_every_script_gives_the_cpus_results(models, vggt, few, tmp_path, family
 
     # Adapters start from the device's own random numbers, so a run is compared where they still add nothing.
     training = dict(steps=2, batch_size=2, lr=0, workers=0, save_every=1, activation_checkpointing=True, **shared)
-    shaping = dict(probe=probes[0], lora_layers="3-4", pack=family != "qwen35", cache_dir=tmp_path / "cache")
+    shaping = dict(probe=probes[0], lora_layers="3-4", pack=True, cache_dir=tmp_path / "cache")
     for name, own in (
         ("train_dirichlet", shaping | dict(eval_scenes=2)),
         ("train_fusion", dict(geometry=vggt, merger_width=8, merger_norm="layer", micro_batch=2)),

@@ -37,7 +37,7 @@ def test_every_family_is_traced_without_its_weights(vlm, dinov2, data, tmp_path)
     for path in vlm.iterdir():
         if path.suffix != ".safetensors":
             (folder / path.name).symlink_to(path)
-    flags = dict(model=folder, data=data, dry_run=True, workers=0, resize="native", pack=vlm.name != "qwen35")
+    flags = dict(model=folder, data=data, dry_run=True, workers=0, resize="native", pack=True)
     fused = estimate(script("train_fusion", geometry=dinov2, out=tmp_path / "a", **flags))
     shaping = dict(no_basis=True, lora_layers="2-4", threshold=0.02, out=tmp_path / "b")
     shaped = estimate(script("train_dirichlet", **shaping | flags))

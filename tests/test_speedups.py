@@ -7,6 +7,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -33,7 +34,6 @@ from topofuse.backbones.smolvlm import SmolVlm
 from topofuse.cache import frozen_layers
 from topofuse.cache.feeding import Preparer
 from topofuse.cache.store import GIB, TensorCache
-from topofuse.common.errors import UserError
 from topofuse.data.scenes import read_questions
 from topofuse.geometry import Encoder
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
@@ -42,7 +42,7 @@ from topofuse.model.batch import pack
 from topofuse.model.inputs import ask_again
 from topofuse.topology import pooling
 from topofuse.topology.pooling import Pooling
-from topofuse.training import loader
+from topofuse.training import dealing, loader
 
 
 def with_lora(model, first=2, checkpointing=False):
@@ -83,17 +83,21 @@ def counting(monkeypatch, owner, name):
 @pytest.mark.parametrize("fused, first, pool", [(False, 2, "mask"), (True, 4, "mask"), (False, 1, "names")])
 def test_cached_and_packed_steps_equal_plain_ones(vlm, dinov2, data, tmp_path, fused, first, pool):
     def opened(cache_dir):
-        model = load(vlm, cache_dir=cache_dir)
+        model = slow_to_forget(load(vlm, cache_dir=cache_dir))
         return with_lora(fuse(model, dinov2) if fused else model, first, checkpointing=fused)
+
+    def slow_to_forget(model):  # or a question that leaks into the next would not show
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):
+                parameter.data.fill_(-4)
+        return model
 
     model = opened(None)
     alone = [*asked(model, data, pool), example(model, frames=0)]
     expected = loss_and_gradients(model, (model.collate([sample]) for sample in alone))
-    plans = [[[sample] for sample in alone], [alone]]
-    if not model.backbone.recurrent:
-        (packed,) = pack(alone[:4], 10_000)
-        assert packed.questions == 4 and packed.visual.sum() == alone[0].visual.sum()
-        plans += [[[packed], alone[4:]], [[alone[4], packed, alone[5]]]]
+    (packed,) = pack(alone[:4], 10_000)
+    assert packed.questions == 4 and packed.visual.sum() == alone[0].visual.sum()
+    plans = [[[sample] for sample in alone], [alone], [[packed], alone[4:]], [[alone[4], packed, alone[5]]]]
     for plan in plans[1:]:
         assert_close(loss_and_gradients(model, map(model.collate, plan)), expected, atol=2e-4, rtol=2e-4)
     results = []
@@ -223,16 +227,39 @@ def test_conversations_pack_only_where_pixels_and_the_text_ahead_of_them_agree(s
     assert list(log(packed)[0]["skipped"]) == ["rows.jsonl:7"]
 
 
-def test_a_pack_stays_within_the_token_limit_and_qwen35_refuses_to_pack(models, data, tmp_path):
+def test_a_pack_stays_within_the_token_limit(models, data):
     alone = asked(load(models["smolvlm"]), data)[:4]
     limit = len(pack(alone, 10_000)[0].ids) - 1
     assert [sample.questions for sample in pack(alone, limit)] == [3, 1]
-    for name, flags in (
-        ("train_dirichlet", dict(no_basis=True, lora_layers="2")),
-        ("train_fusion", {"geometry": "none"}),
-    ):
-        with pytest.raises(UserError, match=r"--pack.*linear attention"):
-            script(name, model=models["qwen35"], data=data, out=tmp_path / "run", pack=True, **flags)
+
+
+def test_a_pack_has_a_limit_so_that_a_step_holds_several_clips():
+    table = [SimpleNamespace(id=str(i), clip=i // 32, length=100) for i in range(32 * 20)]
+    plan = loader.Dealer(table, None, loader.Batching(20, 32, 1, True, 1000, seed=0, workers=0, pack_size=8))
+    assert Counter(row.id for step in range(1, 21) for row in plan.drawn(step)) == Counter(row.id for row in table)
+    for step in range(1, 21):
+        drawn = plan.drawn(step)
+        assert len({row.clip for row in drawn}) > 1
+        assert [len(places) for (places,) in plan.deal(drawn, 0, 1)] == [8] * 4
+
+
+def test_eight_ranks_are_busy_on_the_shapes_of_the_real_mix():
+    """By the cost model, with padding counted as idle time."""
+    rng = np.random.default_rng(0)
+    counts = np.array([45_157, 14_966, 53_680, 71_226, 26_763])
+    lengths = 200 * rng.choice([1, 2, 3, 8, 32], 6400, p=counts / counts.sum()) + rng.integers(20, 200, 6400)
+    table = [SimpleNamespace(id=str(i), clip=i, length=int(length)) for i, length in enumerate(lengths)]
+    plan = loader.Dealer(table, None, loader.Batching(100, 64, None, False, 12_800, seed=0, workers=0, budget=6600))
+
+    work = waited = 0
+    for step in range(1, 101):
+        lengths = [row.length for row in plan.drawn(step)]
+        work += sum(map(dealing.cost, lengths))
+        for seats in dealing.deal(lengths, 8, plan.batching.room):
+            padded = [(len(seat), max(lengths[index] for index in seat)) for seat in seats if seat]
+            assert all(count * length <= 6600 for count, length in padded)
+            waited += 8 * max(count * dealing.cost(length) for count, length in padded)
+    assert work / waited > 0.89
 
 
 @pytest.mark.parametrize("pack", [False, True])

@@ -504,6 +504,8 @@ def add_training_flags(parser: Parser, **recipe: object) -> None:
     add = parser.add_argument_group("running").add_argument
     add("--seed", type=number(int, 0, limits.SEED), default=0, help="sets initial weights, data order and dropout")
     add("--pack", action="store_true", help="draw a clip's questions together, and run its frames once for them all")
+    add("--pack-size", type=COUNT, default=8, help="the most questions in a pack; 0 is no limit")
+    parser.no_effect("--pack-size", "without --pack", lambda args: not args.pack)
     add("--no-frozen-cache", action="store_true", help="the plain path: every step computes everything from the pixels")
     add(
         "--frozen-cache",
@@ -521,7 +523,11 @@ def add_training_flags(parser: Parser, **recipe: object) -> None:
     parser.no_effect(
         "--cache-dir --cache-size --cache-repeats-only", "with --no-frozen-cache", lambda args: args.no_frozen_cache
     )
-    add("--micro-batch", type=POSITIVE, default=1, help="samples, or packs, per forward pass on each rank")
+    add(
+        "--micro-batch",
+        type=POSITIVE,
+        help="the most samples, or packs, in a forward pass on each rank (default: to fill the longest row's room)",
+    )
     add(
         "--activation-checkpointing",
         action=argparse.BooleanOptionalAction,

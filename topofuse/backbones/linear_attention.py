@@ -8,15 +8,18 @@ Axes: B samples, T tokens, H heads, K and V the channels of a key and a value, C
 
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
+from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from packaging.version import Version
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 CHUNK = 64
 GPU_CHUNK = 256  # a GPU waits for the host's loop over chunks, so it does better with more arithmetic in fewer steps
@@ -105,14 +108,72 @@ def _obstacle(device: torch.device) -> str | None:
     return None
 
 
-def _with_our_rule(module: Any, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-    """One layer's forward pass. Its module in transformers has our function only for so long."""
-    usual = {name: vars(module)[name] for name in REPLACED}
-    vars(module).update(dict.fromkeys(REPLACED, gated_delta_rule))
+def _with_rule(rule: Callable, layer: nn.Module, hidden: Tensor, **options: Any) -> Tensor:
+    """One layer's own forward pass. Its module in transformers has `rule` only for so long."""
+    module = vars(sys.modules[type(layer).__module__])
+    usual = {name: module[name] for name in REPLACED}
+    module.update(dict.fromkeys(REPLACED, rule))
     try:
-        return forward(*args, **kwargs)
+        return type(layer).forward(layer, hidden, **options)
     finally:
-        vars(module).update(usual)
+        module.update(usual)
+
+
+# --- Packs. No mask reaches a recurrent state, so each question starts from a copy of the shared tokens' state ---
+
+
+@dataclass(frozen=True)
+class Packs:
+    """What a linear-attention layer gets in place of a mask."""
+
+    edges: Sequence[Sequence[int]]  # for each row, where each question starts and then where the row ends
+
+
+def hand_packs(packs: Packs, layer: nn.Module, inputs: tuple, options: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """A pre-hook for a decoder layer. As an argument, the packs are still there when the layer is recomputed."""
+    return inputs, (options | {"attention_mask": packs} if hasattr(layer, "linear_attn") else options)
+
+
+def _branching_rule(shared: int, questions: int, lead: int, *args: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """The rule over `shared` tokens, and then over equally long questions, whose first `lead` tokens it passes over."""
+    inputs = [*args, options["g"], options["beta"]]
+    ahead, state = gated_delta_rule(*(x[:, :shared] for x in inputs))
+    rows = [x[0, shared:].unflatten(0, (questions, -1))[:, lead:] for x in inputs]
+    query, key, value, g, beta = rows
+    own, _ = gated_delta_rule(query, key, value, g, beta, state.expand(questions, -1, -1, -1))
+    own = F.pad(own, (0, 0, 0, 0, lead, 0)).flatten(0, 1)
+    return torch.cat([ahead, own[None]], 1), state
+
+
+def _packed_row(layer: Any, hidden: Tensor, edges: Sequence[int]) -> Tensor:
+    """(T, D) -> (T, D). Packs take the PyTorch form everywhere: no test has held flash-linear-attention's to them."""
+    shared = edges[0]
+    end = edges[-1]
+    if shared == end:  # a row of one question
+        output = _with_rule(gated_delta_rule, layer, hidden[None, :end])[0]
+        return F.pad(output, (0, 0, 0, len(hidden) - end))
+
+    # The convolution must see the shared tokens' last inputs ahead of each question, so those are repeated there.
+    lead = layer.conv_kernel_size - 1
+    context = F.pad(hidden[max(shared - lead, 0) : shared], (0, 0, max(lead - shared, 0), 0))
+    spans = list(pairwise(edges))
+    questions = pad_sequence([torch.cat([context, hidden[start:stop]]) for start, stop in spans], batch_first=True)
+    spread = torch.cat([hidden[:shared], questions.flatten(0, 1)])
+
+    output = _with_rule(partial(_branching_rule, shared, len(spans), lead), layer, spread[None])[0]
+    by_question = output[shared:].unflatten(0, (len(spans), -1))
+    own = [rows[lead : lead + stop - start] for rows, (start, stop) in zip(by_question, spans, strict=True)]
+    return F.pad(torch.cat([output[:shared], *own]), (0, 0, 0, len(hidden) - end))
+
+
+def _forward(layer: nn.Module, in_pytorch: bool, hidden_states: Tensor, **options: Any) -> Tensor:
+    packs = options.get("attention_mask")
+    if isinstance(packs, Packs):
+        rows = zip(hidden_states, packs.edges, strict=True)
+        return torch.stack([_packed_row(layer, hidden, edges) for hidden, edges in rows])
+    if in_pytorch:
+        return _with_rule(gated_delta_rule, layer, hidden_states, **options)
+    return type(layer).forward(layer, hidden_states, **options)
 
 
 def choose_path(model: Any, device: torch.device) -> list[str]:
@@ -121,8 +182,6 @@ def choose_path(model: Any, device: torch.device) -> list[str]:
     if not layers:
         return []
     obstacle = _obstacle(device)
-    if not obstacle:
-        return ["flash-linear-attention"]
     for layer in layers:
-        layer.forward = partial(_with_our_rule, sys.modules[type(layer).__module__], layer.forward)
-    return [f"linear attention in PyTorch ({obstacle})"]
+        layer.forward = partial(_forward, layer, bool(obstacle))
+    return [f"linear attention in PyTorch ({obstacle})" if obstacle else "flash-linear-attention"]

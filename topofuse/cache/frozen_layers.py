@@ -32,11 +32,12 @@ class LayerKeys(NamedTuple):
     text: str
 
 
-def layer_keys(model_key: str, fused_below: bool, sample: Sample) -> LayerKeys:
+def layer_keys(model_key: str, fused_below: bool, sample: Sample, recurrent: bool = False) -> LayerKeys:
     """Only an operator that acts below the first trained layer makes its state depend on what the encoder sees."""
     cut = sample.cut
     seen = sample.geometry_pixels if fused_below else sample.pixels
-    content = (model_key, sample.pixels, seen, asdict(sample.layout), sample.ids[:cut].tolist())
+    ids = sample.ids if recurrent and sample.starts else sample.ids[:cut]  # such a pack runs in one piece
+    content = (model_key, sample.pixels, seen, asdict(sample.layout), ids.tolist())
     clip = files.digest(content, "clip")
     text = files.digest(clip, sample.ids[cut:].tolist(), sample.segments[cut:].tolist())
     return LayerKeys(clip, files.digest(content, "keys"), text)
@@ -125,7 +126,8 @@ class FrozenLayers:
         lower_modules = model.decoder.layers[:first].modules()
         code = code_digest([type(model), type(model.backbone), *map(type, lower_modules)])
         model_key = files.digest(model.spec.digest(), fusion, model.features.settings, first, code)
-        self.keys = partial(layer_keys, model_key, self.fused_below)  # it holds no weights, so a worker can have it
+        # It holds no weights, so a worker can have it.
+        self.keys = partial(layer_keys, model_key, self.fused_below, recurrent=model.backbone.recurrent)
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         needs_tower = self.first < self.model.backbone.deep_levels  # some of its features are still to be added
@@ -175,6 +177,12 @@ class FrozenLayers:
         clip = self.cache.get("clip", clip_key, model.device)
         text = self.cache.get("text", text_key, model.device)
         if clip and text:
+            return torch.cat([clip["state"], text["state"]])
+
+        if model.backbone.recurrent and sample.starts:  # its questions branch off a state that is not stored
+            state = self._lower_layers(self._from_pixels(sample), None)
+            clip = self.cache.put("clip", clip_key, {"state": state[:cut].clone()}, sample.recurs)
+            text = self.cache.put("text", text_key, {"state": state[cut:].clone()}, sample.recurs)
             return torch.cat([clip["state"], text["state"]])
 
         # The text needs the clip's keys and values: stored ones, or else from a pass over the clip.

@@ -96,6 +96,8 @@ def _flags(path: Path, flags: Json) -> None:
         flags["geometry_control"] = json_files.read_json(source)["flags"].get("geometry_control")
     flags["geometry_control"] = flags.get("geometry_control") or "none"  # no control was inherited
 
+    if "pack" in flags:
+        flags["pack_size"] = 0  # a pack had no limit
     if "merger_width" in flags:
         flags["merger_width"] = flags["merger_width"] or 4096
         flags["merger_norm"] = flags.get("merger_norm") or "rms"

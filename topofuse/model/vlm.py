@@ -17,6 +17,7 @@ import torch.utils.checkpoint
 import transformers
 from torch import Tensor, nn
 
+from topofuse.backbones.linear_attention import Packs, hand_packs
 from topofuse.cache.features import Features
 from topofuse.cache.store import TensorCache
 from topofuse.common import code
@@ -292,6 +293,10 @@ class Vlm(nn.Module):
                     hooks.enter_context(layer.register_forward_hook(partial(add, features)))
             if self.fusion and batch.geometry:
                 hooks.enter_context(self.fusion.injected(self.decoder.layers, batch.geometry, batch.visual))
+            if self.backbone.recurrent and batch.mask is not None and batch.mask.ndim == 4:
+                packs = Packs([(*sample.starts, len(sample.ids)) for sample in batch.samples])
+                for layer in self.decoder.layers:
+                    hooks.enter_context(layer.register_forward_pre_hook(partial(hand_packs, packs), with_kwargs=True))
             for index in layers:
                 hooks.enter_context(self.decoder.layers[index].register_forward_hook(partial(keep, index)))
             hidden = self.decode(hidden, batch.positions, cache, batch.mask)

@@ -9,13 +9,15 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 import torch
 
-from topofuse.backbones.base import Backbone
 from topofuse.cache.feeding import ahead, feed
 from topofuse.cache.frozen_layers import Collator
 from topofuse.common import ranks
 from topofuse.common.errors import LeftOut, UserError, explain, warn
 from topofuse.model.batch import Batch, pack
 from topofuse.model.inputs import Sample, blank
+from topofuse.training import dealing
+
+QUESTION_TOKENS = 50  # a guess at what a further question adds to a pack
 
 
 class Loadable(Protocol):
@@ -40,11 +42,17 @@ AnyRow = TypeVar("AnyRow", bound=Loadable)
 class Batching:
     steps: int
     batch_size: int  # rows per step, over all ranks
-    micro_batch: int  # sequences per forward pass, on each rank
+    micro_batch: int | None  # the most sequences in a forward pass, on each rank; None fills it to `budget`
     pack: bool
     max_tokens: int
     seed: int
     workers: int
+    pack_size: int = 0  # the most rows in a pack; 0 is no limit
+    budget: int = 0  # in the tokens that rows guess. A sequence that is longer runs alone.
+
+    def room(self, length: int) -> int:
+        """How many sequences of this guessed length may share a forward pass."""
+        return self.micro_batch or max(self.budget // max(length, 1), 1)
 
 
 @dataclass
@@ -124,16 +132,13 @@ def step_of(batch: Batch) -> Step:
     return Step(1, [micro], 1.0, [], Outcomes(), tokens, max(len(batch.targets), 1), gather=lambda mine: [mine])
 
 
-def check_batching(batching: Batching, backbone: Backbone) -> None:
+def check_batching(batching: Batching) -> None:
     if batching.batch_size % ranks.WORLD:
         below = batching.batch_size // ranks.WORLD * ranks.WORLD
         nearest = " or ".join(str(size) for size in (below, below + ranks.WORLD) if size)
         raise UserError(
             f"--batch-size {batching.batch_size} is global, and {ranks.WORLD} ranks do not divide it; use {nearest}"
         )
-    if batching.pack and backbone.recurrent:
-        problem = f"no mask keeps questions apart in the linear attention of {backbone.name}"
-        raise UserError(f"--pack: {problem}; leave it out")
 
 
 def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
@@ -144,8 +149,20 @@ def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
     return list(groups.values())
 
 
+def _cut(groups: Iterable[list[int]], most: int) -> list[list[int]]:
+    """Each group in pieces of even size, of at most `most` unless that is 0.
+
+    A piece takes from all over its group, since files list a clip's questions kind by kind.
+    """
+    pieces = []
+    for group in groups:
+        count = math.ceil(len(group) / most) if most else 1
+        pieces += [group[first::count] for first in range(count)]
+    return pieces
+
+
 class Dealer(Generic[AnyRow]):
-    """Steps take their rows from an endless stream of shuffled epochs. With packing, a clip's rows stay together."""
+    """Steps take their rows from an endless stream of shuffled epochs. With packing, a pack's rows stay together."""
 
     def __init__(
         self,
@@ -158,7 +175,7 @@ class Dealer(Generic[AnyRow]):
         self.rows = rows
         self.load = load
         self.batching = batching
-        self.packs = _grouped(row.clip for row in rows) if batching.pack else None
+        self.packs = _cut(_grouped(row.clip for row in rows), batching.pack_size) if batching.pack else None
         self.epoch = -1
         self.order = np.empty(0, int)  # of the rows in that epoch
 
@@ -206,23 +223,17 @@ class Dealer(Generic[AnyRow]):
         return [self.rows[index] for index in self._indices(step)]
 
     def deal(self, rows: Sequence[AnyRow], rank: int, world: int) -> list[list[list[int]]]:
-        """A rank's micro-batches, each a list of sequences, each a list of positions in `rows`.
-
-        Longest first. So a micro-batch needs little padding, and ranks, which wait for each other after every backward
-        pass, have about as much to do in each.
-        """
+        """A rank's micro-batches, each a list of sequences, each a list of positions in `rows`."""
         if self.batching.pack:
-            sequences = _grouped(row.clip for row in rows)
+            sequences = _cut(_grouped(row.clip for row in rows), self.batching.pack_size)
         else:
             sequences = [[position] for position in range(len(rows))]
-        sequences.sort(key=lambda positions: (-rows[positions[0]].length, -len(positions)))
-        passes = math.ceil(len(sequences) / (world * self.batching.micro_batch))
-        chunks = np.array_split(np.arange(len(sequences)), passes * world)
+        lengths = [rows[first].length + QUESTION_TOKENS * len(others) for first, *others in sequences]
 
         mine = []
-        for number in range(passes):
-            seat = world - 1 - rank if number % 2 else rank  # back and forth, so that no rank always gets the longest
-            mine.append([sequences[index] for index in chunks[number * world + seat]])
+        for number, seats in enumerate(dealing.deal(lengths, world, self.batching.room)):
+            seat = world - 1 - rank if number % 2 else rank  # back and forth, so that no rank always loads the most
+            mine.append([sequences[index] for index in seats[seat]])
         return mine
 
     def _load_sequence(self, rows: Sequence[AnyRow], outcomes: Outcomes) -> list[Sample]:

@@ -34,7 +34,7 @@ class Setup:
 
     dtype: str
     ranks: int  # above 1, ZeRO-2
-    micro_batch: int
+    micro_batch: int | None
     max_tokens: int
     activation_checkpointing: bool
     lora: bool
@@ -140,8 +140,9 @@ class Estimator:
         self.batching = batching
         self.traces: dict[tuple, Traced] = {}
 
-    def _sequence(self, setup: Setup, measure: Callable[[Length], int]) -> Sample:
-        """The sample of the usable row that is longest by this measure. With --pack, that row's pack."""
+    def _sequence(self, setup: Setup, measure: Callable[[Length], int]) -> tuple[Sample, int]:
+        """The usable row that is longest by this measure, or its pack, and how many like it a micro-batch holds."""
+        batch_size = self.batching.batch_size
         for length in sorted(self.lengths, key=measure, reverse=True):
             if length.tokens > setup.max_tokens:
                 continue
@@ -150,26 +151,29 @@ class Estimator:
             if self.batching.pack:
                 rows += [other.row for other in self.lengths if other.row.clip == row.clip and other is not length]
             try:
-                samples = [self.load(member) for member in rows[: self.batching.batch_size]]
+                samples = [
+                    self.load(member) for member in rows[: min(self.batching.pack_size or batch_size, batch_size)]
+                ]
             except LeftOut:
                 continue
             except UserError as error:
                 warn(f"{row.id} is left out of the estimate, and training would skip it: {error}")
                 continue
-            return pack(samples, setup.max_tokens)[0]
+            room = replace(self.batching, micro_batch=setup.micro_batch).room(row.length)
+            return pack(samples, setup.max_tokens)[0], min(room, batch_size // setup.ranks)
         raise UserError(f"no row can be read and has at most --max-tokens {setup.max_tokens}")
 
     def tensor_bytes(self, setup: Setup) -> tuple[int, int]:
         """The peak of the tensors on one GPU, and the tokens of the longest sequence."""
-        longest = self._sequence(setup, lambda length: length.tokens)
-        wordiest = self._sequence(setup, lambda length: length.answer_tokens)
+        longest, long_ones = self._sequence(setup, lambda length: length.tokens)
+        wordiest, wordy_ones = self._sequence(setup, lambda length: length.answer_tokens)
         vocabulary = self.trainer.spec.backbone.config.text_config.vocab_size
-        more_logits = int(wordiest.answer.sum() - longest.answer.sum()) * vocabulary * 4
+        more_logits = int(wordy_ones * wordiest.answer.sum() - long_ones * longest.answer.sum()) * vocabulary * 4
         per_rank = self.batching.batch_size // setup.ranks
-        size = min(setup.micro_batch, per_rank)
+        candidates = [(longest, long_ones), (wordiest, wordy_ones)]
 
         peak = 0
-        for sample in [longest, wordiest] if more_logits > GB / 10 else [longest]:
+        for sample, size in candidates if more_logits > GB / 10 else candidates[:1]:
             accumulates = setup.ranks == 1 and per_rank > size * sample.questions
             key = (replace(setup, ranks=min(setup.ranks, 2)), size, len(sample.ids), accumulates)
             if key not in self.traces:
@@ -186,7 +190,7 @@ class Estimator:
         if not setup.activation_checkpointing:
             setup = replace(setup, activation_checkpointing=True)
             yield setup
-        if setup.micro_batch > 1:
+        if (setup.micro_batch or self.batching.room(1)) > 1:
             setup = replace(setup, micro_batch=1)
             yield setup
         if setup.dtype != "bfloat16":

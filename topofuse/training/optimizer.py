@@ -88,6 +88,7 @@ class Optimizer:
             "zero_optimization": {
                 "stage": 2,
                 "reduce_bucket_size": min(sum(map(torch.numel, self.parameters)), BUCKET),
+                "use_multi_rank_bucket_allreduce": False,  # each gradient goes to its owner, and not to every rank
                 "overlap_comm": self.parameters[0].is_cuda,
             },
             "zero_allow_untested_optimizer": True,

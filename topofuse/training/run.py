@@ -77,6 +77,20 @@ class _Finished(Exception):
     """Leaves the `with` block of a run that has nothing left to train."""
 
 
+def pass_budget(data: Conversations | Scenes) -> int:
+    """The guessed tokens that a micro-batch is filled to: those of the row with most frames, which must fit anyway.
+
+    It is 0, and rows run one by one, where a row does not tell how many frames it has, or how large they will be.
+    """
+    backbone = data.backbone
+    if not (backbone.token_side == 1 or backbone.resize.scales):
+        return 0
+    if data.sampling.frames or any(isinstance(row.content, Question) for row in data.rows):
+        return 0
+    most = max(conversations.VIDEO_FRAMES if row.has_video else row.images for row in data.rows)
+    return (most + 1) * conversations.USUAL_FRAME_TOKENS  # the one more is for its text
+
+
 class Run:
     """`load` makes a sample of a row. `inputs` has a digest of each further input, by the name of its flag.
 
@@ -102,8 +116,9 @@ class Run:
         self.validation = validation_of(args, spec, data, bases or {})
 
         fit_to_data(args, len(data.rows))
-        self.batching = cli.fill(loader.Batching, args)
-        loader.check_batching(self.batching, spec.backbone)
+        budget = min(pass_budget(data), args.max_tokens)
+        self.batching = cli.fill(loader.Batching, argparse.Namespace(**vars(args), budget=budget))
+        loader.check_batching(self.batching)
         if args.merge and spec.fusion:
             raise UserError("--merge: a stock checkpoint has no place for the mergers of a fused model")
 
