@@ -14,9 +14,9 @@ from topofuse.common.errors import UserError
 from topofuse.data import conversations
 from topofuse.data.conversations import FrameSampling, Part
 from topofuse.model import checkpoint
+from topofuse.model.inputs import reply_text
 from topofuse.model.spec import ModelSpec
 from topofuse.training.data import ConversationLoader, row_read_otherwise
-from topofuse.model.inputs import reply_text
 
 SAMPLING = FrameSampling(None, 4, 2.0)
 
