@@ -110,26 +110,33 @@ def dirichlet_ratio(hidden: Tensor, weights: Tensor, coords: Tensor, basis: Tens
 
 
 @contextmanager
-def fused(model: Vlm, frames: Sequence[Image], ids: Tensor) -> Iterator[None]:
-    """Run the geometry encoder, if the model has one, and add the mergers' output in the prefill."""
+def fused(model: Vlm, clips: Sequence[Sequence[Image]], ids: Tensor) -> Iterator[None]:
+    """Run the geometry encoder on each row's frames, if there is one, and add the mergers' output in the prefill."""
+
+    def add(rows: Tensor, visual: Tensor, _: nn.Module, inputs: object, hidden: Tensor) -> Tensor:
+        return scatter_add(hidden, rows, visual) if hidden.shape[1] > 1 else hidden
+
     with ExitStack() as hooks:
         if model.fusion and model.geometry:
-            pairs, layout = model.fusion.pairs, model.backbone.layout(frames[0].size, len(frames), False)
-            grid, visual = (2 * layout.grid[0], 2 * layout.grid[1]), model.backbone.visual(ids, layout)
-            features, mergers = model.geometry(frames, grid, [g for g, _ in pairs]), cast(Any, model.fusion).mergers
+            pairs = model.fusion.pairs
+            layouts = [model.backbone.layout(frames[0].size, len(frames), False) for frames in clips]
+            grids = [patch_grid(layout.grid) for layout in layouts]
+            layers = [layer for layer, _ in pairs]
+            features = [model.geometry(frames, grid, layers) for frames, grid in zip(clips, grids, strict=True)]
+            visual = model.backbone.visual(ids, layouts[0])
 
-            def add(rows: Tensor, _: nn.Module, inputs: object, hidden: Tensor) -> Tensor:
-                return scatter_add(hidden, rows, visual) if hidden.shape[1] > 1 else hidden
-
-            for (_, layer), merger, tokens in zip(pairs, mergers, features, strict=True):
-                rows = merger.down(F.gelu(merger.up(window_merge(tokens, merger.norm, grid, model.geometry.skip))))
-                hooks.enter_context(model.decoder.layers[layer].register_forward_hook(partial(add, rows)))
+            for index, merger in enumerate(cast(Any, model.fusion).mergers):
+                by_clip = zip(features, grids, strict=True)
+                windows = [window_merge(each[index], merger.norm, grid, model.geometry.skip) for each, grid in by_clip]
+                rows = merger.down(F.gelu(merger.up(torch.cat(windows))))
+                layer = model.decoder.layers[pairs[index][1]]
+                hooks.enter_context(layer.register_forward_hook(partial(add, rows, visual)))
         yield
 
 
 def reply(model: Vlm, frames: Sequence[Image], inputs: Any, tokens: int) -> str:
     inputs = inputs.to(model.device)
-    with torch.no_grad(), fused(model, frames, inputs["input_ids"]):
+    with torch.no_grad(), fused(model, [frames], inputs["input_ids"]):
         ids = model.stock.generate(**inputs, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens)
     return model.backbone.tokenizer.decode(ids[0, -tokens:]).strip()
 
@@ -137,7 +144,7 @@ def reply(model: Vlm, frames: Sequence[Image], inputs: Any, tokens: int) -> str:
 def losses(model: Vlm, sample: Sample, inputs: Any, layers: Sequence[int]) -> tuple[Tensor, Tensor | None]:
     """The summed cross-entropy of the answer, and the mean ratio over `layers` if the scene has one."""
     inputs, count, states = inputs.to(model.device), int(sample.answer.sum()), []
-    with fused(model, sample.frames, inputs["input_ids"]), ExitStack() as hooks:
+    with fused(model, [sample.frames], inputs["input_ids"]), ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(model.decoder.layers[layer].register_forward_hook(lambda *call: states.append(call[2])))
         logits = model.stock(**inputs, use_cache=False, logits_to_keep=count + 1).logits[0, :-1]

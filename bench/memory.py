@@ -13,10 +13,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-import transformers as hf
 
+from bench.random_models import small_qwen35
 from bench.setting import script
-from tests import tiny
 from topofuse.backbones import linear_attention
 from topofuse.common import files
 from topofuse.common.json_files import Json
@@ -61,20 +60,6 @@ def compare(trainer: str, out: Path, **flags: object) -> tuple[float, float]:
         script(trainer, dry_run=True, **flags)
     estimated = files.read_stored(out / "dry-run/report.json")["memory"]["tensors_gb"]
     return estimated, measured_bytes(trainer, flags) / 1e9
-
-
-def small_qwen35(folder: Path) -> Path:
-    """Eight layers with a quarter of Qwen3.5-4B's width, and random weights."""
-    config, processor = tiny.qwen35()
-    sizes = {"hidden_size": 640, "intermediate_size": 2304, "num_hidden_layers": 8, "vocab_size": 32000}
-    heads = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "layer_types": None}
-    heads |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-    settings = config.to_dict()
-    settings["text_config"] |= sizes | heads
-    settings["vision_config"]["out_hidden_size"] = sizes["hidden_size"]
-    hf.AutoModelForImageTextToText.from_config(hf.Qwen3_5Config(**settings)).save_pretrained(folder)
-    processor.save_pretrained(folder)
-    return folder
 
 
 def main() -> None:

@@ -86,3 +86,17 @@ def save_vggt(folder: Path, full: bool, device: torch.device) -> str:
     shapes = tiny.vggt_shapes(**VGGT if full else {})
     save_file({key: draw(key, shape).cpu() for key, shape in shapes.items()}, folder / "model.safetensors")
     return str(folder)
+
+
+def small_qwen35(folder: Path) -> Path:
+    """Eight layers with a quarter of Qwen3.5-4B's width, and random weights."""
+    config, processor = tiny.qwen35()
+    sizes = {"hidden_size": 640, "intermediate_size": 2304, "num_hidden_layers": 8, "vocab_size": 32000}
+    heads = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "layer_types": None}
+    heads |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    settings = config.to_dict()
+    settings["text_config"] |= sizes | heads
+    settings["vision_config"]["out_hidden_size"] = sizes["hidden_size"]
+    hf.AutoModelForImageTextToText.from_config(hf.Qwen3_5Config(**settings)).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder

@@ -4,6 +4,9 @@ from topofuse.common.json_files import Json
 from topofuse.reports import tables
 
 ROWS = {
+    "mix": "Fusion on Qwen3.5, a cold epoch of the real mix in miniature",
+    "mix_packed": "The same, with `--pack`",
+    "packed_qwen35": "Qwen3.5, eight questions a clip, packed, beside unpacked",
     "evaluation": "Evaluation, 18 questions a clip",
     "dirichlet": "Dirichlet training, warm",
     "packed": "The same, packed five to a clip",

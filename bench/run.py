@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from bench import answering, host, operators, qwen, report, scaling, training
+from bench import answering, host, mix, operators, qwen, report, scaling, training
 from bench.peers import lmms, trl_sft
 from bench.setting import Setting, words
 from topofuse import cli
@@ -35,6 +35,8 @@ def video(setting: Setting) -> dict[str, Json]:
 
 ROOT = Path(__file__).parent.parent
 ANYWHERE = {
+    "mix": mix.mix,
+    "packed_qwen35": mix.packed_qwen35,
     "evaluation": answering.evaluation,
     "dirichlet": training.dirichlet,
     "fusion": training.fusion,

@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .dispatch import Backend, check_float, jit, tl, triton, use_triton
+from .dispatch import Backend, check_float, jit, on_device_of, tl, triton, use_triton
 
 MIN_OBJECTS = 3  # with two, R is a constant
 MAX_OBJECTS = 64
@@ -299,7 +299,7 @@ class _PooledRatio(torch.autograd.Function):
         pooled_along, z_along = floats(batch, blocks, padded, padded_rank), floats(batch, blocks, padded, padded_rank)
         gram = floats(batch, blocks, padded, padded)
         ratio, slope = floats(batch), floats(batch, padded, padded)
-        with torch.cuda.device_of(hidden):
+        with on_device_of(hidden):
             _list_kernel[(batch,)](
                 weights, weights.stride(), valid, tokens, count, excess, n, length,
                 N=rows, BLOCK_T=min(1024, 8192 // rows), num_warps=8,
@@ -328,7 +328,7 @@ class _PooledRatio(torch.autograd.Function):
         rank = basis.shape[1]
         removed = torch.empty_like(z) if rank else z
         d_hidden = z.new_empty(batch, length, width, dtype=ctx.dtype)
-        with torch.cuda.device_of(z):
+        with on_device_of(z):
             if rank:
                 _remove_basis_kernel[batch, z_along.shape[1]](
                     z, z_along, basis, basis.stride(), removed, None, None, n, rank, **ctx.tiles, num_warps=ctx.warps

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -40,6 +41,11 @@ def use_triton(backend: Backend, first: Tensor, *others: Tensor | None) -> bool:
     if not first.is_cuda and not triton.knobs.runtime.interpret:
         raise ValueError("backend='triton' needs CUDA tensors, or TRITON_INTERPRET=1 set before Python starts")
     return True
+
+
+def on_device_of(tensor: Tensor) -> AbstractContextManager:
+    """Triton launches on the current device. torch.compile sets that itself, and cannot trace `device_of`."""
+    return nullcontext() if torch.compiler.is_compiling() else torch.cuda.device_of(tensor)
 
 
 def check_float(**tensors: Tensor) -> None:

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .dispatch import Backend, check_float, jit, row_blocks, tl, use_triton
+from .dispatch import Backend, check_float, jit, on_device_of, row_blocks, tl, use_triton
 
 
 def _reference(hidden: Tensor, geometry: Tensor, mask: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ class _ScatterAdd(torch.autograd.Function):
         out = hidden.new_empty(hidden.shape)
         ctx.save_for_backward(count)
         ctx.rows, ctx.dtype = len(geometry), geometry.dtype
-        with torch.cuda.device_of(hidden):
+        with on_device_of(hidden):
             _forward_kernel[len(count), blocks](
                 hidden, hidden.stride(), geometry, geometry.stride(), count, out, length, len(geometry), width, block,
                 num_warps=max(1, block // 512),
@@ -86,7 +86,7 @@ class _ScatterAdd(torch.autograd.Function):
         _, length, width = d_out.shape
         block, blocks = row_blocks(width)
         d_geometry = d_out.new_empty(ctx.rows, width, dtype=ctx.dtype)
-        with torch.cuda.device_of(d_out):
+        with on_device_of(d_out):
             _backward_kernel[max(len(count), ctx.rows), blocks](
                 d_out, d_out.stride(), count, d_geometry, len(count), length, ctx.rows, width, block,
                 num_warps=max(1, block // 1024),

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .dispatch import Backend, check_float, jit, row_blocks, tl, triton, use_triton
+from .dispatch import Backend, check_float, jit, on_device_of, row_blocks, tl, triton, use_triton
 
 BACKWARD_PROGRAMS = 1024  # each keeps a partial dWeight, so that the sum needs no atomics and is repeatable
 
@@ -165,7 +165,7 @@ class _WindowMerge(torch.autograd.Function):
         ctx.save_for_backward(tokens, weight, bias)
         ctx.settings = (h, w, skip, eps, centre, s, width, block, blocks)
         bias_stride = 0 if bias is None else bias.stride(0)
-        with torch.cuda.device_of(tokens):
+        with on_device_of(tokens):
             _forward_kernel[windows * s * s, blocks](
                 tokens, tokens.stride(), weight, weight.stride(0), bias, bias_stride, out, *ctx.settings,
                 num_warps=max(1, block // 512),
@@ -183,7 +183,7 @@ class _WindowMerge(torch.autograd.Function):
         d_tokens = tokens.new_empty(tokens.shape) if ctx.needs_input_grad[0] else None
         d_weight = tokens.new_empty(programs, width, dtype=torch.float32)
         d_bias = None if bias is None else torch.empty_like(d_weight)
-        with torch.cuda.device_of(tokens):
+        with on_device_of(tokens):
             _backward_kernel[programs, blocks](
                 tokens, tokens.stride(), weight, weight.stride(0), d_out, d_out.stride(),
                 d_tokens, d_weight, d_bias, frames * length, *ctx.settings,

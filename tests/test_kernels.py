@@ -446,3 +446,10 @@ def test_the_references_work_where_triton_is_not_installed():
         from topofuse.kernels import dirichlet, scatter_add, window_merge
         print(window_merge.window_merge(torch.ones(1, 4, 2), torch.ones(2), (2, 2)).sum().round().item())"""
     assert python("-c", code).strip() == "8.0"
+
+
+@needs_triton
+@pytest.mark.slow
+def test_torch_compiles_each_kernel_into_one_graph_with_both_its_passes():
+    launches = dict(line.split() for line in python("-m", "tests.trace_kernels").splitlines())
+    assert launches == {"window_merge": "2", "masked_scatter_add": "2", "pooled_dirichlet_ratio": "5"}

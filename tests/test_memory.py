@@ -8,6 +8,7 @@ from PIL import Image
 import tiny
 from bench import memory as measuring
 from bench import random_models
+from bench.random_models import small_qwen35
 from helpers import conversation, example, fuse, load, script, write_rows
 from topofuse.common.errors import UserError
 from topofuse.training import memory
@@ -23,7 +24,7 @@ def estimate(out):
     [("train_dirichlet", "no_activation_checkpointing"), ("train_fusion", "activation_checkpointing")],
 )
 def test_the_estimate_is_within_15_percent_of_the_measured_peak(data, tmp_path, name, checkpointing):
-    flags = dict(model=measuring.small_qwen35(tmp_path / "model"), data=data, dtype="float32", batch_size=2)
+    flags = dict(model=small_qwen35(tmp_path / "model"), data=data, dtype="float32", batch_size=2)
     own = dict(geometry="none", resize="native")
     if name == "train_dirichlet":
         own = dict(no_basis=True, lora_layers="2-7", threshold=0.02, eval_every=0, resize="area:200704-200704")

@@ -95,7 +95,7 @@ def _unused_series(frames: list[Frame]) -> list[str]:
     for key in ("depth", "mask"):
         if not frames or any(getattr(frame, key) for frame in frames):
             continue
-        images = frames[0].image.parent
+        images = Path(str(frames[0].image)).parent  # this layout has only plain files
         folders = [*images.glob(f"{key}*/"), *images.parent.glob(f"{key}*/")]
         if found := [folder for folder in folders if folder != images and any(folder.glob("[!.]*"))]:
             warnings.append(f"{found[0].name}/ is not used, since no frame has a {key!r}")
