@@ -13,7 +13,6 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from filelock import FileLock
 from torch import Tensor
 
 from topofuse.common import files
@@ -29,6 +28,7 @@ from topofuse.common.weights import open_tensors
 Entry = dict[str, Tensor]
 Unchecked = tuple[Entry, str | None]  # as it is in its file, with the checksum that it should have
 GIB = 2**30
+LOCK_WAIT = 300  # seconds: time for another run's eviction, after which that run is taken to have hung
 
 
 def _checksum(key: str, entry: Entry) -> str:
@@ -114,7 +114,7 @@ class CacheFolder:
         The count may be too high after a kill. An eviction measures the folder, which corrects it.
         """
         counter = self.path / "used"
-        with FileLock(self.path / "used.lock"):
+        with files.lock(self.path / "used.lock", LOCK_WAIT):
             counted = counter.read_bytes() if counter.exists() else b""
             used = int(counted) if counted.isdigit() else self.limit  # without a count, the folder gets measured
             if used + size > self.limit:

@@ -1,23 +1,28 @@
 """Files that the scripts write and read back: atomic writes, logs, format numbers and digests of content."""
 
+import errno
 import hashlib
 import json
 import os
 import re
 import shutil
+import sys
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from importlib import metadata
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from safetensors import SafetensorError
 
 from topofuse import __version__
 from topofuse.common import json_files, limits
-from topofuse.common.errors import UserError
+from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.common.migrations import FORMAT, migrate
 
@@ -108,6 +113,32 @@ def atomic(path: Path) -> Iterator[Path]:
             remove(scratch)
 
 
+@cache
+def _has_locks(folder: Path) -> bool:
+    """Some clusters mount their shared disk without `flock`."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with tempfile.TemporaryFile(dir=folder, prefix=PARTIAL) as trial:
+        try:
+            fcntl.flock(trial, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            warn(f"the file system of {folder} has no locks, so nothing keeps two runs from writing there at once")
+            return False
+    return True
+
+
+def lock(path: Path, timeout: float) -> AbstractContextManager[object]:
+    """A lock that the system frees however its process ends. Entering it raises TimeoutError after `timeout` seconds.
+
+    Where the system has no locks, filelock would use a marker file, which outlives a killed run. So none is taken.
+    """
+    return FileLock(path, timeout=timeout) if _has_locks(path.parent) else nullcontext()
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="\n")
@@ -192,12 +223,16 @@ def _list_sha256(values: list[object], at_once: int = 256) -> bytes:
 
 
 def _file_sha256(path: Path) -> bytes:
-    # The Hugging Face cache names large files by their SHA-256, so those need not be read.
-    target = path.resolve()
-    if re.fullmatch(r".*/blobs/[0-9a-f]{64}", target.as_posix()):
-        return bytes.fromhex(target.name)
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+    # The Hugging Face cache names large files by their SHA-256, so those need not be read. Such a name may be a link
+    # on to blobs/ab/, where files are named by another hash, so the links are followed one at a time.
+    with path.open("rb") as file:  # first, since it fails on a broken link or a loop of links
+        target = path
+        while True:
+            if target.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", target.name):
+                return bytes.fromhex(target.name)
+            if not target.is_symlink():
+                return hashlib.file_digest(file, "sha256").digest()
+            target = target.parent / target.readlink()
 
 
 def relative(path: Path, folder: Path) -> str:

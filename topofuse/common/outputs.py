@@ -15,8 +15,6 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from topofuse.common import files, json_files, ranks
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
@@ -94,13 +92,12 @@ def _is_in_use(out: Path) -> bool:
 
 
 def _lock(out: Path) -> None:
-    """The system frees the lock however its process ends, so none is ever stale."""
     HELD.close()
     with files.writing(out):
         out.mkdir(parents=True, exist_ok=True)
         try:
-            HELD.enter_context(filelock.FileLock(out / ".lock", timeout=2))  # time for a killed run's workers to go
-        except filelock.Timeout as error:
+            HELD.enter_context(files.lock(out / ".lock", timeout=2))  # time for a killed run's workers to go
+        except TimeoutError as error:
             problem = f"--out {out} is in use by a run that is still going; stop it, or choose another"
             raise UserError(problem) from error
 

@@ -22,6 +22,7 @@ T = TypeVar("T")
 UNDER_TORCHRUN = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
 RANK = int(os.environ["RANK"]) if UNDER_TORCHRUN else 0
 WORLD = int(os.environ["WORLD_SIZE"]) if UNDER_TORCHRUN else 1
+TIMEOUT = timedelta(hours=2)  # long enough to wait on a slow save; a rank that dies ends the job at once
 LINGER = 0.5  # seconds that a rank waits before Python shuts down
 
 
@@ -44,11 +45,18 @@ def joined(device_name: str) -> Iterator["torch.device"]:
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # or convolutions in float32 would keep only ten bits of each input
     if UNDER_TORCHRUN:
-        # Long enough for ranks to wait on a slow save. A rank that dies ends the job through torchrun, at once.
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
     yield device
     if UNDER_TORCHRUN:  # not on an error, where it could wait on ranks that are waiting on this one
         dist.destroy_process_group()
+
+
+def extend_timeout(group: "torch.distributed.ProcessGroup") -> None:
+    """A group that a library makes does not inherit ours, and under NCCL would give up after ten minutes."""
+    from torch.distributed import distributed_c10d as c10d
+
+    set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout  # its name in older releases
+    set_timeout(TIMEOUT, group)
 
 
 def gather(value: T) -> list[T]:

@@ -96,6 +96,7 @@ class Optimizer:
         # weights off the network and rotary frequencies in float32.
         engine = deepspeed.initialize(model=nn.ParameterList(self.parameters), optimizer=self.adam, config=config)[0]
         engine.optimizer.check_grad_overflow = True  # the config has no such setting for float32
+        ranks.extend_timeout(engine.data_parallel_group)
         return engine
 
     def backward(self, loss: Tensor, last: bool) -> None:
