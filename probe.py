@@ -331,14 +331,20 @@ def read_probed(
 
 
 def score_fold(
-    vectors: Tensor, basis: Tensor | None, truth: GroundTruth, cues: Controls | None, fit: Tensor, held: Tensor
+    vectors: Tensor,
+    basis: Tensor | None,
+    truth: GroundTruth,
+    cues: Controls | None,
+    fit: Tensor,
+    held: Tensor,
+    tau: float | None,
 ) -> Scores:
     """The metrics of the `held` clips, bool (C,), with probes that are fitted on the objects in `fit`, bool (C, n)."""
     # The shape of each scene's map needs no fitting.
     in_scene = (vectors[held], truth.coords[held], truth.valid[held])
-    unfitted = map_metrics(*in_scene, basis)
+    unfitted = map_metrics(*in_scene, basis, tau)
     if cues:
-        unfitted |= controls.map_controls(*in_scene, controls.of_clips(cues, held), basis)
+        unfitted |= controls.map_controls(*in_scene, controls.of_clips(cues, held), basis, tau)
     scores = {}
     for name, tally in unfitted.items():
         scores[name] = tally.new_zeros(len(vectors), 2).index_put((held,), tally)
@@ -354,7 +360,12 @@ def score_fold(
 
 
 def score_layer(
-    vectors: Tensor, truth: GroundTruth, fold: Tensor, bases: Callable[[Tensor], Bases], cues: Controls | None = None
+    vectors: Tensor,
+    truth: GroundTruth,
+    fold: Tensor,
+    bases: Callable[[Tensor], Bases],
+    cues: Controls | None = None,
+    tau: float | None = None,
 ) -> dict[str, Scores]:
     """The metrics of vectors (C, n, D), under each basis that `bases` fits on the objects it is given.
 
@@ -370,9 +381,9 @@ def score_layer(
         unchanged: Scores = {}  # the same for every view that removes nothing
         for view, basis in bases(fit).items():
             if basis is not None and basis.numel():
-                scores = score_fold(vectors, basis, truth, cues, fit, held)
+                scores = score_fold(vectors, basis, truth, cues, fit, held, tau)
             else:
-                scores = unchanged = unchanged or score_fold(vectors, None, truth, cues, fit, held)
+                scores = unchanged = unchanged or score_fold(vectors, None, truth, cues, fit, held, tau)
             for name, tally in scores.items():
                 totals[view][name] = totals[view].get(name, 0) + tally
     return totals
@@ -420,7 +431,7 @@ def score_all_layers(
         final_bases.append(probed.basis(vectors, probed.training, args.basis, args.basis_rank).cpu())
         fit_other = other_basis(args, probed, other, same_data, layer) if other else None
         scored = score_layer(
-            vectors, probed.truth, probed.fold, partial(each_view, vectors, fit_other), probed.controls
+            vectors, probed.truth, probed.fold, partial(each_view, vectors, fit_other), probed.controls, args.tau
         )
         for view, scores in scored.items():
             for name, tally in scores.items():
@@ -479,7 +490,7 @@ def sweep_ranks(args: argparse.Namespace, probed: Probed, layer: int, chosen: np
         whole = probed.basis(vectors, fit, args.basis, None)
         return {str(rank): whole[:, :rank] for rank in tried}
 
-    scored = score_layer(vectors, probed.truth, probed.fold, each_rank)
+    scored = score_layer(vectors, probed.truth, probed.fold, each_rank, tau=args.tau)
     nothing = torch.zeros(len(probed.clips), 2)
     metrics = {}
     for name in [*MAP_METRICS, *probe_metric_names(probed.truth)]:

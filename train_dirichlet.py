@@ -124,11 +124,12 @@ def loss_terms(args: argparse.Namespace, bases: Bases, model: Vlm, batch: Batch,
 
     # Eq. 17 for each sample, as a mean over the loss layers.
     objects = batch.objects  # weights (B, n, T), coords (B, n, 3), valid (B, n)
+    tau = None if args.baseline == "2d" else args.tau  # a length in the scene is none in pixels
     by_layer = []
     for layer, basis in bases.items():
         basis = None if basis is None else basis.to(model.device, non_blocking=True)
         by_layer.append(
-            pooled_dirichlet_ratio(states[layer], objects.weights, objects.coords, objects.valid, basis=basis)
+            pooled_dirichlet_ratio(states[layer], objects.weights, objects.coords, objects.valid, basis=basis, tau=tau)
         )
     ratios = torch.stack(by_layer).mean(0)  # (B,)
 
@@ -199,6 +200,7 @@ def follow_probe(args: argparse.Namespace) -> ModelSpec:
 
     args.pool = args.pool or probed.get("pool", "mask")
     args.frames = args.frames or probed.get("frames")
+    args.tau = args.tau or report.get("flags", {}).get("tau")
     if args.threshold is None:
         args.threshold = probed.get("threshold", 0.3)
     choose_layers(args, spec, report.get("lora_layers"))

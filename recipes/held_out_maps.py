@@ -34,7 +34,9 @@ class Maps:
     """Objects are pooled as `probe` pooled them, and every model has that probe's identity directions removed."""
 
     def __init__(self, backbone: Backbone, clips: Sequence[Clip], probe: Path, layers: list[int]) -> None:
-        extraction = activations.read_report(probe)["extraction"]
+        report = activations.read_report(probe)
+        extraction = report["extraction"]
+        self.tau = report["flags"].get("tau")
         self.pooling = Pooling(extraction["pool"], extraction["threshold"], extraction["frames"])
         self.bases = activations.read_bases(probe)
         self.clips = clips
@@ -60,7 +62,8 @@ class Maps:
     def _score(self, pooled: Tensor, basis: Tensor) -> dict[str, Tensor]:
         valid = self.truth.valid
         in_scene = (pooled, self.truth.coords, valid)
-        scores = map_metrics(*in_scene, basis) | controls.map_controls(*in_scene, self.cues, basis)
+        scores = map_metrics(*in_scene, basis, self.tau)
+        scores |= controls.map_controls(*in_scene, self.cues, basis, self.tau)
 
         # Each half of the places is scored by a probe of depth that was fitted on the other.
         z = remove_basis(pooled, basis)

@@ -453,6 +453,11 @@ def add_pooling_flags(add: AddFlag, inherited: bool = False) -> None:
         f"object, placed by depth, which needs no labels ({default} mask)",
     )
     add("--threshold", type=FRACTION, help=f"fraction of a token that an object's mask must cover ({default} 0.3)")
+    add(
+        "--tau",
+        type=number(float, 1e-6),
+        help=f"a fixed width of the 3D graph, in the scene's units ({default} half a scene's median distance)",
+    )
 
 
 def add_max_skipped(add: AddFlag) -> None:

@@ -154,6 +154,7 @@ def setting_differences(arms: Mapping[str, Sequence[Path]], reports: Mapping[Pat
     for folder, report in reports.items():
         settings[folder] = {name: report["extraction"][name] for name in POOLING_SETTINGS}
         settings[folder] |= {name: report["flags"][name] for name in ("basis", "basis_rank", "geometry_control")}
+        settings[folder]["tau"] = report["flags"].get("tau") or "by scene"
     differing = comparison.differing_settings(arms, settings)
 
     first = next(iter(differing.values()))

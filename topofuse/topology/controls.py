@@ -158,10 +158,10 @@ def partial_rsa(z: Tensor, coords: Tensor, valid: Tensor, controls: Controls) ->
 
 
 def map_controls(
-    pooled: Tensor, coords: Tensor, valid: Tensor, controls: Controls, basis: Tensor | None
+    pooled: Tensor, coords: Tensor, valid: Tensor, controls: Controls, basis: Tensor | None, tau: float | None = None
 ) -> dict[str, Tensor]:
     """From object vectors (C, n, D), a tally (C, 2) for each control. Only the `valid` objects count."""
-    flat = map_metrics(pooled, controls.image, valid, basis)
+    flat = map_metrics(pooled, controls.image, valid, basis)  # without tau, which is no length in a picture
     scores = {f"image_{name}": flat[name] for name in ("ratio", "rsa", "eigenmap")}
     z = remove_basis(pooled, basis)
     scores["partial_rsa"] = per_clip_tally(partial_rsa(z, coords, valid, controls), valid)
@@ -171,7 +171,7 @@ def map_controls(
         other_points = controls.other_room.nan_to_num()
         with_own = partial_rsa(z, coords, in_both, controls)
         with_other = partial_rsa(z, other_points, in_both, controls)
-        scores["other_room_ratio"] = map_metrics(pooled, other_points, in_both, basis)["ratio"]
+        scores["other_room_ratio"] = map_metrics(pooled, other_points, in_both, basis, tau)["ratio"]
         scores["other_room_rsa"] = per_clip_tally(with_other, in_both)
         scores["own_room_rsa"] = per_clip_tally(with_own - with_other, in_both)
     return scores

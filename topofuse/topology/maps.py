@@ -40,12 +40,14 @@ def per_clip_tally(values: Tensor, valid: Tensor) -> Tensor:
     return torch.stack([values.double().where(defined, 0), defined.double()], 1)
 
 
-def _ratio(pooled: Tensor, coords: Tensor, valid: Tensor, basis: Tensor | None, graph: Tensor) -> Tensor:
+def _ratio(
+    pooled: Tensor, coords: Tensor, valid: Tensor, basis: Tensor | None, tau: float | None, graph: Tensor
+) -> Tensor:
     """The paper divides the energy by its mean over shuffled rows. That mean has a closed form, and the quotient is
     the loss R over the mean edge weight. Below 1, near objects are nearer in the model than chance would put them."""
     clips, n, _ = pooled.shape
     themselves = torch.eye(n, device=pooled.device).expand(clips, n, n)
-    loss = pooled_dirichlet_ratio(pooled, themselves, coords, valid, basis=basis)
+    loss = pooled_dirichlet_ratio(pooled, themselves, coords, valid, basis=basis, tau=tau)
     pairs = valid_pairs(valid)
     mean_edge = (graph * pairs).sum((1, 2)) / pairs.sum((1, 2))
     return loss / mean_edge
@@ -65,16 +67,18 @@ def _eigenmap(components: Tensor, graph: Tensor, valid: Tensor) -> Tensor:
     return ((shared - chance) / (1 - chance)).masked_fill(count <= MIN_OBJECTS, torch.nan)
 
 
-def map_metrics(pooled: Tensor, coords: Tensor, valid: Tensor, basis: Tensor | None = None) -> dict[str, Tensor]:
+def map_metrics(
+    pooled: Tensor, coords: Tensor, valid: Tensor, basis: Tensor | None = None, tau: float | None = None
+) -> dict[str, Tensor]:
     """From object vectors (C, n, D) and their places (C, n, 2 or 3), the tally (C, 2) of each of MAP_METRICS."""
     if basis is not None and not basis.shape[1]:
         basis = None
-    graph = scene_graph(coords, valid).double()  # (C, n, n)
+    graph = scene_graph(coords, valid, tau).double()  # (C, n, n)
     z = remove_basis(pooled, basis).double() * valid[..., None]
     mean = z.sum(1, keepdim=True) / valid.sum(1).clamp(min=1)[:, None, None]
     centred = (z - mean) * valid[..., None]
     variances, components = torch.linalg.eigh(centred @ centred.mT)  # in rising order
-    values = {"ratio": _ratio(pooled, coords, valid, basis, graph)}
+    values = {"ratio": _ratio(pooled, coords, valid, basis, tau, graph)}
 
     # Eq. 19: RSA is Spearman's correlation between cosines and edge weights.
     pairs = valid_pairs(valid)

@@ -152,6 +152,7 @@ class OnScenes:
     def __init__(self, args: argparse.Namespace, data: Scenes, bases: Bases) -> None:
         self.data = data
         self.bases = bases
+        self.tau = args.tau
         self.fitted_on = list(first_clips(data.questions, args.eval_scenes))
         guesser = synspat.BlindGuesser([*data.questions, *data.held_out])
         self.held_out: dict[Clip, list[Item]] = {}
@@ -197,7 +198,7 @@ class OnScenes:
         for index, basis in enumerate(self.bases.values()):
             basis = None if basis is None else basis.cpu()
             pooled = padded([result.vectors[index] for result in measured.values()], torch.float32, CPU)  # (C, n, D)
-            tallies = map_metrics(pooled[held], truth.coords[held], truth.valid[held], basis)
+            tallies = map_metrics(pooled[held], truth.coords[held], truth.valid[held], basis, self.tau)
             if fit.sum() >= MIN_OBJECTS and test.any():
                 tallies |= probe_metrics(remove_basis(pooled, basis), truth, fit, test)
             for name in METRICS:
