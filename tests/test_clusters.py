@@ -20,10 +20,11 @@ def test_without_locks_a_killed_run_blocks_nothing(code, tmp_path, monkeypatch, 
         raise OSError(code, "no locks here")
 
     monkeypatch.setattr("fcntl.flock", no_flock)
-    for name in (".lock", "used.lock"):  # the markers that filelock leaves, from a node that is gone
-        (tmp_path / name).write_text("1\nanother-node\n")
+    marker = "1\nanother-node\n"  # what filelock leaves, from a node that is gone
+    (tmp_path / ".lock").write_text(marker)
     with outputs.HELD:
         outputs.claim(tmp_path, "run.json", outputs.Flags({}), {})
+    (tmp_path / "used.lock").write_text(marker)
     cache = store.CacheFolder(tmp_path, limit=10**6)
     cache.write("kind", "key", ENTRY)
     assert cache.size("kind", "key") and capsys.readouterr().err.count("has no locks") == 1

@@ -22,7 +22,7 @@ STAGES = {
     "rooms.sh": ["captures/scans.jsonl"],
     "warm_up.sh": [""],
     "study.sh": ["", "tune", "causal"],
-    "spatialstack.sh": ["download", "check", "train", "score", "table"],
+    "spatialstack.sh": ["download", "check", "released", "train", "score", "table"],
     "topology.sh": ["download", "render", "probe", "sweep", "train", "score", "table"],
 }
 
@@ -33,6 +33,8 @@ def check(words):
     program, *rest = words
     if program == "make":
         assert f"\n{rest[0]}:" in (ROOT / "Makefile").read_text()
+    elif rest[:2] == ["recipes/spatialstack.sh", "train"]:  # it hands its flags on
+        importlib.import_module("train_fusion").parse_args(["--data=mix.json", "--out=run", *rest[2:]])
     elif program in ("bash", "sbatch"):
         assert (ROOT / rest[0]).is_file()
         assert program == "sbatch" or " ".join(rest[1:]) in STAGES[Path(rest[0]).name]
@@ -103,5 +105,5 @@ def test_the_commands_that_a_recipe_runs(recipe, stage, tmp_path):
 
 
 def test_no_recipe_is_left_out():
-    assert {path.name for path in ROOT.glob("recipes/*.sh")} == {*STAGES, "common.sh"}
+    assert {path.name for path in ROOT.glob("recipes/*.sh")} == {*STAGES, "common.sh", "stages.sh", "slurm_rank.sh"}
     subprocess.run(["bash", "-n", ROOT / "recipes/spatialstack.slurm"], check=True)
