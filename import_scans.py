@@ -51,7 +51,12 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.Parser(__doc__, manifest="dataset.json")
     add = parser.add_argument
     add("--layout", choices=list(layouts.LAYOUTS), required=True, help="how the scans lie on disk")
-    add("--scans", type=Path, required=True, help="for plain, a JSON Lines file; for the others, a folder")
+    add(
+        "--scans",
+        type=Path,
+        required=True,
+        help="for plain, a JSON Lines file or another table; for the others, a folder",
+    )
     add("--out", type=Path, required=True, help="folder to write")
     add("--frames", type=cli.number(int, 1, 1000), default=16, help="most frames per clip")
     add("--clips", type=cli.number(int, 1, 1000), default=4, help="most clips per scan")

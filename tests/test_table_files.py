@@ -22,6 +22,7 @@ from topofuse.common.errors import UserError
 from topofuse.data import conversations
 from topofuse.data.conversations import Example, FrameSampling, Part
 from topofuse.scans.layouts import plain
+from topofuse.scans.scan import fingerprint
 
 
 @pytest.fixture
@@ -37,6 +38,9 @@ def write(path, records):
         return path
     if path.suffix == ".jsonl":
         return write_rows(path, records)
+    if path.suffix == ".json":
+        path.write_text(json.dumps(records, indent=1))
+        return path
     table = [list(records[0]), *(list(record.values()) for record in records)]
     if path.suffix == ".xlsx":
         book = openpyxl.Workbook()
@@ -217,11 +221,27 @@ def test_a_scan_names_the_keys_and_series_that_it_leaves_out(root):
 
     def warnings(**keys):
         (source,) = plain.find(write(root / "scans.jsonl", [dict(id="s", frames=[frame]) | keys]))
-        return " ".join(plain.read(source).warnings)
+        return " ".join(plain.read(source).notes)
 
     said = warnings(room="kitchen", depth_scale=5000, objects=[dict(name="bed", rotation=1.57)])
     assert all(name in said for name in ("'room'", "'depth_scale'", "'rotation'", "depth/ is not used"))
     assert not warnings(frames=[frame | dict(depth="depth/a.npy")], note="mine")
+
+
+@pytest.mark.parametrize("suffix", [".json", ".parquet", ".csv"])
+def test_scans_are_the_same_in_any_table(root, suffix):
+    pose = [[1, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 1.5], [0, 0, 0, 1]]
+    frame = dict(image="a.png", intrinsics=[[50, 0, 48], [0, 50, 32], [0, 0, 1]], camera_to_world=pose)
+    bed = dict(name="bed", centre=[0, 4, 0.5], size=[2, 1, 0.5])
+    scans = [dict(id=name, frames=[frame], objects=[bed], complete=False, depth_unit=0.01) for name in ("s", "t")]
+
+    def found(path):
+        read = [plain.read(source) for source in plain.find(write(path, scans))]
+        return [
+            (scan.id, scan.complete, scan.depth_unit, scan.notes, fingerprint(scan, [scan.frames])) for scan in read
+        ]
+
+    assert found(root / f"scans{suffix}") == found(root / "scans.jsonl")
 
 
 # --- The scripts ---

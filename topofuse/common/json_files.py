@@ -151,19 +151,22 @@ def _array_rows(path: Path) -> Iterator[tuple[int, Json]]:
         yield number, row
 
 
+def holds_lines(path: Path) -> bool:
+    """Whether it is JSON Lines. Tools give either suffix to lines and to an array, so the content decides if it can."""
+    if path.suffix.lower() not in (".json", ".jsonl"):
+        return False
+    with _opened(path) as file:
+        start = file.read(4096)
+    if path.suffix.lower() == ".jsonl":
+        return not ARRAY_OF_OBJECTS.match(start)
+    return bool(re.match(r"\s*\{[ \t]*\S", start))  # an object that is spread over lines is not a row
+
+
 def table_rows(path: Path) -> Iterator[tuple[int, Json]]:
     """Numbered objects, one at a time, from JSON Lines or from one JSON array."""
     if path.suffix.lower() not in (".json", ".jsonl"):
         raise UserError(f"{path} must end in .json (one array of rows) or .jsonl (one row a line)")
-
-    # Tools give either suffix to either kind of file, so the content decides wherever it can.
-    with _opened(path) as file:
-        start = file.read(4096)
-    if path.suffix.lower() == ".jsonl":
-        is_array = ARRAY_OF_OBJECTS.match(start) is not None
-    else:  # an object that is spread over lines is not a row of JSON Lines
-        is_array = not re.match(r"\s*\{[ \t]*\S", start)
-    return _array_rows(path) if is_array else _line_rows(path)
+    return _line_rows(path) if holds_lines(path) else _array_rows(path)
 
 
 # --- Fields ---

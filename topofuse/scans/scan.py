@@ -44,11 +44,12 @@ def hashable(file: Readable | None) -> Path | bytes | None:
 
 @dataclass(frozen=True)
 class Source:
-    """Where one scan is. It is small, so that those of a whole collection can be held at once."""
+    """Where one scan is. Those of a whole collection are held at once."""
 
     id: str
     path: Path
     offset: int = 0  # where the scan starts in a file that holds many
+    row: str | None = None  # the scan itself as JSON, where its table has no such place
 
 
 @dataclass(frozen=True, slots=True)

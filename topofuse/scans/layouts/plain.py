@@ -1,12 +1,14 @@
-"""A user's own captures: a JSON Lines file with one scan a line. docs/scans.md lists its fields."""
+"""A user's own captures: a table with one scan a row. docs/scans.md lists its fields."""
 
 import difflib
+import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from topofuse.common import fields, json_files, limits
+from topofuse.common import fields, json_files, limits, table_files
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 from topofuse.scans import scan
@@ -14,11 +16,27 @@ from topofuse.scans.boxes import Box, yaw_axes
 from topofuse.scans.layouts.values import label, numbers, records
 from topofuse.scans.scan import Frame, Scan, Source, Thing
 
-EXPECTED = "a JSON Lines file with one scan a line"
+EXPECTED = "a JSON Lines file with one scan a line, or another table with one a row"
 SCAN_KEYS = ("id", "group", "split", "up", "depth_unit", "complete", "frames", "objects")
 SPLITS = {"train": "train", "val": "val", "test": "val"}
 FRAME_KEYS = ("image", "depth", "mask", "intrinsics", "camera_to_world", "world_to_camera")
 OBJECT_KEYS = ("name", "centre", "size", "yaw")
+
+
+def _rows(path: Path) -> Iterator[tuple[int, Json, int, str | None]]:
+    """Each scan's number and fields, and the offset or the text from which it can be read again."""
+    suffix = path.suffix.lower()
+    if suffix in table_files.SUFFIXES and suffix != ".txt" and not json_files.holds_lines(path):
+        for record in table_files.read(path):
+            row = {key: fields.unpacked(value) for key, value in record.values.items()}
+            yield record.number, row, 0, json.dumps(row)
+        return
+
+    # JSON Lines may be of any size, so only the place of each line is kept.
+    for number, offset, line in json_files.lines(path, limits.SCAN_CHARACTERS):
+        if line.strip() in ("[", "{"):
+            raise UserError(f"{path}:{number} starts JSON that spans several lines; write each scan as one line")
+        yield number, json_files.parse(line, f"{path}:{number}", dict), offset, None
 
 
 def find(path: Path) -> list[Source]:
@@ -26,21 +44,18 @@ def find(path: Path) -> list[Source]:
         return []
     sources = []
     line_of: dict[str, int] = {}
-    for number, offset, line in json_files.lines(path, limits.SCAN_CHARACTERS):
-        where = f"{path}:{number}"
-        if line.strip() in ("[", "{"):
-            raise UserError(f"{where} starts JSON that spans several lines; write each scan as one line")
-        scan_id = label(json_files.parse(line, where, dict).get("id"), f"{where}: 'id'")
+    for number, row, offset, text in _rows(path):
+        scan_id = label(row.get("id"), f"{path}:{number}: 'id'")
         if scan_id in line_of:
-            raise UserError(f"{where}: the id {scan_id!r} is used on line {line_of[scan_id]} too")
+            raise UserError(f"{path}:{number}: the id {scan_id!r} is used on line {line_of[scan_id]} too")
         line_of[scan_id] = number
-        sources.append(Source(scan_id, path, offset))
+        sources.append(Source(scan_id, path, offset, text))
     return sources
 
 
 def read(source: Source) -> Scan:
-    line = next(json_files.lines(source.path, limits.SCAN_CHARACTERS, source.offset))
-    row = _given(json_files.parse(line.text, source.path, dict), SCAN_KEYS, "the scan")
+    text = source.row or next(json_files.lines(source.path, limits.SCAN_CHARACTERS, source.offset)).text
+    row = _given(json_files.parse(text, source.path, dict), SCAN_KEYS, "the scan")
     frame_rows = records(row.get("frames"), "'frames'")
     object_rows = records(row.get("objects", []), "'objects'")
     scan.check_counts(len(frame_rows), len(object_rows))
@@ -49,6 +64,7 @@ def read(source: Source) -> Scan:
     if depth_unit <= 0:
         raise UserError("'depth_unit' must be above 0")
     complete = row.get("complete", True)
+    complete = {"true": True, "false": False}.get(str(complete).lower(), complete)  # a spreadsheet's cells are text
     if complete not in (True, False):
         raise UserError(f"'complete' must be true or false, not {complete!r}")
     split = label(row["split"], "'split'").casefold() if "split" in row else None
@@ -71,7 +87,7 @@ def read(source: Source) -> Scan:
         complete=bool(complete),
         levelling=levelling,
         up_is_known=False,
-        warnings=(*_unread_keys(row, frame_rows, object_rows), *_unused_series(frames)),
+        notes=(*_unread_keys(row, frame_rows, object_rows), *_unused_series(frames)),
         split=SPLITS[split] if split else None,
     )
 
