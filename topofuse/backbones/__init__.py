@@ -4,6 +4,7 @@ from topofuse.backbones.base import Backbone
 from topofuse.backbones.internvl import InternVl
 from topofuse.backbones.onevision import OneVision
 from topofuse.backbones.qwen import Qwen3Vl, Qwen25Vl, Qwen35
+from topofuse.backbones.settings import FUSED_TYPE, Settings
 from topofuse.backbones.smolvlm import SmolVlm, SmolVlm2
 from topofuse.common.errors import UserError
 from topofuse.common.weights import Weights
@@ -27,10 +28,10 @@ def open_backbone(weights: Weights) -> Backbone:
     if quantized := config.get("quantization_config"):
         method = quantized.get("quant_method", "bitsandbytes")
         raise UserError(f"--model {weights} is quantized ({method}), which is not read; use its unquantized checkpoint")
-    family = config.get("model_type")
+    family = str(config.get("model_type")).removeprefix(FUSED_TYPE)
     if family == "internvl_chat":
         advice = "use its -hf checkpoint, such as OpenGVLab/InternVL3-8B-hf"
         raise UserError(f"--model {weights} needs remote code; {advice}")
     if family not in BACKBONES:
         raise UserError(f"--model {weights} is of the family {family!r}; there are adapters for {', '.join(BACKBONES)}")
-    return BACKBONES[family](weights)
+    return BACKBONES[family](Settings.read(weights))

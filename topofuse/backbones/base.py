@@ -16,11 +16,10 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoProcessor
 
+from topofuse.backbones.settings import Settings
 from topofuse.common import limits
 from topofuse.common.errors import UserError
-from topofuse.common.weights import Weights
 from topofuse.media.pixels import on_device
 from topofuse.media.resize import Resize, check_rule, common_size, padded
 
@@ -91,24 +90,13 @@ class Backbone(ABC):
     evaluation_resize = "native"  # what SpatialStack scored this family with
     paper_centre: int | None = None  # of the topology paper's band, in this family's 7B or 8B model
 
-    def __init__(self, weights: Weights) -> None:
-        self.name = str(weights)
-        self.config = AutoConfig.from_pretrained(weights.folder, trust_remote_code=False)
+    def __init__(self, settings: Settings) -> None:
+        self.name = settings.name
+        self.config = settings.config
         self.depth: int = self.config.text_config.num_hidden_layers
         self.width: int = self.config.text_config.hidden_size
-        try:
-            self.processor = AutoProcessor.from_pretrained(weights.folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise UserError(f"{weights} lacks the files of its processor; copy them from the base model") from error
-        except ImportError as error:
-            raise UserError(f"{weights}: {' '.join(str(error).split())}") from error
+        self.processor = settings.processor
         self.tokenizer = self.processor.tokenizer
-        if not self.tokenizer.encode("sofa", add_special_tokens=False):  # it was built from its special tokens alone
-            raise UserError(
-                f"{weights} has no vocabulary that transformers reads; copy tokenizer.json from the base model"
-            )
-        if not (self.processor.chat_template or self.tokenizer.chat_template):
-            raise UserError(f"{weights} has no chat template; copy it from the base model")
 
         # topofuse/model/spec.py decides these two.
         self.resize = Resize("native", self.token_side)

@@ -9,8 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from topofuse.backbones.base import AS_BYTES, Backbone, FrameList, Layout, overlap
+from topofuse.backbones.settings import Settings
 from topofuse.common import limits
-from topofuse.common.weights import Weights
 from topofuse.media.pixels import normalised
 from topofuse.media.resize import padded
 
@@ -25,8 +25,8 @@ class OneVision(Backbone):
     keeps_order = False
     paper_centre = 21
 
-    def __init__(self, weights: Weights) -> None:
-        super().__init__(weights)
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
         vision = self.config.vision_config
         self.patches = vision.image_size // vision.patch_size
         self.seen = self.patches * vision.patch_size / vision.image_size  # 378 of 384 pixels

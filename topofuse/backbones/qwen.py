@@ -9,9 +9,12 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.vision_utils import get_vision_window_index
 
 from topofuse.backbones.base import AS_BYTES, VIDEO_FPS, Backbone, FrameList, Layout
+from topofuse.backbones.settings import Settings
 from topofuse.common.errors import UserError
-from topofuse.common.weights import Weights
 from topofuse.media.pixels import normalised
+
+# Where a saved processor keeps the bounds that training had. Its own only imitate a fit or a crop, for one shape.
+PRETRAINED_SIZE = "topofuse_size"
 
 
 def _process_video(processor: Any, frames: Any, area: tuple[int, int]) -> Any:
@@ -53,7 +56,8 @@ class Qwen(Backbone):
         if self.resize.area:
             return self.resize.area
         processor = self.processor.video_processor if video else self.processor.image_processor
-        return processor.size["shortest_edge"], processor.size["longest_edge"]  # these "edges" are pixel counts
+        size = getattr(processor, PRETRAINED_SIZE, processor.size)
+        return size["shortest_edge"], size["longest_edge"]  # these "edges" are pixel counts
 
     def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:
         width, height = size
@@ -111,9 +115,13 @@ class Qwen(Backbone):
             width * height,
             (width + self.token_side // 2) * (height + self.token_side // 2),
         )
-        processor.image_processor.size = {"shortest_edge": least, "longest_edge": most}
+        parts = [processor.image_processor]
         if self.bounds_each_frame:
-            processor.video_processor.size = {"shortest_edge": least, "longest_edge": most}
+            parts.append(processor.video_processor)
+        for part in parts:
+            size = getattr(part, PRETRAINED_SIZE, part.size)
+            setattr(part, PRETRAINED_SIZE, {edge: size[edge] for edge in ("shortest_edge", "longest_edge")})
+            part.size = {"shortest_edge": least, "longest_edge": most}
 
     def stock_differences(self) -> list[str]:
         differences = [f"{text}, and gives it about as many tokens instead" for text in super().stock_differences()]
@@ -194,8 +202,8 @@ class Qwen3Vl(Qwen3):
 
     system = None  # as in its chat template
 
-    def __init__(self, weights: Weights) -> None:
-        super().__init__(weights)
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
         self.deep_levels = len(self.config.vision_config.deepstack_visual_indexes)
 
     def encode(self, model: Any, frames: FrameList, layout: Layout) -> Tensor:
