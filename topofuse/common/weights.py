@@ -279,9 +279,9 @@ class Weights:
         advice = f"set {MOVED_VARIABLE} to its folder, which must still be called {Path(name).name!r}"
         raise UserError(f"{adapter} is an adapter for {name!r}, which is not here; {advice}")
 
-    def _without_values(self, model_class: Any, dtype: torch.dtype) -> Any:
+    def _without_values(self, model_class: Any, dtype: torch.dtype, config: Any) -> Any:
         """The model's shapes alone, from its config."""
-        config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        config = config or transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         with torch.device("meta"):
             build = getattr(model_class, "from_config", None) or model_class._from_config
             return build(config, dtype=dtype).requires_grad_(False).eval()
@@ -289,7 +289,7 @@ class Weights:
     def load(self, model_class: Any, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
         """A frozen stock model. transformers would fill a missing tensor at random; here that is an error."""
         if device.type == "meta":
-            return self._without_values(model_class, dtype)
+            return self._without_values(model_class, dtype, options.get("config"))
         self.tensor_files()  # downloads the tensors, or refuses a folder that has none
         options = {"attn_implementation": "sdpa"} | options
         folder = None if "state_dict" in options else self.folder  # transformers takes one or the other

@@ -193,9 +193,9 @@ def load(
     if not isinstance(cache_size, Real) or isinstance(cache_size, bool) or not 0 <= float(cache_size) < math.inf:
         raise UserError(f"cache_size must be a number of GiB from 0 up, not {cache_size!r:.80}")
     device = pick_device(device)
-    dtype = pick_dtype(dtype, device)
     files = [code] if isinstance(code, str | os.PathLike) else code or []
     spec = checkpoint.find(os.path.expanduser(model), preprocessing, code=[Path(path).expanduser() for path in files])
+    dtype = pick_dtype(checkpoint.settle_dtype(spec, dtype), device)
     warn_of_control(spec)
     cache = TensorCache(Path(cache_dir).expanduser() if cache_dir else None, cache_size)
     with torch.random.fork_rng(devices=[]):  # new layers draw initial values, which must not move the caller's seed

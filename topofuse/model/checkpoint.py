@@ -20,6 +20,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from topofuse.backbones import linear_attention, open_backbone, window_attention
+from topofuse.backbones.settings import is_exported
 from topofuse.benchmarks.base import MODELS_OWN, Benchmark
 from topofuse.cache.store import TensorCache
 from topofuse.common import files, json_files, migrations, ranks
@@ -41,6 +42,7 @@ FUSION_FILE = "fusion.safetensors"
 HEADS_FILE = "heads.safetensors"
 TRAINING_FILE = "topofuse_training.json"  # beside a merged checkpoint: how it was trained
 CARD = "README.md"
+NEEDS_DEPTH = "a model that is fused with true depth cannot be merged, since transformers gives it only pixels"
 PART = "tuned"  # the subfolder for a run's own decoder or adapter, where that is not the whole model
 
 
@@ -65,7 +67,9 @@ def _final_folder(run: Path, name: str | Path) -> Path:
 def _find_pretrained(
     weights: Weights, asked: Preprocessing, default: Preprocessing, code: Sequence[Path], backbone_only: bool
 ) -> ModelSpec:
-    """A stock model, or a checkpoint in the layout of SpatialStack's own code."""
+    """A stock model, a merged one, or a checkpoint in the layout of SpatialStack's own code."""
+    if is_exported(weights):
+        return find_exported(weights, asked, default, code)
     fused = released.settings(weights)
     spec = ModelSpec(open_backbone(weights), weights)
     if fused and not default.resize:  # its authors scored it at another resolution than they trained it at
@@ -114,6 +118,36 @@ def _find_encoder(record: Json, folder: Path, code: Sequence[Path]) -> Encoder:
     raise UserError(f"{problem}; give --code with {record['file'] or 'the file that defines it'}")
 
 
+def _find_fusion(spec: ModelSpec, fusion: Json, folder: Path, code: Sequence[Path]) -> None:
+    """Give the spec the operator and the encoder that `fusion_record` has described."""
+    spec.fusion = Operator.find(fusion["operator"], code, folder)
+    spec.geometry = _find_encoder(fusion["encoder"], folder, code)
+    spec.encoder_trial = fusion["encoder"]["trial"]
+    spec.backbone.needs_depth = spec.geometry.needs_depth
+
+
+def find_exported(weights: Weights, asked: Preprocessing, default: Preprocessing, code: Sequence[Path]) -> ModelSpec:
+    """A fused model that `topofuse.hf` wrote."""
+    path = weights.folder / TRAINING_FILE
+    if not path.is_file():
+        raise UserError(f"{weights} is a fused model, and has lost its {TRAINING_FILE}, which says how it is fused")
+    stored = files.read_stored(path)
+    try:
+        spec = ModelSpec(
+            backbone=open_backbone(weights),
+            weights=weights,
+            flags=stored["flags"],
+            writes_map=stored["writes_map"],
+            trained_on=stored["trained_on"],
+        )
+        saved = Preprocessing(stored["resize"], stored["clips_as"], stored["geometry_control"])
+        decide(spec, asked, saved, default, fused=True)
+        _find_fusion(spec, stored["fusion"], weights.complete, code)
+    except KeyError as error:
+        raise UserError(f"{path} has no entry {error}") from error
+    return spec
+
+
 def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing, code: Sequence[Path]) -> ModelSpec:
     """A folder that `save` wrote."""
     stored = files.read_stored(folder / MANIFEST)
@@ -134,10 +168,7 @@ def _find_tuned(folder: Path, asked: Preprocessing, default: Preprocessing, code
         saved = Preprocessing(stored["resize"], stored["clips_as"], stored["geometry_control"])
         decide(spec, asked, saved, default, bool(fusion))
         if fusion:
-            spec.fusion = Operator.find(fusion["operator"], code, folder)
-            spec.geometry = _find_encoder(fusion["encoder"], folder, code)
-            spec.encoder_trial = fusion["encoder"]["trial"]
-            spec.backbone.needs_depth = spec.geometry.needs_depth
+            _find_fusion(spec, fusion, folder, code)
             spec.fusion_file = folder / FUSION_FILE
     except KeyError as error:
         raise UserError(f"{folder / MANIFEST} has no entry {error}") from error
@@ -179,6 +210,8 @@ def find_model(args: Any, default: Preprocessing = NO_CHOICE, backbone_only: boo
     args.resize = spec.backbone.resize.rule
     args.clips_as = spec.backbone.clips_as
     args.geometry_control = spec.geometry_control
+    if hasattr(args, "dtype"):
+        args.dtype = settle_dtype(spec, args.dtype)
     return spec
 
 
@@ -227,6 +260,9 @@ def load_tuned_parts(model: Vlm) -> None:
         if spec.fusion_file:
             tensors = read_tensors(spec.fusion_file)
             check_tensors(spec.fusion_file, tensors, fusion.state_dict())
+        elif is_exported(spec.weights):
+            tensors = stock.fusion_state(spec.weights)
+            check_tensors(spec.weights, tensors, fusion.state_dict(), prefix=stock.FUSION)
         else:
             tensors = released.fusion_state(spec.weights, fusion)
         fusion.load_state_dict(tensors)
@@ -235,7 +271,18 @@ def load_tuned_parts(model: Vlm) -> None:
     model.requires_grad_(False).eval()
 
 
+def _is_merged_in_float32(spec: ModelSpec) -> bool:
+    return (spec.weights.folder / TRAINING_FILE).exists() and spec.weights.config().get("dtype") == "float32"
+
+
+def settle_dtype(spec: ModelSpec, asked: str | torch.dtype) -> str | torch.dtype:
+    """For `pick_dtype`. `auto` keeps a merged model's float32, since bf16 may round away what its adapters learnt."""
+    return "float32" if asked == "auto" and _is_merged_in_float32(spec) else asked
+
+
 def load(spec: ModelSpec, device: torch.device, dtype: str, cache: TensorCache | None = None) -> Vlm:
+    if dtype != "float32" and _is_merged_in_float32(spec):
+        warn(f"{spec.weights} was merged in float32, and {dtype} may round away what it learnt; give --dtype float32")
     model = Vlm(spec, load_stock(spec.weights, device, dtype), cache)
     load_tuned_parts(model)
     return model
@@ -300,19 +347,25 @@ def _save_adapters(model: Vlm, folder: Path) -> list[str]:
     return paths
 
 
-def _save_fusion(model: Vlm, folder: Path) -> Json | None:
-    """Returns the records of the operator and of its encoder."""
-    if not (model.fusion and model.geometry and model.operator):
-        return None
+def fusion_record(model: Vlm, encoder_weights: Json) -> Json:
+    """What opening needs to know of the operator and of its encoder, whose weights have this reference."""
+    assert model.fusion and model.geometry and model.operator
     model.operator.check_unchanged(model.fusion, model.geometry.width, model.backbone.width)
-    _save_tensors(model.fusion.state_dict(), folder / FUSION_FILE)
-
-    encoder: Json = {"weights": model.geometry.weights.reference(), "class": None, "file": None, "trial": None}
+    encoder: Json = {"weights": encoder_weights, "class": None, "file": None, "trial": None}
     cls = type(model.geometry)
     if cls not in BUILT_IN:
         trial = encoder_trial(model.geometry, model.geometry_layers)
         encoder |= {"class": cls.__name__, "file": file_name(cls), "trial": trial}
     return {"encoder": encoder, "operator": model.operator.record}
+
+
+def _save_fusion(model: Vlm, folder: Path) -> Json | None:
+    """Returns its record."""
+    if not (model.fusion and model.geometry):
+        return None
+    record = fusion_record(model, model.geometry.weights.reference())
+    _save_tensors(model.fusion.state_dict(), folder / FUSION_FILE)
+    return record
 
 
 def save(model: Vlm, folder: Path, flags: Json) -> None:
@@ -341,18 +394,28 @@ def save(model: Vlm, folder: Path, flags: Json) -> None:
     files.follow_umask(folder)
 
 
+def training_record(model: Vlm) -> Json:
+    """The content of a merged model's TRAINING_FILE."""
+    return {
+        "format": files.FORMAT,
+        "resize": model.backbone.resize.rule,
+        "clips_as": model.backbone.clips_as,
+        "writes_map": model.spec.writes_map,
+        "flags": model.spec.flags,
+        "origin": model.spec.origin,
+        "trained_on": model.spec.trained_on,
+    }
+
+
 def save_merged(model: Vlm, folder: Path, card: str | None = None) -> None:
     """A stock checkpoint with every adapter folded in, which needs neither topofuse nor peft."""
     backbone = model.backbone
     for difference in backbone.stock_differences():
         warn(f"the stock processor of {folder} differs from training: {difference}. topofuse itself keeps to training")
     model.adapters.merge_faithfully()
-    training: Json = {"resize": backbone.resize.rule, "clips_as": backbone.clips_as}
-    training |= {"writes_map": model.spec.writes_map, "flags": model.spec.flags, "origin": model.spec.origin}
-    training["trained_on"] = model.spec.trained_on
     with files.atomic(folder) as scratch:
         stock.save(backbone, model.stock, scratch)
-        files.write_json(scratch / TRAINING_FILE, {"format": files.FORMAT} | training)
+        files.write_json(scratch / TRAINING_FILE, training_record(model))
         if card:
             files.write_text(scratch / CARD, card)
 

@@ -223,6 +223,12 @@ def tokenize(backbone: Backbone, turns: Sequence[Turn], layout: Layout, system: 
     return Sample(torch.tensor(ids), torch.tensor(in_loss), visual, layout=layout)
 
 
+def text_of(backbone: Backbone, turns: Sequence[Turn], system: str | None = None) -> str:
+    """The text that `tokenize` encodes, with the template's own placeholder for each image."""
+    images = Layout(sum(question.count(IMAGE) for question, _ in turns), NO_FRAMES.grid)
+    return "".join(prompt + answer for prompt, answer in _texts(backbone, turns, images, system))
+
+
 def stock_inputs(backbone: Backbone, text: str, images: Sequence[Image]) -> Any:
     """The stock processor's output, with all its defaults."""
     try:

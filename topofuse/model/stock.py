@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from topofuse.backbones.base import Backbone
+from topofuse.backbones.settings import is_exported, read_config
 from topofuse.common import files, json_files
 from topofuse.common.weights import Weights, index_tensors, read_indexed
 from topofuse.model.inputs import answer_frame
@@ -19,6 +20,7 @@ from topofuse.model.inputs import answer_frame
 MISNESTED = re.compile(r"language_model\.(language_model|visual)\.")
 # Settings such as _name_or_path, which say where a file once was. Loading needs none of them.
 ORIGINS = ("_path", "_file", "_dir")
+FUSION = "model.fusion."  # ahead of the operator's tensors, in a fused model that `topofuse.hf` wrote
 
 
 def todays_name(key: str) -> str:
@@ -33,6 +35,19 @@ def todays_name(key: str) -> str:
     return key  # the loader will report this tensor as unexpected
 
 
+def _outside_fusion(key: str) -> str | None:
+    return None if key.startswith(FUSION) else key
+
+
+def fusion_state(weights: Weights) -> dict[str, torch.Tensor]:
+    """The operator's tensors in an exported model."""
+
+    def inside_fusion(key: str) -> str | None:
+        return key.removeprefix(FUSION) if key.startswith(FUSION) else None
+
+    return dict(read_indexed(index_tensors(weights.tensor_files(), inside_fusion)))
+
+
 def load_renamed(
     weights: Weights, config: Any, rename: Callable[[str], str | None], device: torch.device, dtype: torch.dtype
 ) -> Any:
@@ -45,9 +60,10 @@ def load_renamed(
 
 
 def load(weights: Weights, device: torch.device, dtype: torch.dtype) -> Any:
+    if is_exported(weights):
+        return load_renamed(weights, read_config(weights), _outside_fusion, device, dtype)
     if any(map(MISNESTED.search, index_tensors(weights.tensor_files(), rename=str))):
-        config = transformers.AutoConfig.from_pretrained(weights.folder, trust_remote_code=False)
-        return load_renamed(weights, config, todays_name, device, dtype)
+        return load_renamed(weights, read_config(weights), todays_name, device, dtype)
     return weights.load(transformers.AutoModelForImageTextToText, device, dtype)
 
 
@@ -81,26 +97,34 @@ def drop_paths(folder: Path) -> None:
             files.write_text(path, json.dumps(public, indent=2) + "\n")  # a new file, so a hard link's twin stays
 
 
+def save_generation(backbone: Backbone, model: Any, folder: Path) -> None:
+    """The settings of `generate`. Qwen3.5's own do not name the token that ends its turns, so it would run past it."""
+    generation = copy.deepcopy(model.generation_config)
+    generation.eos_token_id = stop_tokens(backbone, model)
+    # `save_pretrained` refuses settings that load well, such as a temperature beside `do_sample: false`.
+    generation.to_json_file(folder / "generation_config.json", use_diff=True)
+
+
 def save_settings(backbone: Backbone, model: Any, folder: Path) -> None:
     """The processor, set to prepare images as training does, and the settings of `generate`."""
     processor = copy.deepcopy(backbone.processor)
     backbone.set_up_stock(processor)
     processor.save_pretrained(folder)
-
-    # Qwen3.5's own settings do not name the token that ends its turns, so plain `generate` would run past it.
-    generation = copy.deepcopy(model.generation_config)
-    generation.eos_token_id = stop_tokens(backbone, model)
-    # `save_pretrained` refuses settings that load well, such as a temperature beside `do_sample: false`.
-    generation.to_json_file(folder / "generation_config.json", use_diff=True)
+    save_generation(backbone, model, folder)
     drop_paths(folder)
+
+
+def save_weights(model: Any, folder: Path, **options: Any) -> None:
+    """Its config and its tensors. `save_generation` has to follow."""
+    generation = model.generation_config
+    model.generation_config = transformers.GenerationConfig()  # one that is never refused
+    try:
+        model.save_pretrained(folder, **options)
+    finally:
+        model.generation_config = generation
 
 
 def save(backbone: Backbone, model: Any, folder: Path) -> None:
     """A checkpoint that plain transformers opens."""
-    generation = model.generation_config
-    model.generation_config = transformers.GenerationConfig()  # one that is never refused; ours then replaces its file
-    try:
-        model.save_pretrained(folder)
-    finally:
-        model.generation_config = generation
+    save_weights(model, folder)
     save_settings(backbone, model, folder)

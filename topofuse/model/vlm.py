@@ -49,6 +49,36 @@ def passed_through(layers: nn.ModuleList, skipped: range) -> Iterator[None]:
             layers[index] = layer
 
 
+@contextmanager
+def deep_stacked(layers: nn.ModuleList, levels: Sequence[Tensor], visual: Tensor) -> Iterator[None]:
+    """Inside this block each level (N, D) of DeepStack is added after its layer, which the bare decoder would not do.
+
+    Hooks add it, so that the operator, and whatever is captured, sees it.
+    """
+
+    def add(features: Tensor, _: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        return masked_scatter_add(output, features, visual)
+
+    with ExitStack() as hooks:
+        for layer, features in zip(layers, levels, strict=False):
+            if not isinstance(layer, _PassThrough):
+                hooks.enter_context(layer.register_forward_hook(partial(add, features)))
+        yield
+
+
+def geometry_for(
+    samples: Sequence[Sample], features: Features, encoder: Encoder, layers: Sequence[int], control: str
+) -> Geometry:
+    """The encoder's layers for each sample. A control never gets a scene's own: lacking another, it gets zeros."""
+    geometry: Geometry = {layer: [] for layer in layers}
+    for sample in samples:
+        is_blind = control == "zero" or (control == "other" and not sample.geometry_frames)
+        for layer, tokens in features.geometry(sample, encoder, layers).items():
+            tokens = torch.zeros_like(tokens) if is_blind else tokens
+            geometry[layer].append(Patches(tokens, patch_grid(sample.layout.grid), encoder.skip))
+    return geometry
+
+
 def _recomputed(forward: Callable[..., Tensor], *inputs: Tensor, **options: object) -> Tensor:
     """Activation checkpointing: a layer keeps only its input, and runs again in the backward pass.
 
@@ -231,17 +261,8 @@ class Vlm(nn.Module):
         return self._with_features(pad(self.backbone, self.stock, samples, pad_left))
 
     def geometry_of(self, samples: Sequence[Sample]) -> Geometry:
-        """The encoder's layers for each sample. A control never gets a scene's own: lacking another, it gets zeros."""
         assert self.geometry
-        control = self.spec.geometry_control
-        geometry: Geometry = {layer: [] for layer in self.geometry_layers}
-        for sample in samples:
-            features = self.features.geometry(sample, self.geometry, self.geometry_layers)
-            is_blind = control == "zero" or (control == "other" and not sample.geometry_frames)
-            for layer, tokens in features.items():
-                tokens = torch.zeros_like(tokens) if is_blind else tokens
-                geometry[layer].append(Patches(tokens, patch_grid(sample.layout.grid), self.geometry.skip))
-        return geometry
+        return geometry_for(samples, self.features, self.geometry, self.geometry_layers, self.spec.geometry_control)
 
     def _with_features(self, batch: Batch) -> Batch:
         vision = [self.features.vision(sample) for sample in batch.samples if sample.frames]
@@ -281,15 +302,9 @@ class Vlm(nn.Module):
         def keep(layer: int, _: nn.Module, inputs: object, output: Tensor) -> None:
             captured[layer] = output
 
-        def add(features: Tensor, _: nn.Module, inputs: object, output: Tensor) -> Tensor:
-            return masked_scatter_add(output, features, batch.visual)
-
         with ExitStack() as hooks:
             hooks.enter_context(passed_through(self.decoder.layers, range(first)))
-            # The bare decoder would leave DeepStack out. Hooks add it, so that what is captured includes it.
-            for layer, features in zip(self.decoder.layers, deep_levels, strict=False):
-                if not isinstance(layer, _PassThrough):
-                    hooks.enter_context(layer.register_forward_hook(partial(add, features)))
+            hooks.enter_context(deep_stacked(self.decoder.layers, deep_levels, batch.visual))
             if self.fusion and batch.geometry:
                 hooks.enter_context(self.fusion.injected(self.decoder.layers, batch.geometry, batch.visual))
             for index in layers:

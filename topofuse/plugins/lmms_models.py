@@ -108,7 +108,8 @@ class SimpleModel(lmms):
             spec.backbone.system = self._resolve_system_prompt(system_prompt)
         self.device = pick_device(device)
         features = TensorCache(Path(cache_dir).expanduser() if cache_dir else None)
-        model = checkpoint.load(spec, self.device, pick_dtype(dtype, self.device), features)
+        chosen = pick_dtype(checkpoint.settle_dtype(spec, dtype), self.device)
+        model = checkpoint.load(spec, self.device, chosen, features)
         at_once = int(batch_size) if str(batch_size).isdigit() else max_batch_size or 8  # it may be "auto"
         self.answerer = Answerer(model, frames, max(at_once, 1))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from topofuse.backbones import linear_attention, window_attention
+from topofuse.backbones.settings import read_config
 from topofuse.cache.store import MEMORY_BYTES, TensorCache
 from topofuse.common import ranks
 from topofuse.common.errors import LeftOut, UserError, warn
@@ -63,7 +64,8 @@ class Trainer:
 
 def without_weights(spec: ModelSpec, dtype: str) -> Vlm:
     """The adapters of earlier runs are left out: they are small, and frozen."""
-    stock = spec.weights.load(transformers.AutoModelForImageTextToText, META, getattr(torch, dtype))
+    config = read_config(spec.weights)
+    stock = spec.weights.load(transformers.AutoModelForImageTextToText, META, getattr(torch, dtype), config=config)
     linear_attention.choose_path(stock, META)
     window_attention.batch_windows(stock)
     model = Vlm(spec, stock, TensorCache(memory_bytes=0))
