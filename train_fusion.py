@@ -87,8 +87,6 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("--clips-as video: fusion, and the baseline that matches it, take frames as a list of images")
     if args.geometry == "none" and (args.pairs or args.distill is not None or args.geometry_control == "other"):
         parser.error("--pairs, --distill and --geometry-control need an encoder, and --geometry is none")
-    if args.merge and args.geometry != "none" and args.distill is None:
-        parser.error("--merge: a stock checkpoint has no place for the mergers of a fused model")
     return args
 
 

@@ -78,8 +78,6 @@ def test_a_name_pooled_probe_of_a_fused_model_feeds_training(models, vggt, data,
     with pytest.raises(UserError, match="list of images"):
         load(fused, clips_as="video")
     probe = script("probe layers", model=fused, data=data, pool="names", show=[], rank_sweep=[], out=tmp_path / "probe")
-    with pytest.raises(UserError, match="no place for the mergers"):
-        script("train_dirichlet", model=fused, probe=probe, merge=True, out=tmp_path / "both", **shared)
     both = script("train_dirichlet", model=fused, probe=probe, eval_scenes=2, out=tmp_path / "both", **shared)
     assert json.loads((both / "run.json").read_text())["flags"]["pool"] == "names"
     assert load(both).backbone.clips_as == "images" and not torch.equal(logits(load(both)), logits(load(fused)))

@@ -279,6 +279,15 @@ def test_the_stock_processor_of_a_merged_model_prepares_a_photo_as_training_did(
     assert torch.equal(logits(merged, example(merged, 1, "Where?", size=(640, 400))), expected)
 
 
+@pytest.mark.parametrize("family, clips_as", [("qwen25", "video"), ("qwen35", "images")])
+def test_topofuse_sizes_every_shape_for_a_saved_decoder_as_training_did(models, tmp_path, family, clips_as):
+    model = load(models[family], "fit:224", clips_as=clips_as)
+    model.unfreeze_decoder()
+    saved = checkpoint.find(save(model, tmp_path))
+    for size in ((200, 200), (300, 100)):
+        assert example(saved, size=size).layout == example(model, size=size).layout
+
+
 @pytest.mark.parametrize("family, resize, cause", [("qwen25", "crop:224", "crop:224"), ("onevision", None, "tiles")])
 def test_what_the_stock_processor_cannot_do_is_said(models, tmp_path, family, resize, cause, capsys):
     model = load(models[family], resize, clips_as="images")
@@ -290,14 +299,12 @@ def test_what_the_stock_processor_cannot_do_is_said(models, tmp_path, family, re
 
 
 @pytest.mark.parametrize("lora", [True, False])
-def test_fusions_trainer_merges_a_finished_run_unless_it_is_fused(short, dinov2, tmp_path, lora):
+def test_fusions_trainer_merges_a_finished_run(short, tmp_path, lora):
     flags = short | dict(geometry="none", lora=lora, out=tmp_path / "run")
     script("train_fusion", **flags)
     run = script("train_fusion", merge=True, **flags)
     torch.testing.assert_close(logits(load(run / "merged")), logits(load(run)), atol=2e-4, rtol=1e-4)
     assert "AutoProcessor.from_pretrained" in (run / "merged/README.md").read_text()
-    with pytest.raises(SystemExit):
-        script("train_fusion", merge=True, **flags | dict(geometry=dinov2, out=tmp_path / "fused"))
 
 
 def test_writing_never_sets_the_umask_which_all_threads_share(tmp_path, monkeypatch):

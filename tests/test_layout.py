@@ -14,7 +14,7 @@ LEVELS = [
     ["cache", "model", "benchmarks"],
     ["topology"],
     ["reports"],
-    ["scans", "cli"],
+    ["scans", "cli", "hf"],
     ["training", "plugins"],
 ]
 LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names}

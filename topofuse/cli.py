@@ -474,7 +474,7 @@ def add_training_flags(parser: Parser, **recipe: object) -> None:
     """`recipe` holds the paper's value for each flag of the first group, so that it stands in the trainer."""
     add = parser.add_argument_group("output").add_argument
     add("--out", type=Path, required=True, help="folder to write; given again, it supplies the flags that are left out")
-    add("--merge", action="store_true", help="also write OUT/merged/, a stock checkpoint; works on a finished run too")
+    add("--merge", action="store_true", help="also write OUT/merged/, which transformers opens; a finished run too")
     add(
         "--report-to",
         type=tracker,

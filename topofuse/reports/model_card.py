@@ -21,7 +21,7 @@ LICENCES = {
     "facebook/dinov2-small": "Apache-2.0",
     "depth-anything/Depth-Anything-V2-Small-hf": "Apache-2.0",
 }
-FUSED = "> **This is a fused model.** Only topofuse opens it, since it also has to run the geometry encoder."
+FUSED = "> **This is a fused model.** It needs topofuse, since it also has to run the geometry encoder."
 WITH_TOPOFUSE = """```python
 import topofuse
 
@@ -35,6 +35,21 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 model = AutoModelForImageTextToText.from_pretrained("THIS_FOLDER_OR_ITS_HUB_ID")
 processor = AutoProcessor.from_pretrained("THIS_FOLDER_OR_ITS_HUB_ID")
+```"""
+
+WITH_REMOTE_CODE = """```python
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+model = AutoModelForImageTextToText.from_pretrained("THIS_FOLDER_OR_ITS_HUB_ID", trust_remote_code=True)
+processor = AutoProcessor.from_pretrained("THIS_FOLDER_OR_ITS_HUB_ID", trust_remote_code=True)
+
+content = [{"type": "video", "path": "room.mp4"}, {"type": "text", "text": "What is left of the sofa?"}]
+inputs = processor.apply_chat_template(
+    [{"role": "user", "content": content}],
+    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
+).to(model.device)
+tokens = model.generate(**inputs, max_new_tokens=128)
+print(processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 ```"""
 
 
@@ -188,8 +203,8 @@ def of_run(model: Vlm, flags: Json, counts: dict[str, dict[str, int]] | None = N
             code = code.replace("THE_BASE_MODEL", model.spec.weights.hub_id)
         loading += ["Or without topofuse:", code]
         notes = _processor_notes(model.backbone.stock_differences())
-    elif not model.fusion:
-        loading.append("For plain transformers, give the training command again with `--merge`, and hand on `merged/`.")
+    elif not model.backbone.needs_depth:
+        loading.append("For transformers, give the training command again with `--merge`, and hand on `merged/`.")
 
     data = []
     if counts:
@@ -203,3 +218,19 @@ def of_merged(model: Vlm, differences: list[str]) -> str:
     loading = [WITH_TRANSFORMERS, "Or, with the very preprocessing of training:", WITH_TOPOFUSE]
     title = f"{model.spec.weights.name}, tuned with topofuse and merged"
     return _card(model, model.spec.flags, title, loading, _processor_notes(differences), data=[])
+
+
+def of_exported(model: Vlm, code: list[str]) -> str:
+    """For the merged/ of a fused model. `code` names the files of its authors' own classes, which it holds."""
+    loading = ["With topofuse installed:", WITH_REMOTE_CODE]
+    if code:
+        names = " and ".join(f"code/{tables.markdown_text(name)}" for name in code)
+        loading.append(f"`trust_remote_code` runs its authors' {names}. For `topofuse.load`, give that as `code=`.")
+    else:
+        loading.append("This folder's code only imports `topofuse.hf`. Import that yourself, and you need trust none.")
+    loading += ["Or through topofuse itself:", WITH_TOPOFUSE]
+    notes = ["The processor in this folder prepares images and text as training did. vLLM is not supported."]
+    if model.spec.geometry_control != "none":
+        notes.append("Here it gets zeros in place of geometry.")
+    title = f"{model.spec.weights.name}, fused with topofuse and merged"
+    return _card(model, model.spec.flags, title, loading, notes, data=[])

@@ -3,13 +3,11 @@
 import shutil
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-
-import torch
 
 from topofuse.common import files, ranks
 from topofuse.common.errors import UserError, warn
@@ -32,12 +30,13 @@ class Saving:
     keep: int  # the newest checkpoints
 
 
-def merge(out: Path, dtype: str) -> None:
-    """--merge: write a finished run's model as a stock checkpoint, unless that is there already."""
+def merge(out: Path, dtype: str, code: Sequence[Path] = ()) -> None:
+    """--merge: write a finished run's model as a transformers model, unless that is there already."""
     merged = out / "merged"
     if ranks.RANK == 0 and not merged.exists():
-        model = checkpoint.load(checkpoint.find(out), torch.device("cpu"), dtype)
-        checkpoint.save_merged(model, merged, model_card.of_merged(model, model.backbone.stock_differences()))
+        from topofuse import hf  # this imports every family's model code, and registers classes with transformers
+
+        hf.export(out, merged, code, dtype=dtype)
         print(f"saved {merged}")
 
 

@@ -104,8 +104,11 @@ class Run:
         fit_to_data(args, len(data.rows))
         self.batching = cli.fill(loader.Batching, args)
         loader.check_batching(self.batching, spec.backbone)
-        if args.merge and spec.fusion:
-            raise UserError("--merge: a stock checkpoint has no place for the mergers of a fused model")
+
+        # Ahead of claiming --out, from where later commands would take --merge again. A teacher is in no model.
+        fused_with = spec.geometry or (encoder if getattr(args, "distill", None) is None else None)
+        if args.merge and fused_with and fused_with.needs_depth:
+            raise UserError(f"--merge: {checkpoint.NEEDS_DEPTH}")
 
     # --- --dry-run ---
 
@@ -155,7 +158,7 @@ class Run:
             if not error:
                 self.checkpoints.finish(self.model, self.log.tally.by_source(self.data.left_out))
         if self.args.merge:
-            merge(self.args.out, self.args.dtype)
+            merge(self.args.out, self.args.dtype, self.args.code)
         return True
 
     def _check_rows_read_alike(self) -> None:
