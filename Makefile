@@ -4,7 +4,7 @@ READY := .venv/.ready
 # The install compiles nothing, so without stored bytecode every process would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo study bench gpu-check test test-all test-long test-pretrained test-lmms-eval kills lint
+.PHONY: demo study bench gpu-check test test-all test-long test-pretrained test-lmms-eval test-ecosystem kills lint
 
 demo: $(READY)
 	PYTHON=$(BIN)/python bash recipes/demo.sh out/demo
@@ -40,6 +40,12 @@ test-lmms-eval:
 	out/lmms-eval/bin/python -m pip install --no-compile ".[lmms-eval]" pytest
 	out/lmms-eval/bin/python -m pytest -m lmms_eval tests/test_lmms_eval.py
 	out/lmms-eval/bin/python -m pytest tests/test_media.py
+
+# Installs topofuse with TRL and the server of transformers, in an environment of their own, and gives them merged models.
+test-ecosystem:
+	$(PYTHON) -m venv out/ecosystem
+	out/ecosystem/bin/python -m pip install --no-compile ".[serve,trl]" pytest
+	out/ecosystem/bin/python -m pytest -m ecosystem tests/test_ecosystem.py
 
 # Kills every script again and again, and checks that each ends as an unbroken run does.
 kills: $(READY)
