@@ -301,6 +301,18 @@ def test_sampled_sequences_have_the_forward_passs_logits_and_share_one_encoding(
 
 
 @pytest.mark.slow
+def test_text_may_follow_in_the_cache_of_a_turn_with_images(models, exports):
+    model, processor = open_auto(exports(models["qwen25"])[1])
+    inputs = prompt(processor, [user(*noise(2), "Which?")])
+    with torch.no_grad():
+        expected = model(**inputs).logits[:, -2:]
+        output = model(input_ids=inputs.input_ids[:, :-2], pixel_values=inputs.pixel_values, use_cache=True)
+        name = "cache" if "cache" in output else "past_key_values"
+        found = model(input_ids=inputs.input_ids[:, -2:], **{name: output[name]}).logits
+    torch.testing.assert_close(found, expected, **CLOSE)
+
+
+@pytest.mark.slow
 def test_pipeline_answers_as_ask_does(smolvlm, exports, tmp_path):
     ours, folder = exports(smolvlm)
     noise(1)[0].convert("RGBA").rotate(20).save(tmp_path / "a.png")  # its corners are transparent
@@ -362,6 +374,11 @@ def test_both_trainers_merge_a_fused_model_and_take_it_as_theirs(smolvlm, dinov2
 OWN_OPERATOR = """
 import torch
 from topofuse.fusion import Fusion
+from topofuse.geometry import Dinov2
+
+
+class Darker(Dinov2):
+    mean = (0.9, 0.9, 0.9)
 
 
 class Scaled(Fusion):
@@ -377,11 +394,11 @@ class Scaled(Fusion):
 
 
 @pytest.mark.slow
-def test_an_own_operator_runs_only_when_trusted_and_only_as_it_was(smolvlm, dinov2, tmp_path):
+def test_own_classes_run_only_when_trusted_and_only_as_they_were(smolvlm, dinov2, tmp_path):
     file = tmp_path / "scaled.py"
     file.write_text(OWN_OPERATOR)
     model = load(smolvlm)
-    model.add_fusion(find_encoder(str(dinov2)), code.subclasses(Fusion, [file])[0](12, 32, [(1, 0)]))
+    model.add_fusion(find_encoder(str(dinov2), [file]), code.subclasses(Fusion, [file])[0](12, 32, [(1, 0)]))
     run = save(model, tmp_path / "run")
     expected = topofuse.load(run, "cpu", code=file).logits(noise(1), "Which?")
     topofuse.hf.export(run, tmp_path / "merged", code=file)
@@ -394,9 +411,10 @@ def test_an_own_operator_runs_only_when_trusted_and_only_as_it_was(smolvlm, dino
     copied = folder / "code/scaled.py"
     torch.testing.assert_close(topofuse.load(folder, "cpu", code=copied).logits(noise(1), "Which?"), expected, **CLOSE)
 
-    copied.write_text(OWN_OPERATOR.replace("(1, 3,", "(1, 4,"))
-    with pytest.raises(UserError, match="computes something else"):
-        open_auto(folder, trust_remote_code=True)
+    for edit, message in ((("(1, 3,", "(1, 4,"), "operator Scaled"), (("0.9", "0.1"), "encoder Darker")):
+        copied.write_text(OWN_OPERATOR.replace(*edit))
+        with pytest.raises(UserError, match=f"{message} .* something else"):
+            open_auto(folder, trust_remote_code=True)
     (folder / "fused.py").write_text("raise SystemExit")
     copied.write_text("raise SystemExit")
     for opening, advice in ((open_auto, "trust_remote_code=True"), (load, "give --code")):
