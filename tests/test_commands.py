@@ -57,7 +57,7 @@ def check(words):
         extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
         assert set(rest[1].strip(".[]").split(",")) <= extras.keys()
     else:
-        assert program in ("cd", "cp", "source", "hf", "lmms-eval", "tensorboard")
+        assert program in ("cd", "cp", "source", "hf", "lmms-eval", "tensorboard", "transformers")
 
 
 def commands_in(path):
