@@ -441,6 +441,7 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
         skipped |= {item.id: NO_MEDIA for item in chosen if not item.media.files}
     check_each_task(skipped, chosen, args.max_skipped)
     spec = apply_protocol(args, benchmark, everything)
+    args.dtype = pick_dtype(args.dtype, device)
     seen_ids = check_held_out(args, spec, everything)
     others = None
     if spec.geometry_control == "other" and not args.blind:
@@ -700,7 +701,6 @@ def main(argv: list[str] | None = None) -> None:
         compare(args)
     else:
         with ranks.joined(args.device) as device:
-            args.dtype = pick_dtype(args.dtype, device)
             if args.command == "run":
                 run(args, device)
             else:

@@ -597,6 +597,7 @@ def layers(args: argparse.Namespace, device: torch.device) -> None:
         control = control_of(spec, clips, args.frames, args.seed)
     if other and any(other["extraction"][key] != extraction[key] for key in ("origin", "pool")):
         raise UserError(f"--probe {args.probe} was made for another model or pooling")
+    args.dtype = pick_dtype(args.dtype, device)
     manifest = outputs.claim_together(args.out, "probe.json", cli.record(args, free=["show"]), inputs)
     if spec:
         check_resumable(args, manifest, clips)
@@ -676,6 +677,7 @@ def steer(args: argparse.Namespace, device: torch.device) -> None:
     settle_steering(args, report, clips)
     spec.backbone.check_layers("--layer", [args.layer])
     inputs["probe"] = files.digest(extraction)
+    args.dtype = pick_dtype(args.dtype, device)
     manifest = outputs.claim_together(args.out, "steer.json", cli.record(args), inputs)
 
     # Fit a position probe at the pushed layer and at each later one. The last scenes are held out.
@@ -797,6 +799,7 @@ def counterfactual(args: argparse.Namespace, device: torch.device) -> None:
     questions = [question for question, _ in variants]
     spec = find_model(args)
     inputs = {"model": spec.digest(), **data_digests(questions)}
+    args.dtype = pick_dtype(args.dtype, device)
     manifest = outputs.claim_together(args.out, "counterfactual.json", cli.record(args), inputs)
 
     ledger = Ledger(args.out / "replies.jsonl", [question.id for question in questions])
@@ -932,6 +935,7 @@ def roi(args: argparse.Namespace, device: torch.device) -> None:
     if args.geometry or not encoder:
         encoder = open_encoder(Weights.find(args.geometry or VGGT), args.code)
     inputs = {"model": spec.digest(), "geometry": encoder.weights.digest, "image": files.digest(args.image)}
+    args.dtype = pick_dtype(checkpoint.settle_dtype(spec, args.dtype), device)
     outputs.claim(args.out, "roi.json", cli.record(args), inputs)
 
     # Each encoder's patches at three depths, and their cosines with the mean patch in the box.
@@ -954,7 +958,6 @@ def main(argv: list[str] | None = None) -> None:
         compare(args)
         return
     with ranks.joined(args.device) as device:
-        args.dtype = pick_dtype(args.dtype, device)
         if args.command == "layers":
             layers(args, device)
         elif args.command == "steer":

@@ -18,6 +18,7 @@ import torch
 import transformers as hf
 
 from helpers import ROOT, conversation, example, fuse, load, logits, noise, save, script, write_rows
+from topofuse.backbones.qwen import PRETRAINED_SIZE
 from topofuse.common import files
 from topofuse.model import checkpoint
 from topofuse.reports import model_card
@@ -285,6 +286,16 @@ def test_topofuse_sizes_every_shape_for_a_saved_decoder_as_training_did(models, 
     model.unfreeze_decoder()
     saved = checkpoint.find(save(model, tmp_path))
     for size in ((200, 200), (300, 100)):
+        assert example(saved, size=size).layout == example(model, size=size).layout
+
+
+@pytest.mark.parametrize("family", ["qwen25", "qwen35"])
+def test_a_decoder_that_kept_only_the_bounds_for_a_photo_still_sizes_other_shapes(models, tmp_path, family):
+    model = load(models[family], "crop:518", clips_as="images")
+    model.unfreeze_decoder()
+    saved = checkpoint.find(save(model, tmp_path))
+    delattr(saved.backbone.processor.image_processor, PRETRAINED_SIZE)  # as in format 1
+    for size in ((600, 600), (640, 360)):
         assert example(saved, size=size).layout == example(model, size=size).layout
 
 

@@ -41,6 +41,7 @@ class Qwen(Backbone):
     blocks_path = "model.visual.blocks"
     system: str | None = "You are a helpful assistant."
     reads_times = True
+    published_area = (3136, 12845056)  # the least and most pixels of an image, in the makers' own processors
     bounds_each_frame = True  # False where the video processor bounds the pixels of all frames together
 
     @property
@@ -57,7 +58,14 @@ class Qwen(Backbone):
             return self.resize.area
         processor = self.processor.video_processor if video else self.processor.image_processor
         size = getattr(processor, PRETRAINED_SIZE, processor.size)
-        return size["shortest_edge"], size["longest_edge"]  # these "edges" are pixel counts
+        area = size["shortest_edge"], size["longest_edge"]  # these "edges" are pixel counts
+        # A decoder of format 1 kept only the imitation, which would resize every shape but 4:3.
+        return self.published_area if self.resize.scales and area == self._imitated_area() else area
+
+    def _imitated_area(self) -> tuple[int, int]:
+        """In place of a fit or crop, about its pixels for a photo."""
+        width, height = self.resize.size((640, 480))
+        return width * height, (width + self.token_side // 2) * (height + self.token_side // 2)
 
     def layout(self, size: tuple[int, int], frames: int, video: bool) -> Layout:
         width, height = size
@@ -110,11 +118,7 @@ class Qwen(Backbone):
     def set_up_stock(self, processor: Any) -> None:
         if not (self.resize.scales or self.resize.area):
             return
-        width, height = self.resize.size((640, 480))  # in place of a fit or crop, about its pixels for a photo
-        least, most = self.resize.area or (
-            width * height,
-            (width + self.token_side // 2) * (height + self.token_side // 2),
-        )
+        least, most = self.resize.area or self._imitated_area()
         parts = [processor.image_processor]
         if self.bounds_each_frame:
             parts.append(processor.video_processor)
@@ -174,6 +178,7 @@ class Qwen3(Qwen):
     """What Qwen3-VL and Qwen3.5 share: their processor."""
 
     evaluation_resize = "area:200704-1605632"  # SpatialStack's for Qwen3.5: more pixels than it was trained with
+    published_area = (65536, 16777216)
     bounds_each_frame = False
 
     def _area(self, frames: int, video: bool) -> tuple[int, int]:
