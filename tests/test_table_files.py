@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import datetime
 import io
 import json
 from dataclasses import replace
@@ -288,3 +289,46 @@ def test_a_parquet_file_with_its_own_columns_trains_as_a_conversation_does_and_r
     ours = script("train_fusion", data=hub, columns=["images=photo", "question=Q"], out=root / "hub", **flags)
     assert log(ours)[0]["loss"] == log(plain)[0]["loss"]
     script("train_fusion", out=ours)
+
+
+def test_valid_utf_8_is_never_taken_for_another_encoding(root):
+    (item,) = from_text(root, "image,question,answer\na.png,£5 or €5?,left\n")
+    assert item.prompt.startswith("£5 or €5?")
+
+
+def test_a_guessed_code_page_is_named(root, capsys):
+    (root / "q.csv").write_bytes("image,question,answer\na.png,Gdzie jest krzesło?,left\n".encode("cp1250"))
+    items(root / "q.csv")
+    assert "krzes³o" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("names", [("option1", "option2", "option3"), ("a0", "a1", "a2"), ("A", "B", "C")])
+@pytest.mark.parametrize("first", [0, 1])
+def test_training_counts_options_from_where_the_whole_file_does(root, names, first):
+    texts = [("x", "y", "z"), ("3", "4", str(first + 1)), ("x", "y", "z")]
+    records = [
+        {"image": "a.png", "question": "Which?", **dict(zip(names, offered, strict=True)), "answer": first + index}
+        for index, offered in enumerate(texts)
+    ]
+    path = write(root / "q.csv", records)
+    assert [item.answer for item in items(path)] == ["A", "B", "C"]
+    assert [example.turns[0][1] for example in examples(path)] == ["A", "B", "C"]
+
+
+def test_a_workbooks_times_and_dates_are_read_as_they_were_typed(root):
+    book = openpyxl.Workbook()
+    book.active.append(["video", "question", "answer", "start", "end"])
+    book.active.append(["v.mp4", "When?", datetime.date(2024, 3, 1), datetime.time(1, 15), datetime.time(0, 2, 5)])
+    book.active["D2"].number_format = "h:mm"
+    book.save(root / "q.xlsx")
+    (item,) = items(root / "q.xlsx")
+    assert (item.answer, item.media.span) == ("2024-03-01", (75, 125))
+
+
+@pytest.mark.parametrize(
+    "other", [{"context": {"room": "hall"}}, {"start": "door", "end": "sofa"}, {"start": [1, 2], "end": [3, 4]}]
+)
+def test_a_fields_name_on_another_kind_of_value_is_only_named(root, other, capsys):
+    (item,) = items(write(root / "q.jsonl", [{"video": "v.mp4", "question": "Which way?", "answer": "left"} | other]))
+    assert (item.prompt, item.media.span) == (f"Which way?\n{ONE_WORD}", None)
+    assert repr(next(iter(other))) in capsys.readouterr().err

@@ -1,9 +1,11 @@
 """Read what a spreadsheet saves, as rows of text: CSV, TSV and xlsx files, in which one row names the columns."""
 
 import csv
+import datetime
 import io
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +15,7 @@ from topofuse.common.errors import UserError, warn
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 DELIMITERS = ",\t;|"  # a spreadsheet saves with semicolons where the decimal mark is a comma
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # those that Excel offers
+ENCODINGS = ["utf_16", "cp1252"]  # those that Excel offers beside UTF-8
 HEADER_WITHIN = 20  # rows, of which the earlier ones may be a title or a sep= line
 
 Lines = list[tuple[int, list[str]]]  # the cells of each row, with the number of its first line
@@ -32,13 +34,26 @@ def _likeness(cells: list[str], is_known: IsKnown) -> tuple[int, bool]:
     return sum(map(is_known, names)), len(names) > 1
 
 
-def _text_lines(path: Path, is_known: IsKnown) -> tuple[Lines, str]:
-    from charset_normalizer import from_bytes  # Only a spreadsheet needs it, and a GPU machine may lack it.
+def _decoded(path: Path) -> str:
+    data = path.read_bytes()
+    if b"\0" not in data:
+        with suppress(UnicodeDecodeError):  # valid UTF-8 is never guessed at, since a guess can prefer Windows-1252
+            return data.decode("utf-8-sig")
 
-    decoded = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS).best()
-    if decoded is None:
+    from charset_normalizer import from_bytes  # Only such a file needs it, and a GPU machine may lack it.
+
+    guess = from_bytes(data, cp_isolation=ENCODINGS).best()
+    if guess is None:
         raise UserError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8")
-    text = io.StringIO(str(decoded), newline=None)
+    text = str(guess)
+    if guess.encoding == "cp1252":  # other code pages, such as those for Polish or Russian, can pass for it
+        example = next((word for word in text.split() if not word.isascii()), "")
+        warn(f"{path} is read as Windows-1252, with words such as {example!r:.60}; if that is wrong, save it as UTF-8")
+    return text
+
+
+def _text_lines(path: Path, is_known: IsKnown) -> tuple[Lines, str]:
+    text = io.StringIO(_decoded(path), newline=None)
     csv.field_size_limit(limits.FILE_BYTES - 1)  # a cell may hold an image
 
     # The delimiter is the one that parts a line into the best header.
@@ -62,11 +77,16 @@ def _text_lines(path: Path, is_known: IsKnown) -> tuple[Lines, str]:
 
 
 def _shown(cell: Any) -> str:
-    if cell.value is None:
+    value = cell.value
+    if value is None:
         return ""
-    if isinstance(cell.value, int | float) and cell.number_format.endswith("%"):
-        return f"{100 * cell.value:g}%"
-    return str(cell.value).strip()
+    if isinstance(value, int | float) and cell.number_format.endswith("%"):
+        return f"{100 * value:g}%"
+    if isinstance(value, datetime.time) and "ss" not in cell.number_format.lower():
+        return f"{value.hour}:{value.minute:02}"  # Excel keeps a typed 1:15 as 01:15:00, which would be 4,500 seconds
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    return str(value).strip()
 
 
 def _workbook_lines(path: Path) -> Lines:

@@ -26,7 +26,7 @@ from topofuse.common import fields, files, limits, table_files
 from topofuse.common.errors import UserError
 from topofuse.common.fields import Columns
 from topofuse.common.json_files import Json
-from topofuse.data import dialogues, spar_marks
+from topofuse.data import dialogues, own_rows, spar_marks
 from topofuse.data.dialogues import IMAGE, PLACEHOLDER, Dialogue, Turn
 from topofuse.data.scenes import Question, check_apart, fingerprint_questions, is_structure, read_file, read_questions
 from topofuse.data.vsibench_rooms import room_in
@@ -241,7 +241,7 @@ def _read_file(part: Part, source: str, flag: str, columns: Columns, keys: set[s
     if not part.root.is_dir():
         raise UserError(f"{flag} {part.path}: the media root {part.root} is not a folder")
     unread: dict[str, str] = {}
-    records = table_files.read_own(part.path, part.root, columns, keys)
+    records = own_rows.with_numbered_answers(table_files.read_own(part.path, part.root, columns, keys))
     rows = [make_row(source, record.number, part.root, record.values, unread, part.path) for record in records]
     fields.warn_of_unread(unread)
     return rows

@@ -13,7 +13,7 @@ from topofuse.common.errors import UserError
 from topofuse.common.fields import Fields, is_empty
 from topofuse.common.json_files import Json
 from topofuse.common.table_files import is_embedded
-from topofuse.data import options, own_rows, spar_marks
+from topofuse.data import own_rows, spar_marks
 from topofuse.data.own_rows import Misleading, file_name, listed
 from topofuse.media.images import IMAGE_SUFFIXES
 from topofuse.media.references import Span
@@ -169,7 +169,7 @@ def _question_messages(row: Fields) -> list[Any]:
         raise UserError("the row has no 'answer' to learn; --columns answer=COLUMN names it")
     answer = asked.texts[0]
     if asked.options.texts:
-        answer = asked.letter(options.counted_from([(answer, asked.options)]))
+        answer = asked.letter(counted_from=None)  # `own_rows.with_numbered_answers` has seen the whole file
     return _as_messages(asked.prompt, "user") + _as_messages(answer, "assistant")
 
 

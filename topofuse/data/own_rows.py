@@ -7,14 +7,16 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import PureWindowsPath
 from typing import Any
 
 from topofuse.common import fields, json_files
 from topofuse.common.errors import UserError
 from topofuse.common.fields import Fields
-from topofuse.common.table_files import is_embedded
+from topofuse.common.table_files import Record, is_embedded
 from topofuse.data import meaning, options
 from topofuse.data.options import Options
 from topofuse.media.images import IMAGE_SUFFIXES
@@ -81,7 +83,8 @@ def asked(row: Fields) -> Asked:
         found = ", ".join(row.record)
         raise UserError(f"'question' is missing or empty, among {found:.300}; --columns question=COLUMN names it")
     question = str(json_files.scalar(question, "'question'"))
-    context = [str(json_files.scalar(text, repr(key), True)) for key, text in row.take_all("context").items()]
+    context = {key: text for key, text in row.given("context").items() if not isinstance(text, list | dict)}
+    row.taken.update(context)
     offered = options.read(row)
 
     first_number = next((first for first in (0, 1) if row.given(f"answer_from_{first}")), None)
@@ -98,7 +101,34 @@ def asked(row: Fields) -> Asked:
     if len(answers) > 1 and not any(isinstance(answer, str) for answer in answers):
         advice = "write it as one text, or as a list of texts of which any is right"
         raise UserError(f"the answer {answers} may be one point or several numbers; {advice}")
-    return Asked("\n".join([*context, question]), offered, answers, first_number)
+    return Asked("\n".join([*map(str, context.values()), question]), offered, answers, first_number)
+
+
+def with_numbered_answers(records: Iterator[Record]) -> Iterator[Record]:
+    """Where a table's answers are the numbers of options, each row says so, since a row alone cannot show their start.
+
+    A file of conversations passes through without being held.
+    """
+    first = list(islice(records, 1))
+    if not first or "question" not in Fields(first[0].values).keys:
+        yield from chain(first, records)
+        return
+
+    table = [*first, *records]
+    choices = {}
+    for index, record in enumerate(table):
+        with suppress(UserError):  # the loop skips the row, and says why
+            question = asked(Fields(record.values))
+            if question.options.texts and question.answers and question.first_number is None:
+                choices[index] = (question.texts[0], question.options)
+    first_number = options.counted_from(list(choices.values()))
+
+    for index, record in enumerate(table):
+        if first_number is not None and index in choices:
+            key = next(iter(Fields(record.values).given("answer")))
+            columns = {f"answer_from_{first_number}": [fields.spelled(key)]}
+            record = record._replace(values=fields.renamed(record.values, columns))
+        yield record
 
 
 # --- Media ---
@@ -132,6 +162,9 @@ def span(row: Fields) -> Span | None:
     if isinstance(clip, list) and len(clip) == 2:
         start, end = row.take("clip")
     else:
+        given = [*row.given("start").values(), *row.given("end").values()]
+        if not any(re.match(r"\s*-?\.?\d", str(value)) for value in given):  # such as the two ends of a route
+            return None
         start, end = row.take("start"), row.take("end")
     if start is None and end is None:
         return None
