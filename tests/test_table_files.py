@@ -229,6 +229,11 @@ def test_a_scan_names_the_keys_and_series_that_it_leaves_out(root):
     assert not warnings(frames=[frame | dict(depth="depth/a.npy")], note="mine")
 
 
+def test_a_row_of_words_that_name_fields_is_not_the_header(root):
+    (item,) = from_text(root, "media,question,A,B,C,D,answer\na.png,What is it?,image,video,clip,type,B\n")
+    assert item.options == ("image", "video", "clip", "type")
+
+
 @pytest.mark.parametrize("suffix", [".json", ".parquet", ".csv"])
 def test_scans_are_the_same_in_any_table(root, suffix):
     pose = [[1, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 1.5], [0, 0, 0, 1]]

@@ -29,9 +29,9 @@ class Sheet(NamedTuple):
 
 
 def _likeness(cells: list[str], is_known: IsKnown) -> tuple[int, bool]:
-    """How much a row looks like the header."""
+    """How much a row looks like the header. Past two names the earlier row wins, as options can be such words too."""
     names = {cell.strip() for cell in cells if 0 < len(cell) < 100}
-    return sum(map(is_known, names)), len(names) > 1
+    return min(sum(map(is_known, names)), 2), len(names) > 1
 
 
 def _decoded(path: Path) -> str:
