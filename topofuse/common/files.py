@@ -70,7 +70,10 @@ def writing(path: Path) -> Iterator[None]:
     """Report a failed write, such as to a full disk, as a UserError that names `path`."""
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        # A tokenizer reports such a failure as a bare Exception, in Rust's words.
+        if not (isinstance(error, OSError | SafetensorError) or "(os error " in str(error)):
+            raise
         raise UserError(f"cannot write {path}: {error}. Once that is mended, the same command carries on") from error
 
 
