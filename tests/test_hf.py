@@ -233,6 +233,8 @@ def test_a_small_update_keeps_float32_which_auto_then_respects(smolvlm, dinov2, 
         assert checkpoint.settle_dtype(spec, "auto") == dtype.replace("bfloat16", "auto")
     checkpoint.load(spec, CPU, "bfloat16")
     assert "may round away" in capsys.readouterr().err
+    open_auto(tmp_path / "b", dtype=torch.bfloat16)
+    assert "give dtype=torch.float32" in capsys.readouterr().err
 
 
 def test_what_it_cannot_do_as_trained_is_refused(smolvlm, exports):
@@ -252,6 +254,9 @@ def test_what_it_cannot_do_as_trained_is_refused(smolvlm, exports):
         (lambda: model(inputs_embeds=model.get_input_embeddings()(ids)), "no inputs_embeds"),
         (lambda: model(input_ids=ids, pixel_values=inputs.pixel_values, **cache), "new cache"),
         (lambda: prompt(processor, chat, do_image_splitting=True), "no do_image_splitting"),
+        (lambda: hf.AutoProcessor.from_pretrained(exports(smolvlm)[1], max_pixels=3136), "no max_pixels"),
+        (lambda: hf.AutoProcessor.from_pretrained(exports(smolvlm)[1], size={"longest_edge": 32}), "no size"),
+        (lambda: prompt(processor, [{"role": "user", "content": [{"type": "video", "video": []}]}]), "no frames"),
         (lambda: prompt(processor, chat, truncation=True, max_length=20), "cuts into"),
         (lambda: processor(text="Which?", images=noise(1)), "0 image placeholders for 1"),
         (lambda: type(model)(model.config), "from_pretrained"),

@@ -300,6 +300,7 @@ class FusedModel(folder.Imported):
         missing = [key for key in report["missing_keys"] if key.startswith(stock.FUSION)]
         unexpected = [key for key in report["unexpected_keys"] if key.startswith(stock.FUSION)]
         check_keys(name, missing, unexpected)
+        checkpoint.warn_of_rounding(parts.spec, str(model.dtype).removeprefix("torch."), "dtype=torch.float32")
         model.model.load_encoder()
         return (model, report) if wants_report else model
 

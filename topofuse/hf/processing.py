@@ -90,6 +90,8 @@ def _read_image(source: Any) -> Image.Image:
 
 def _read_video(source: Any, count: int) -> Views:
     if not isinstance(source, str | os.PathLike):  # its frames
+        if len(source) == 0:
+            raise UserError("a video has no frames; give its path, or a list of its frames")
         return [_read_image(source[index]) for index in spaced(len(source), count)]
     frames = media.open_frames(_file(source))
     return read_timed(frames, choose(frames, count))
@@ -150,6 +152,7 @@ PADDING = ("padding", "padding_side", "pad_to_multiple_of", "return_attention_ma
 # These say nothing to a model that hears no sound and gets its special tokens from the chat template.
 IDLE = ("add_special_tokens", "load_audio_from_video")
 OPTIONS = (*PADDING, *IDLE, "truncation", "max_length", "return_tensors")
+SIZES = ("min_pixels", "max_pixels", "do_image_splitting", "crop_to_patches")  # a processor need not list these
 
 
 def _flatten(options: Json) -> Json:
@@ -184,6 +187,10 @@ class FusedProcessor(folder.Imported):
             raise UserError(f"{name} does not hold the processor of a fused model")
         processor = super().from_pretrained(name, **options)  # type: ignore[misc]
         processor.trained_template = processor.chat_template
+
+        # The model reads the folder's settings for images, so other ones here would be ignored or would not fit it.
+        image_settings = {*processor.image_processor.to_dict(), *SIZES}
+        _check_options({key: value for key, value in _flatten(options).items() if key in image_settings})
 
         # The backbone gets a stock twin, which shares the tokenizer and the image processor.
         twin = copy.copy(processor)

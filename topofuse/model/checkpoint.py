@@ -294,9 +294,13 @@ def settle_dtype(spec: ModelSpec, asked: str | torch.dtype) -> str | torch.dtype
     return "float32" if asked == "auto" and _is_merged_in_float32(spec) else asked
 
 
+def warn_of_rounding(spec: ModelSpec, dtype: str, remedy: str) -> None:
+    if dtype in ("bfloat16", "float16") and _is_merged_in_float32(spec):
+        warn(f"{spec.weights} was merged in float32, and {dtype} may round away what it learnt; give {remedy}")
+
+
 def load(spec: ModelSpec, device: torch.device, dtype: str, cache: TensorCache | None = None) -> Vlm:
-    if dtype != "float32" and _is_merged_in_float32(spec):
-        warn(f"{spec.weights} was merged in float32, and {dtype} may round away what it learnt; give --dtype float32")
+    warn_of_rounding(spec, dtype, "--dtype float32")
     model = Vlm(spec, load_stock(spec.weights, device, dtype), cache)
     load_tuned_parts(model)
     return model
