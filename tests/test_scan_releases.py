@@ -301,6 +301,16 @@ def test_depth_in_floats_comes_back_to_the_millimetre(filmed, tmp_path):
     assert "a.npy: No such file" in refusal("plain", tmp_path / "scans.jsonl", tmp_path / "out")
 
 
+def test_the_z_of_a_normal_is_no_depth(tmp_path):
+    plane = np.random.default_rng(0).random((40, 60), np.float32)
+    normals = {"Layer.Normal.X": -plane, "Layer.Normal.Y": 2 * plane, "Layer.Normal.Z": 3 * plane}
+    write_exr(tmp_path / "both.exr", **normals, **{"Layer.Depth.Z": plane})
+    write_exr(tmp_path / "normals.exr", **normals)
+    assert np.array_equal(planes.read(tmp_path / "both.exr", "depth"), plane)
+    with pytest.raises(UserError, match=r"holds Layer\.Normal\.X"):
+        planes.read(tmp_path / "normals.exr", "depth")
+
+
 def test_depth_that_is_no_one_plane_of_numbers_is_refused(tmp_path):
     plane = np.random.default_rng(0).random((40, 60), np.float32)
     np.save(tmp_path / "pickled.npy", np.array([[print]]))

@@ -89,6 +89,8 @@ def _from_exr(source: Path | Blob, what: str) -> np.ndarray:
 def _chosen(names: Collection[str], what: str) -> str:
     """The only plane, or the only one with a usual name. An EXR's are called layer.channel."""
     fitting = [name for name in names if len(names) == 1 or set(name.lower().split(".")) & set(NAMES[what])]
+    # A Z beside an X is a component of a normal or a position, and no depth.
+    fitting = [name for name in fitting if not (name.endswith(".Z") and name.removesuffix("Z") + "X" in names)]
     if len(fitting) != 1:
         raise UserError(f"it holds {', '.join(sorted(names)[:8]) or 'nothing'}; keep only one, or call one {what!r}")
     return fitting[0]
