@@ -100,3 +100,13 @@ def test_a_whole_model_beside_its_adapter_gets_the_update_once(models, tmp_path,
         edit_json(folder / "adapter_config.json", lora_alpha=16)  # The weights now hold half of the update.
         with pytest.raises(UserError, match="unclear whether that is merged in"):
             checkpoint.find(folder)
+
+
+def test_an_update_with_its_own_alpha_is_seen_to_be_merged(models, tmp_path):
+    folder = tmp_path / "both"
+    theirs = foreign_adapter(models["smolvlm"], folder, target_modules=["q_proj"])
+    theirs.merge_and_unload().save_pretrained(folder)
+    hf.AutoProcessor.from_pretrained(models["smolvlm"]).save_pretrained(folder)
+    alpha = theirs.peft_config["default"].lora_alpha
+    edit_json(folder / "adapter_config.json", lora_alpha=8 * alpha, alpha_pattern={"q_proj": alpha})
+    assert checkpoint.find(folder).adapters == []

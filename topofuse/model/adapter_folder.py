@@ -10,6 +10,7 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
+from peft.utils.other import get_pattern_key
 
 from topofuse.backbones.base import Backbone
 from topofuse.common import json_files
@@ -88,8 +89,9 @@ def is_merged(adapter: Weights, settings: Json) -> bool:
 
     A base model's weights are all but orthogonal to an update. Projected on it they give 0, and 1 once it is added.
     """
-    lora = {_bare(key): tensor for key, tensor in read_tensors(adapter.complete / ADAPTER_FILE).items()}
-    factors = {key.replace(".lora_A.", "."): key for key in lora if ".lora_A." in key}
+    lora = read_tensors(adapter.complete / ADAPTER_FILE)
+    factors = {_bare(key).replace(".lora_A.", "."): key for key in lora if ".lora_A." in key}
+    alphas = settings.get("alpha_pattern") or {}
     adapted = index_tensors(adapter.tensor_files(), lambda key: _bare(key) if _bare(key) in factors else None)
 
     projected = 0.0
@@ -101,7 +103,9 @@ def is_merged(adapter: Weights, settings: Json) -> bool:
         if weight.shape != (len(up), down.shape[1]):
             raise UserError(f"--model {adapter}: the adapter does not fit {name} of the model beside it")
         rank = len(down)
-        up = up * settings["lora_alpha"] / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+        module = factors[name].removeprefix(PEFT_PREFIX).partition(".lora_A.")[0]
+        alpha = alphas.get(get_pattern_key(list(alphas), module), settings["lora_alpha"])
+        up = up * alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
         projected += float((up * (weight @ down.T)).sum())
         squared += float(((up.T @ up) * (down @ down.T)).sum())
 
