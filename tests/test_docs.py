@@ -93,7 +93,8 @@ def test_a_reader_adds_operators_a_loss_an_encoder_and_a_benchmark(reader, monke
 
     for operator, tensor in (("gate", "gates.0.weight"), ("router", "router.weight")):
         assert f"fusion.safetensors/{tensor}" in tensors(reader / "out" / operator)
-        assert len(rows(reader / f"out/{operator}-answers/predictions.jsonl")) == 8
+        answered = [row["id"] for row in rows(reader / f"out/{operator}-answers/predictions.jsonl")]
+        assert answered == [row["id"] for row in rows(reader / "out/demo/data/val.jsonl")]
     assert "torch.Size([1, 32])" in capsys.readouterr().out
     assert all(row["height"] > 0 for row in log(reader / "out/my-loss"))
     encoder = topofuse.load("out/my-encoder", "cpu", code="my_encoder.py").vlm.geometry

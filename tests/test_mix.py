@@ -121,6 +121,7 @@ def test_the_dry_run_needs_no_weights_and_predicts_training(models, vggt, publis
     flags = dict(
         data=[*sources, faulty], out=tmp_path / "run", max_tokens=1600, max_skipped=0.5, batch_size=18, workers=0
     )
+    flags["epochs"] = 1
     script("train_fusion", model=model, dry_run=True, **flags)
     report = json.loads((tmp_path / "run/dry-run/report.json").read_text())
     assert {problem["id"]: problem["problem"] for problem in report["problems"]} == {
