@@ -18,13 +18,12 @@ import train_fusion
 from bench import baselines, random_models
 from bench.setting import Setting, words
 from bench.timing import Watch, difference, now, row, watching
-from bench.training import on_average, timed_run
+from bench.training import on_average, plain_model, timed_run
 from topofuse import cli
 from topofuse.common.json_files import Json
-from topofuse.model import checkpoint
 from topofuse.model.inputs import Sample
 from topofuse.model.vlm import Vlm
-from topofuse.training.optimizer import Optimizer, Schedule, learning_rate
+from topofuse.training.optimizer import Schedule, learning_rate
 
 
 class Kind(NamedTuple):
@@ -116,11 +115,7 @@ def plain_epoch(setting: Setting, flags: Json, log: Sequence[Json], micro_batch:
 
     found = []
     with watching(setting.device) as watch:
-        model = checkpoint.load(run.spec, setting.device, setting.dtype)
-        torch.manual_seed(args.seed)
-        make_trainable(model)
-        baselines.restore_stock_layers(model)
-        optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
+        model, optimizer = plain_model(setting, run, make_trainable)
         clock = now()
         steps = DataLoader(cast(Dataset, log), None, collate_fn=cast(Any, prepare), num_workers=args.workers)
         for number, rows in enumerate(tqdm(steps, f"baseline, {micro_batch} at a time", unit="step"), 1):

@@ -5,7 +5,7 @@ in loader workers.
 """
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -25,8 +25,10 @@ from topofuse.common import files
 from topofuse.common.json_files import Json
 from topofuse.model import checkpoint
 from topofuse.model.inputs import Sample
+from topofuse.model.vlm import Vlm
 from topofuse.topology import pooling
 from topofuse.training.optimizer import Optimizer, Schedule, learning_rate
+from topofuse.training.run import Run
 
 PACK = 5
 
@@ -48,6 +50,15 @@ def settled(watch: Watch) -> Watch:
 def on_average(watch: Watch) -> Watch:
     """For an epoch in which some steps are slow by design, and a median would hide them."""
     return replace(watch, seconds=[statistics.mean(watch.seconds)])
+
+
+def plain_model(setting: Setting, run: Run, make_trainable: Callable[[Vlm], None]) -> tuple[Vlm, Optimizer]:
+    """The run's model as it starts, with transformers' own layers."""
+    model = checkpoint.load(run.spec, setting.device, setting.dtype)
+    torch.manual_seed(run.args.seed)
+    make_trainable(model)
+    baselines.restore_stock_layers(model)
+    return model, Optimizer(model.start_training(run.args.activation_checkpointing), run.args.weight_decay)
 
 
 def plain_run(setting: Setting, trainer: ModuleType, flags: Json, log: Sequence[Json]) -> tuple[Watch, float]:
@@ -79,11 +90,7 @@ def plain_run(setting: Setting, trainer: ModuleType, flags: Json, log: Sequence[
 
     found = []
     with watching(setting.device) as watch:
-        model = checkpoint.load(run.spec, setting.device, setting.dtype)
-        torch.manual_seed(args.seed)
-        make_trainable(model)
-        baselines.restore_stock_layers(model)
-        optimizer = Optimizer(model.start_training(args.activation_checkpointing), args.weight_decay)
+        model, optimizer = plain_model(setting, run, make_trainable)
         clock = now()
         batches = DataLoader(cast(Dataset, log), None, collate_fn=cast(Any, prepare), num_workers=args.workers)
         for number, batch in enumerate(tqdm(batches, "baseline", unit="step"), 1):

@@ -100,11 +100,12 @@ def hub_files(tmp_path_factory):
     parquet(root / "sparbench/data/test-00001-of-00002.parquet", records[3:])
 
     write_video(root / "mine/clips/a.mp4", 5)
-    noise(1)[0].save(root / "mine/clips/b.jpg")
+    (root / "mine/photos").mkdir()
+    noise(1)[0].save(root / "mine/photos/b.jpg")
     own = [
         {"media": "clips\\a.mp4", "question": "Side?", "options": ["left", "right"], "answer": "Right"},
-        {"media": ["clips/b.jpg", "clips/b.jpg"], "question": "How many?", "answer": 3, "task": "count"},
-        {"media": "clips", "question": "Colour?", "answer": "dark red", "note": "extra"},
+        {"media": ["photos/b.jpg", "photos/b.jpg"], "question": "How many?", "answer": 3, "task": "count"},
+        {"media": "photos", "question": "Colour?", "answer": "dark red", "note": "extra"},
     ]
     write_rows(root / "mine/questions.jsonl", own)
     return {name: root / name for name in benchmarks.BENCHMARKS} | {"custom": root / "mine/questions.jsonl"}

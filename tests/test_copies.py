@@ -95,6 +95,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_changed_code_misses_the_cache(smolvlm, dinov2, tmp_path, monkeypatch, change):
     def entering_layer_4(cache_dir):
         model = fuse(load(smolvlm, cache_dir=cache_dir), dinov2).requires_grad_(False)

@@ -92,6 +92,7 @@ def test_workers_resize_nothing_that_the_cache_has(smolvlm, dinov2, tmp_path, on
     assert not met.resized and len(new.resized) == 3
 
 
+@pytest.mark.slow
 def test_with_workers_the_loop_neither_touches_pixels_nor_waits_for_the_disk(trainer, tmp_path, monkeypatch):
     name, flags = trainer
     flags |= dict(steps=3, batch_size=2)

@@ -238,6 +238,7 @@ def test_the_first_releases_runs_give_their_logits_and_resume(first_release, nam
 
 
 @pytest.mark.draws
+@pytest.mark.slow
 def test_the_first_releases_scenes_probes_and_results_feed_the_scripts(first_release, monkeypatch):
     monkeypatch.chdir(first_release)
     script("probe layers", data="data", activations="probe", basis="prototypes", basis_rank=2, show=[], out="again")

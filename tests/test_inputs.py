@@ -197,6 +197,7 @@ def test_too_many_tokens_are_refused(smolvlm, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["render_scenes", "probe", "train_dirichlet", "train_fusion", "evaluate"])
+@pytest.mark.slow
 def test_help_and_a_wrong_flag_import_nothing_slow(name):
     for flag, code in (("--help", 0), ("--seed=-1", 2)):
         done = subprocess.run(

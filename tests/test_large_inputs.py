@@ -49,6 +49,7 @@ def decoded_in_order(path):
 
 
 @pytest.mark.parametrize("name", VIDEOS)
+@pytest.mark.slow
 def test_seeking_gives_the_frames_that_decoding_from_the_start_does(tmp_path, monkeypatch, name):
     codec, options, must_seek = VIDEOS[name]
     path = write_pan(tmp_path / name, codec, options)

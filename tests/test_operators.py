@@ -91,6 +91,7 @@ def test_it_opens_as_it_was_trained_with_its_code_and_not_without(train, tmp_pat
     torch.testing.assert_close(tensors(train(OPERATORS[name], out=resumed)), tensors(run), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_every_script_takes_code_and_refuses_the_model_without(train, data, tmp_path):
     run = train(GATE)
     frame = next(data.glob("scenes/*/t0/frames/*"))
@@ -126,6 +127,7 @@ def test_every_script_takes_code_and_refuses_the_model_without(train, data, tmp_
         ("geometry[geometry_layer]", "geometry[max(geometry)]"),
     ],
 )
+@pytest.mark.slow
 def test_an_edit_in_place_is_noticed_while_the_mergers_are_still_zero(train, tmp_path, old, new):
     run = train(GATE, lr=0)
     assert not tensors(run)["fusion.safetensors/mergers.0.down.weight"].any()
@@ -239,11 +241,13 @@ def test_a_gate_gives_one_gradient_however_the_batch_is_run(train, data, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["gate", "router"])
+@pytest.mark.slow
 def test_the_dry_run_traces_the_copys_operator(train, capsys, name):
     train(OPERATORS[name], dry_run=True)
     assert "Estimated peak memory" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_dry_run_traces_the_copys_loss(train, tmp_path):
     def tensors_gb(source):
         return json.loads((train(source, dry_run=True) / "dry-run/report.json").read_text())["memory"]["tensors_gb"]

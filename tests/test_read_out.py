@@ -126,6 +126,7 @@ def test_a_pack_keeps_a_name_that_its_questions_share_once_for_each(loaded):
     assert packed.per_token["places"].isfinite().sum() == 2 * sample.per_token["places"].isfinite().sum() > 0
 
 
+@pytest.mark.slow
 def test_it_trains_the_decoder_and_leaves_a_stock_model(smolvlm, scenes, tmp_path):
     flags = SHORT | dict(model=smolvlm, data=scenes, steps=8, batch_size=20)
     run = script("train_fusion", out=tmp_path / "run", merge=True, **flags | {"read_out": 2})
@@ -153,6 +154,7 @@ def figures(run):
     return [row[name] for row in log(run) for name in ("cross_entropy", "read_out", "grad_norm")]
 
 
+@pytest.mark.slow
 def test_the_run_does_not_depend_on_packs_or_the_cache(mixed, tmp_path, capsys):
     plain = script("train_fusion", out=tmp_path / "plain", no_frozen_cache=True, **mixed)
     fast = script("train_fusion", out=tmp_path / "fast", **mixed | dict(pack=True, micro_batch=3, workers=1))

@@ -371,6 +371,7 @@ def test_a_users_own_kinds_are_scored_beside_a_blind_floor(rooms, tmp_path):
     assert {kind: task["blind_floor"] for kind, task in tasks.items()} == {"material": 100, "weight": 0, "state": 100}
 
 
+@pytest.mark.slow
 def test_the_dry_run_counts_the_rows_that_show_vsibench_s_rooms(smolvlm, scans, tmp_path, capsys):
     data = imported(tmp_path, [scans[0] | {"id": "scene0025_02"}], "--allow-vsibench")
     for name in ("scene0025_00", "scene0000_00"):

@@ -182,8 +182,8 @@ def scored_run(root, name, right, question="Which?"):
 def test_compare_pairs_scenes_and_averages_seeds(tmp_path):
     scenes = np.arange(40)
     base, *seeds = (scored_run(tmp_path, f"run{n}", scenes < n) for n in (20, 24, 28))
-    changed = results(seeds[0]) | {"protocol": results(base)["protocol"] | {"frames": 8}}
     for seed in seeds:
+        changed = results(seed) | {"protocol": results(base)["protocol"] | {"frames": 8}}
         (seed / "results.json").write_text(json.dumps(changed))
     evaluate.main(["compare", str(base), f"@tuned$_&={seeds[0]},{seeds[1]}"])
     (out,) = tmp_path.glob("compare-*")

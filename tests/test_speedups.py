@@ -199,6 +199,7 @@ def test_the_scripts_train_the_same_with_and_without_the_cache(trainer, tmp_path
         assert_close(tensors(run), tensors(cold), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_packed_step_of_a_script_equals_its_samples_one_by_one(trainer, data, tmp_path):
     name, flags = trainer
     few = subset(data, tmp_path / "few", 11)  # clips of 4, 4 and 3 questions

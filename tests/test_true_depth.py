@@ -115,6 +115,7 @@ def test_workers_and_the_plain_path_give_the_same_run(fused, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_the_other_scripts_take_it(fused, scenes, tmp_path):
     flags = dict(model=fused[0], data=scenes)
     shaping = dict(no_basis=True, threshold=0.1, lora_layers="3-4", steps=2, eval_every=2, workers=0, **flags)
@@ -282,6 +283,7 @@ def test_the_logged_term_compares_the_decoders_tokens_with_the_encoders(smolvlm,
     assert step["loss"] == pytest.approx(step["cross_entropy"] + 0.5 * step["distill"])
 
 
+@pytest.mark.slow
 def test_it_leaves_a_stock_model_that_needs_no_depth(smolvlm, scenes, tmp_path):
     flags = SHORT | dict(model=smolvlm, data=scenes, geometry="depth", distill=5, steps=6, batch_size=10, merge=True)
     run = script("train_fusion", out=tmp_path, **flags)

@@ -104,7 +104,7 @@ def is_merged(adapter: Weights, settings: Json) -> bool:
             raise UserError(f"--model {adapter}: the adapter does not fit {name} of the model beside it")
         rank = len(down)
         module = factors[name].removeprefix(PEFT_PREFIX).partition(".lora_A.")[0]
-        alpha = alphas.get(get_pattern_key(list(alphas), module), settings["lora_alpha"])
+        alpha: Any = alphas.get(get_pattern_key(list(alphas), module), settings["lora_alpha"])
         up = up * alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
         projected += float((up * (weight @ down.T)).sum())
         squared += float(((up.T @ up) * (down @ down.T)).sum())
