@@ -48,7 +48,9 @@ SHORT = "--steps 3 --batch-size 2 --lr 1e-2 --warmup 0 --save-every 2 --workers 
 LORA = f"{SHORT} --lora-rank 1 --lora-layers 3-4"
 FUSION = f"train_fusion {SEEN} {LORA} --lora"
 DIRICHLET = f"train_dirichlet {SEEN} {LORA} --probe probe --eval-every 0"
-ANSWER = "evaluate run --device cpu --data data --benchmark synspat --split all --max-new-tokens 3 --workers 0"
+ANSWER = (
+    "evaluate run --device cpu --data data --benchmark synspat --split all --allow-seen --max-new-tokens 3 --workers 0"
+)
 
 # By the folder that each writes.
 COMMANDS = {
@@ -65,7 +67,7 @@ COMMANDS = {
     "dirichlet-tokens": f"{DIRICHLET} --probe probe-tokens --pack",
     "cogmap": f"{DIRICHLET} --baseline cogmap",
     "shuffled": f"{DIRICHLET} --baseline shuffled",
-    "fused": f"{FUSION} --geometry dinov2 --merger-width 2 --eval-data data --eval-every 2",
+    "fused": f"{FUSION} --geometry dinov2 --merger-width 2 --eval-data data --eval-every 2 --merge",
     "layer-norm": f"{FUSION} --geometry dinov2 --merger-width 2 --merger-norm layer --pairs 3:-1 1:2 2:2",
     "depth": f"{FUSION} --geometry depth --merger-width 2",
     "control": f"{FUSION} --geometry dinov2 --merger-width 2 --geometry-control other",
@@ -129,7 +131,7 @@ def record_replies(root):
     logits = {}
     replies = {}
     for folder in sorted(models):
-        model = topofuse.load(folder, "cpu")
+        model = topofuse.load(folder, "cpu", geometry_control="none")
         logits[str(folder)] = model.logits(clip, QUESTION)
         replies[str(folder)] = model.ask(clip, QUESTION, max_new_tokens=3)
     save_file(logits, root / "logits.safetensors")

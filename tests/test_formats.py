@@ -21,6 +21,10 @@ RELEASES = sorted(path.stem for path in ROOT.glob("tests/stored/release-*.zip"))
 RUNS = [folder for folder, command in COMMANDS.items() if command.startswith("train_") and "two-ranks" not in folder]
 QUICK_RUNS = ("fused", "dirichlet", "defaults")
 CODE = "stored_encoder.py"
+# Today's format needs no migration yet, so it is only opened and resumed.
+TODAYS_TOO = pytest.mark.parametrize(
+    "stored", [*RELEASES, pytest.param("format-2", marks=pytest.mark.slow)], indirect=True
+)
 
 
 @pytest.fixture(params=RELEASES)
@@ -60,6 +64,7 @@ def answers(folder):
 # --- Models ---
 
 
+@TODAYS_TOO
 def test_every_stored_model_gives_its_logits_and_its_reply(stored):
     expected = load_file("logits.safetensors")
     for folder, reply in stored["replies"].items():
@@ -112,6 +117,7 @@ def test_runs_on_two_ranks_resume_and_start_as_they_did(stored, tmp_path):
         assert_same_run(run, lines, weights)
 
 
+@TODAYS_TOO
 def test_a_killed_run_and_evaluation_end_as_the_unbroken_ones(stored, tmp_path):
     script("train_fusion", out="fused-unfinished")
     assert_same_run(tmp_path / "fused-unfinished", figures(tmp_path / "fused"), tensors(tmp_path / "fused"))
