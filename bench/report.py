@@ -5,7 +5,7 @@ from topofuse.reports import tables
 
 ROWS = {
     "mix": "Fusion on Qwen3.5, a cold epoch of the real mix in miniature",
-    "mix_packed": "The same, with `--pack`",
+    "mix_packed": "The same, packed",
     "packed_qwen35": "Qwen3.5, eight questions a clip, packed, beside unpacked",
     "evaluation": "Evaluation, 18 questions a clip",
     "dirichlet": "Dirichlet training, warm",
