@@ -20,7 +20,9 @@ pytest.register_assert_rewrite("helpers")
 
 import tiny  # noqa: E402
 from helpers import conversation, noise, script, write_rows, write_video  # noqa: E402
+from scan_files import film  # noqa: E402
 from topofuse.reports import plots, probe_pages  # noqa: E402
+from topofuse.scans import sheets  # noqa: E402
 
 QUICK_FAMILIES = {"smolvlm", "qwen35"}  # outside test_backbones.py, the others are left to `make test-all`
 
@@ -45,6 +47,19 @@ def no_curves(request, monkeypatch):
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setattr(plots, "training_curves", lambda panels, path: None)
         monkeypatch.setattr(probe_pages, "curves", blank)
+
+
+@pytest.fixture(scope="module")
+def no_sheet():
+    """Drawing takes longer than a small import, so only the tests of the sheet turn it on."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sheets, "draw", lambda entries, path: None)
+        yield
+
+
+@pytest.fixture(scope="module")
+def filmed():
+    return film()
 
 
 @pytest.fixture(scope="session")

@@ -45,19 +45,7 @@ REAL = ROOT.parent / "shared/real"
 needs_real = pytest.mark.skipif(not REAL.is_dir(), reason="the real samples are not beside the project")
 DRAW = sheets.draw
 MANY = ("--questions", "40")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_sheet():
-    """Drawing takes longer than a small import, so only the tests of the sheet turn it on."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sheets, "draw", lambda entries, path: None)
-        yield
-
-
-@pytest.fixture(scope="module")
-def filmed():
-    return film()
+pytestmark = pytest.mark.usefixtures("no_sheet")
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ from PIL import Image
 
 from helpers import ROOT
 from scan_files import (
-    film,
     pictures,
     plain_scan,
     read_json,
@@ -26,23 +25,12 @@ from scan_files import (
     write_scannet,
 )
 from topofuse.common.errors import UserError
-from topofuse.scans import layouts, planes, sheets
+from topofuse.scans import layouts, planes
 
 SCAN = "scene9000_00"
 VIDEO = "50000001"
 ALIGNMENT = np.array([[0.6, 0.8, 0, -5], [-0.8, 0.6, 0, -3], [0, 0, 1, -0.1], [0, 0, 0, 1]])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_sheet():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sheets, "draw", lambda entries, path: None)
-        yield
-
-
-@pytest.fixture(scope="module")
-def filmed():
-    return film()
+pytestmark = pytest.mark.usefixtures("no_sheet")
 
 
 def warnings_of(out, scan_id):
