@@ -59,7 +59,7 @@ class Qwen(Backbone):
         processor = self.processor.video_processor if video else self.processor.image_processor
         size = getattr(processor, PRETRAINED_SIZE, processor.size)
         area = size["shortest_edge"], size["longest_edge"]  # these "edges" are pixel counts
-        # A decoder of format 1 kept only the imitation, which would resize every shape but 4:3.
+        # A decoder of format 1 saved only the bounds that imitate its crop, which are right for 4:3 images alone.
         return self.published_area if self.resize.scales and area == self._imitated_area() else area
 
     def _imitated_area(self) -> tuple[int, int]:

@@ -118,6 +118,11 @@ class TrainingRow:
         return dialogues.parse(json.loads(self.content))
 
     @property
+    def usual_frames(self) -> int:
+        """A guess at a conversation's frames, without opening its video."""
+        return self.images + (VIDEO_FRAMES if self.has_video else 0)
+
+    @property
     def length(self) -> int:
         """A guess at its tokens."""
         if isinstance(self.content, Question):
@@ -125,8 +130,7 @@ class TrainingRow:
         text: object = ""
         with suppress(UserError):  # the loop skips the row, and says why
             text = self.dialogue().turns
-        frames = self.images + (VIDEO_FRAMES if self.has_video else 0)
-        return frames * USUAL_FRAME_TOKENS + len(str(text)) // 4
+        return self.usual_frames * USUAL_FRAME_TOKENS + len(str(text)) // 4
 
 
 # --- Reading a mix ---

@@ -87,8 +87,8 @@ def pass_budget(data: Conversations | Scenes) -> int:
         return 0
     if data.sampling.frames or any(isinstance(row.content, Question) for row in data.rows):
         return 0
-    most = max(conversations.VIDEO_FRAMES if row.has_video else row.images for row in data.rows)
-    return (most + 1) * conversations.USUAL_FRAME_TOKENS  # the one more is for its text
+    most = max(row.usual_frames for row in data.rows)
+    return (most + 1) * conversations.USUAL_FRAME_TOKENS  # one frame's worth is allowed for the text
 
 
 class Run:
