@@ -62,7 +62,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add = run.add_argument
     add_benchmark_flags(add)
     add("--max-new-tokens", type=cli.POSITIVE, help="longest reply (default: the benchmark's)")
-    add("--batch-size", type=cli.POSITIVE, default=8, help="questions per forward pass, on each rank")
+    add(
+        "--batch-size",
+        type=cli.POSITIVE,
+        help="questions per forward pass, on each rank (default: 8; of one clip, up to 32)",
+    )
     add("--no-prefix-reuse", action="store_true", help="the plain path: every question alone, from the pixels")
     add("--allow-seen", action="store_true", help="also score places that the model trained on")
     add("--blind", action="store_true", help="control: send no images")
@@ -133,14 +137,12 @@ from topofuse.data import answers, points, seen
 from topofuse.data.dialogues import IMAGE
 from topofuse.data.other_scenes import OtherScenes
 from topofuse.data.scenes import by_clip, read_questions
-from topofuse.data.vsibench_rooms import room_in
 from topofuse.media.references import DIGEST_LENGTH, Media, local_path, user_media
 from topofuse.model import checkpoint, decoding
 from topofuse.model.inputs import Sample, about_media, ask_again, changed_since_format_1, talk_again, views_of
 from topofuse.model.spec import ModelSpec
 from topofuse.model.vlm import Vlm
-from topofuse.reports import comparison, item_pages, scores, stats
-from topofuse.reports.item_pages import Answers
+from topofuse.reports import item_pages, scores, stats
 
 # --- The benchmark and its protocol ---
 
@@ -230,8 +232,9 @@ def plan(items: Sequence[Item], args: argparse.Namespace) -> list[list[Item]]:
             units.append(group)
         else:
             alone += group
-    for start in range(0, len(alone), args.batch_size):
-        units.append(alone[start : start + args.batch_size])
+    size = args.batch_size or decoding.UNRELATED
+    for start in range(0, len(alone), size):
+        units.append(alone[start : start + size])
     return units
 
 
@@ -564,60 +567,11 @@ def score(args: argparse.Namespace) -> None:
 # --- compare ---
 
 
-def read_results(arms: dict[str, list[Path]]) -> dict[Path, Json]:
-    results = {}
-    for seeds in arms.values():
-        for folder in seeds:
-            if not (folder / "results.json").is_file():
-                raise UserError(f"{folder} has no results.json; run `evaluate.py run` to the end first, with answers")
-            results[folder] = files.read_stored(folder / "results.json")
-    comparison.check_results(arms, results)
-    return results
-
-
-def read_answers(results: dict[Path, Json]) -> dict[Path, dict[str, Json]]:
-    """The rows of each run that were scored, by id."""
-    rows = {}
-    for folder, result in results.items():
-        logged = [row for row in files.read_log(folder / "predictions.jsonl") if row["score"] is not None]
-        rows[folder] = {row["id"]: row for row in logged if row["id"] not in result["skipped"]}
-        if len(rows[folder]) != result["count"]:
-            raise UserError(f"the predictions in {folder} are not those of its results.json; run its command again")
-    comparison.check_pictures(results, rows)
-    return rows
-
-
-def places_of(results: dict[Path, Json], rows: dict[Path, dict[str, Json]]) -> dict[str, str]:
-    """Each item's place. Stored rows may lack it: then the benchmark tells, if it is still there, and else nothing."""
-    places = {name: row["place"] for by_id in rows.values() for name, row in by_id.items() if row["place"]}
-    if places:
-        return places
-    folder, result = next(iter(results.items()))
-    benchmark = BENCHMARKS[result["benchmark"]]
-    if benchmark.hub_id:
-        return {name: room_in(row["scene"]) or row["scene"] for name, row in rows[folder].items()}
-    data = folder / files.read_stored(folder / "eval.json")["flags"]["data"]
-    if data.exists():
-        places = {item.id: item.location for item in benchmarks.read(benchmark, data, result["split"])}
-    if places.keys() >= rows[folder].keys():
-        return places
-    warn(f"{folder} does not record its items' places, and its --data has moved, so there are no intervals")
-    return dict.fromkeys(rows[folder], "unknown")
-
-
-def changed_pairs(arms: dict[str, list[Path]], rows: dict[Path, dict[str, Json]]) -> list[tuple[Answers, Answers]]:
-    """Each run of the later arms, behind the first arm's run that it is held against. Seeds are paired in order."""
-    runs = []
-    for arm, seeds in arms.items():
-        names = [f"{arm} ({number + 1})" for number in range(len(seeds))] if len(seeds) > 1 else [arm]
-        runs.append([Answers(name, folder, rows[folder]) for name, folder in zip(names, seeds, strict=True)])
-    first, *later = runs
-    return [(first[number % len(first)], run) for seeds in later for number, run in enumerate(seeds)]
-
-
 def compare(args: argparse.Namespace) -> None:
+    from topofuse.reports import comparison  # only this command waits for Matplotlib
+
     arms = cli.arms(args.arms)
-    results = read_results(arms)
+    results = comparison.read_results(arms)
     first_folder, first = next(iter(results.items()))
     if first["benchmark"] not in BENCHMARKS:
         raise UserError(
@@ -633,9 +587,9 @@ def compare(args: argparse.Namespace) -> None:
         }
 
     # Each run's figures, on the same resamples of the places.
-    rows = read_answers(results)
+    rows = comparison.read_answers(results)
     different_views = comparison.different_views(arms, results, rows)
-    place_of = places_of(results, rows)
+    place_of = comparison.places_of(results, rows)
     by_task = defaultdict(set)
     for name, row in rows[first_folder].items():
         by_task[row["task"]].add(place_of[name])
@@ -673,7 +627,7 @@ def compare(args: argparse.Namespace) -> None:
     name = f"{first['benchmark']} (partial)" if first["partial"] else first["benchmark"]
     title = f"{name}: {first['count']} items in {places} places"
     comparison.comparison(args.out, title, summary, settings, different_views, floors)
-    item_pages.changes_page(args.out, title, changed_pairs(arms, rows), different_views)
+    item_pages.changes_page(args.out, title, comparison.changed_pairs(arms, rows), different_views)
 
 
 # --- ask ---

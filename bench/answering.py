@@ -22,7 +22,6 @@ from train_fusion import LayeredFusion
 
 QUESTIONS = 18
 TOKENS = 3
-BATCH = 8
 
 
 def evaluation(setting: Setting) -> dict[str, Json]:
@@ -49,9 +48,9 @@ def evaluation(setting: Setting) -> dict[str, Json]:
     with watching(setting.device) as ours:
         for _ in range(setting.pick(4, 6, 2)):
             calls.clear()
-            replies = ours.time(partial(decoding.generate_shared, model, prompts, TOKENS, BATCH), QUESTIONS)
+            replies = ours.time(partial(decoding.generate_shared, model, prompts, TOKENS), QUESTIONS)
     first_logits = torch.cat(calls[::TOKENS])  # (questions, V), in the order of their batches
-    order = [index for batch in decoding.question_batches(prompts, BATCH) for index in batch]
+    order = [index for batch in decoding.question_batches(prompts) for index in batch]
 
     calls.clear()
     baselines.restore_stock_layers(model)

@@ -27,10 +27,11 @@ NO_TILING = {
 
 
 def restore_stock_layers(model: Vlm) -> None:
-    """topofuse replaces the forward pass of some of Qwen's attention layers. A baseline runs transformers' own."""
-    for name, module in model.stock.named_modules():
-        if name.endswith((".linear_attn", ".attn")):
-            vars(module).pop("forward", None)
+    """topofuse replaces the forward pass of some attention and linear layers. A baseline runs the stock ones."""
+    for network in (model.stock, *([model.geometry.model] if model.geometry else [])):
+        for name, module in network.named_modules():
+            if name.endswith((".linear_attn", ".attn")) or isinstance(module, nn.Linear):
+                vars(module).pop("forward", None)
 
 
 def never_stopping(model: Vlm) -> list[Tensor]:

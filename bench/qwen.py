@@ -27,7 +27,6 @@ from topofuse.training import tracing
 
 LENGTHS = range(28, 64, 2)  # of 18 questions, in tokens
 SAME_LENGTH = 45  # their mean
-BATCH = 8  # evaluate.py's default
 TOKENS = 3
 
 
@@ -92,9 +91,9 @@ def lengths(setting: Setting) -> dict[str, Json]:
 
     with watching(setting.device) as of_same, watching(setting.device) as of_mixed:
         for _ in range(setting.pick(3, 6, 1)):
-            of_same.time(partial(decoding.generate_shared, model, same, TOKENS, BATCH))
+            of_same.time(partial(decoding.generate_shared, model, same, TOKENS))
             logits.clear()
-            of_mixed.time(partial(decoding.generate_shared, model, mixed, TOKENS, BATCH))
+            of_mixed.time(partial(decoding.generate_shared, model, mixed, TOKENS))
     found = torch.cat(logits[::TOKENS])  # (questions, V); they are in order of length already
 
     logits.clear()
@@ -111,7 +110,7 @@ def lengths(setting: Setting) -> dict[str, Json]:
 def trace_questions(model: Vlm, frames: int) -> Json:
     """The bytes of a prefix's keys and values, and the most that the longest batch of the questions adds to them."""
     shown = about_clip(model.backbone, [Image.new("RGB", (640, 480))] * frames, "")
-    longest = decoding.question_batches([with_question(shown, length) for length in LENGTHS], BATCH)[-1]
+    longest = decoding.question_batches([with_question(shown, length) for length in LENGTHS])[-1]
     size = (len(longest), max(LENGTHS) + least_padding(model))
     with tracing.tracing() as tracer:
         whole = model.collate([shown])

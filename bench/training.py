@@ -58,7 +58,9 @@ def plain_model(setting: Setting, run: Run, make_trainable: Callable[[Vlm], None
     torch.manual_seed(run.args.seed)
     make_trainable(model)
     baselines.restore_stock_layers(model)
-    return model, Optimizer(model.start_training(run.args.activation_checkpointing), run.args.weight_decay)
+    asked = run.args.activation_checkpointing
+    checkpointing = setting.device.type == "cuda" if asked is None else asked  # of all rows or of none
+    return model, Optimizer(model.start_training(checkpointing), run.args.weight_decay)
 
 
 def plain_run(setting: Setting, trainer: ModuleType, flags: Json, log: Sequence[Json]) -> tuple[Watch, float]:

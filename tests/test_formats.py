@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import topofuse
-from helpers import ROOT, in_new_process, load, log, logits, rows, script, tensors, write_rows
+from helpers import ROOT, conversation, in_new_process, load, log, logits, rows, script, tensors, write_rows
 from record_release import COMMANDS
 from topofuse import cli
 from topofuse.common import files
@@ -296,3 +296,22 @@ def test_a_newer_format_is_refused_by_name(first_release, monkeypatch, capsys, m
     with pytest.raises((UserError, SystemExit)) as refusal:
         script(opening, **({} if "ask" in opening else places(first_release, opening.split()[0])))
     assert f"{manifest} has format {files.FORMAT + 1}" in str(refusal.value) + capsys.readouterr().err
+
+
+@pytest.mark.parametrize("reordered", [False, True])
+def test_a_packed_run_of_release_0_5_is_refused_only_if_its_order_has_changed(smolvlm, tmp_path, reordered):
+    data = write_rows(tmp_path / "talk.jsonl", [conversation(f"{number}?", "4") for number in range(4)])
+    flags = dict(model=smolvlm, geometry="none", lora=True, steps=1, batch_size=2, save_every=1, workers=0, pack=True)
+    run = script("train_fusion", data=data, out=tmp_path / "run", **flags)
+    manifest = json.loads((run / "run.json").read_text())
+    manifest["versions"]["topofuse"] = "0.5.0"
+    (run / "run.json").write_text(json.dumps(manifest))
+    shutil.rmtree(run / "final")
+
+    if reordered:
+        (step,) = rows(run / "metrics.jsonl")
+        write_rows(run / "metrics.jsonl", [step | {"samples": step["samples"][::-1]}])
+        with pytest.raises(UserError, match="now share a pack"):
+            script("train_fusion", out=run)
+    else:
+        assert (script("train_fusion", out=run) / "final").is_dir()

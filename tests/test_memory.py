@@ -1,9 +1,13 @@
 """The dry run's estimate of memory, against the allocator's peak on a CPU and at the papers' sizes."""
 
 import json
+import weakref
 
 import pytest
+import torch
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import tiny
 from bench import memory as measuring
@@ -11,6 +15,7 @@ from bench import random_models
 from bench.random_models import small_qwen35
 from helpers import conversation, example, fuse, load, script, write_rows
 from topofuse.common.errors import UserError
+from topofuse.model.recomputing import Recomputing
 from topofuse.training import memory
 
 
@@ -72,6 +77,57 @@ def test_with_checkpointing_a_fused_layer_keeps_only_its_input(models, vggt):
     model(model.collate([example(model)]))[0].sum().backward()
     assert ran == [*range(tiny.LAYERS), *reversed(range(tiny.LAYERS))]
     assert all(parameter.grad is not None for parameter in model.fusion.parameters())
+
+
+class CountedMemory(TorchDispatchMode):
+    """The bytes of the live tensors that were made inside it, as a GPU's allocator would count them."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = weakref.WeakKeyDictionary()
+        self.limit = self.peak = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        given = {id(leaf.untyped_storage()) for leaf in tree_leaves(args) if torch.is_tensor(leaf)}
+        result = function(*args, **kwargs or {})
+        for leaf in filter(torch.is_tensor, tree_leaves(result)):
+            if id(leaf.untyped_storage()) not in given:
+                self.sizes[leaf.untyped_storage()] = leaf.untyped_storage().nbytes()
+        self.peak = max(self.peak, self.used())
+        return result
+
+    def used(self):
+        return sum(self.sizes.values())
+
+    def capacity(self):
+        return self.limit
+
+
+def test_only_the_rows_that_lack_room_are_recomputed_and_the_gradient_stays():
+    torch.manual_seed(0)
+    layers = [torch.nn.Sequential(torch.nn.Linear(8, 256), torch.nn.GELU(), torch.nn.Linear(256, 8)) for _ in range(12)]
+    network = torch.nn.Sequential(*layers)
+    inputs = torch.randn(1, 1000, 8)
+
+    def gradient(tokens):
+        return torch.autograd.grad(network(inputs[:, :tokens]).square().sum(), layers[0][0].weight)[0]
+
+    expected = {tokens: gradient(tokens) for tokens in (50, 500, 1000)}
+    counted = CountedMemory()
+    counted.limit = 5 * 1000 * 2 * 256 * 4  # five layers' activations of the longest row
+    Recomputing(counted).wrap(layers)
+    calls = []
+    for layer in layers:
+        layer[0].register_forward_hook(lambda *_: calls.append(1))
+
+    recomputed = []
+    for tokens in (50, 1000, 1000, 500, 50):
+        calls.clear()
+        with counted:
+            torch.testing.assert_close(gradient(tokens), expected[tokens])
+        recomputed.append(len(calls) - len(layers))
+    assert recomputed[:3] == [12, 12, 12] and 0 < recomputed[3] < 12 and recomputed[4] == 0
+    assert counted.peak < counted.limit
 
 
 @pytest.mark.slow

@@ -143,3 +143,27 @@ def test_a_wrong_media_root_is_refused_before_the_weights_load(smolvlm, publishe
     with pytest.raises(UserError, match=r"vlm3r\.json:1: .*room\.mp4 does not exist.*check its root="):
         script("train_fusion", model=smolvlm, geometry="none", data=published / "vlm3r.json", out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_rows_with_the_same_pixels_are_one_clip_whatever_their_source_or_unpainted_marks(tmp_path):
+    def clip(source, root, name, **more):
+        return conversations.make_row(source, 1, root, conversation("<image>", "a", images=[name], **more)).clip
+
+    same = {
+        clip("a", tmp_path, "spar/0.jpg"),
+        clip("b", tmp_path / "spar", "./0.jpg", spar_info=""),
+        clip("c", tmp_path / "other", str(tmp_path / "spar/0.jpg"), spar_info="{}"),
+        clip("d", tmp_path, "spar\\0.jpg", spar_info=json.dumps({"type": "room_size"})),
+        clip("d", tmp_path, "spar/0.jpg", spar_info=json.dumps({"type": "obj_count", "red_point": [[1, 2]]})),
+    }
+    dots = [json.dumps({"type": "distance_prediction_oc", "red_point": [[x, 2]]}) for x in (1, 500)]
+    others = {
+        clip("a", tmp_path / "other", "spar/0.jpg"),
+        *(clip("a", tmp_path, "spar/0.jpg", spar_info=d) for d in dots),
+    }
+    assert len(same) == 1 and len(same | others) == 4
+
+
+def test_each_video_of_a_row_counts_in_its_guessed_length(tmp_path):
+    row = conversations.make_row("a", 1, tmp_path, conversation("<video><video>", "a", videos=["a.mp4", "b.mp4"]))
+    assert row.usual_frames == 16

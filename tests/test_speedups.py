@@ -1,5 +1,6 @@
 """Cached, packed and sorted paths against the plain one, and what makes the cache miss."""
 
+import copy
 import json
 import os
 import shutil
@@ -34,6 +35,7 @@ from topofuse.backbones.smolvlm import SmolVlm
 from topofuse.cache import frozen_layers
 from topofuse.cache.feeding import Preparer
 from topofuse.cache.store import GIB, TensorCache
+from topofuse.common import cpu_linear
 from topofuse.data.scenes import read_questions
 from topofuse.geometry import Encoder
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
@@ -366,3 +368,31 @@ def test_qwen25s_windows_are_batched_by_size_and_give_the_stock_features(models,
     restore_stock_layers(model)
     assert_close(ours, model.backbone.encode(model.stock, sample.frames, sample.layout), atol=1e-4, rtol=1e-4)
     assert len(calls) > 5 * batched
+
+
+@pytest.mark.parametrize("count, length, sizes", [(18, 60, [18]), (40, 20, [20, 20]), (18, 300, [6, 6, 6])])
+def test_a_clips_questions_share_one_batch_until_it_is_too_large(count, length, sizes):
+    samples = [SimpleNamespace(ids=range(5000 + length), cut=5000)] * count
+    assert [len(batch) for batch in decoding.question_batches(samples)] == sizes
+    assert max(map(len, decoding.question_batches(samples, 4))) == 4
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+@pytest.mark.parametrize(
+    "shape, bias, trains", [((2, 7), True, True), ((1,), False, True), ((3, 5), True, False), ((0,), True, True)]
+)
+def test_onednn_gives_a_linear_layers_float64_output_and_gradients(monkeypatch, shape, bias, trains):
+    monkeypatch.setattr(cpu_linear, "is_faster", lambda: True)
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(256, 300, bias).requires_grad_(trains)
+    exact = copy.deepcopy(layer).double()
+    cpu_linear.speed_up(layer)
+    assert "forward" in vars(layer)
+
+    inputs = torch.randn(*shape, 512)[..., ::2].requires_grad_()
+    found = []
+    for module in (layer, exact):
+        output = module(inputs.to(module.weight.dtype))
+        wanted = [inputs, *(module.parameters() if trains else [])]
+        found.append([output, *torch.autograd.grad(output.sin().sum(), wanted)])
+    assert_close(*found, check_dtype=False, atol=1e-4, rtol=1e-4)

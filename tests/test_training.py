@@ -15,6 +15,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import tiny
+import train_fusion
+from bench.setting import words
 from helpers import (
     ROOT,
     arguments,
@@ -33,7 +35,7 @@ from helpers import (
     write_rows,
 )
 from topofuse.common.errors import UserError
-from topofuse.training import optimizer
+from topofuse.training import loader, optimizer
 from topofuse.training.checkpoints import Checkpoints
 
 
@@ -264,6 +266,8 @@ def two_ranks(models, smolvlm, dinov2, vggt, published, probed, data, uneven, tm
     mixed["lr"] = 1e-4  # at ten times that, this model magnifies rounding about fivefold with every step
     mixed["data"] = [published / "spar.json", published / "hound.json", published / "own.jsonl", broken]
     cases["mixed"] = "train_fusion", cases["fusion"][1] | mixed
+    # Rows of many lengths, dealt by cost into micro-batches that are filled to the budget.
+    cases["dealt"] = "train_fusion", cases["mixed"][1] | dict(batch_size=12, steps=1, save_every=1)
     # A step has two packs, or one and nothing for the other rank.
     cases["packed"] = (
         "train_dirichlet",
@@ -351,6 +355,21 @@ def test_a_rank_with_a_text_only_or_skipped_sample_neither_hangs_nor_drifts(two_
     assert_same_up_to_rounding(zero, plain)
     assert [row["grad_norm"] for row in log(zero)] == pytest.approx([row["grad_norm"] for row in log(plain)], rel=1e-4)
     assert [row["skipped"] for row in log(zero)] == [row["skipped"] for row in log(plain)]
+
+
+@needs_deepspeed
+def test_dealing_by_cost_gives_two_ranks_the_gradient_of_one_row_at_a_time(two_ranks, tmp_path):
+    root, cases = two_ranks
+    name, flags = cases["dealt"]
+    args = train_fusion.parse_args(words(out=tmp_path, **flags))
+    run, _, _ = train_fusion.set_up(args)
+    dealer = loader.Dealer(run.data.rows, run.load, run.batching)
+    assert any(len(micro_batch) > 1 for rank in (0, 1) for micro_batch in dealer.deal(dealer.drawn(1), rank, 2))
+
+    plain = script(name, out=tmp_path, **flags, micro_batch=1)
+    ours, theirs = first_gradient(root / "zero/dealt"), first_gradient(plain)
+    torch.testing.assert_close(ours[ours != 0].sort().values, theirs[theirs != 0].sort().values, atol=1e-6, rtol=1e-3)
+    assert log(root / "zero/dealt")[0]["grad_norm"] == pytest.approx(log(plain)[0]["grad_norm"], rel=1e-4)
 
 
 @needs_deepspeed

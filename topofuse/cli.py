@@ -555,7 +555,7 @@ def add_training_flags(parser: Parser, **recipe: object) -> None:
     add(
         "--activation-checkpointing",
         action=argparse.BooleanOptionalAction,
-        help="recompute decoder layers to save memory (default: on a GPU)",
+        help="recompute every decoder layer to save memory, or none (default: on a GPU, those that lack room)",
     )
     add("--workers", type=COUNT, default=2, help="processes per rank that load samples ahead of the step")
     add("--keep", type=POSITIVE, default=2, help="newest checkpoints to keep")

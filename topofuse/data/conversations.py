@@ -14,6 +14,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cache
 from itertools import groupby, islice
 from operator import attrgetter
 from pathlib import Path
@@ -98,14 +99,14 @@ class TrainingRow:
     content: str | Question  # JSON stays text until it is used, because every loader worker holds all rows
     clip: Hashable  # equal for rows that show the same pixels
     images: int = 0  # how many it lists
-    has_video: bool = False
+    videos: int = 0
     task: str | None = None  # a row that cannot be read has none
     vsibench_room: str | None = None  # if its media names one
     table: Path | None = field(default=None, compare=False)  # its file, which may hold its images
 
     @property
     def has_media(self) -> bool:
-        return bool(self.images) or self.has_video or isinstance(self.content, Question)
+        return bool(self.images or self.videos) or isinstance(self.content, Question)
 
     @property
     def question(self) -> Question:
@@ -120,7 +121,7 @@ class TrainingRow:
     @property
     def usual_frames(self) -> int:
         """A guess at a conversation's frames, without opening its video."""
-        return self.images + (VIDEO_FRAMES if self.has_video else 0)
+        return self.images + VIDEO_FRAMES * self.videos
 
     @property
     def length(self) -> int:
@@ -169,6 +170,17 @@ def is_llava_row(record: Json) -> bool:
     return same_turns and dialogue.system is None and not is_other
 
 
+@cache
+def _prefix(root: Path) -> str:
+    return f"\0{root.resolve().as_posix()}/"
+
+
+def _located(root: Path, names: list[object]) -> str:
+    """The names as paths, so that sources with different roots agree on a file. One `Path` each would be too slow."""
+    listed = "\0".join(["", *map(str, names)]).replace("\\", "/").replace("\0./", "\0")
+    return listed.replace("\0/", "\1/").replace("\0", _prefix(root)).replace("\1", "\0")  # absolute ones stay
+
+
 def make_row(
     source: str, number: int, root: Path, record: Json, unread: dict[str, str] | None = None, table: Path | None = None
 ) -> TrainingRow:
@@ -179,6 +191,7 @@ def make_row(
     name = f"{source}:{number}"
     images = record.get("images") or record.get("image")
     video = record.get("video")
+    videos = 1 if video else 0
     marks = record.get("spar_info")
     arrangement: list[object] = []  # what else decides the frames
     if not _is_plain(record):
@@ -188,6 +201,7 @@ def make_row(
             return TrainingRow(name, source, root, _as_json(record), name, table=table)
         images = dialogue.images
         video = [name for each in dialogue.videos for name in each.names]
+        videos = len(dialogue.videos)
         arrangement = [each.span for each in dialogue.videos if each.span]
         marks = dialogue.marks
         if len(dialogue.videos) + bool(images) > 1:  # the marks decide the order of their frames
@@ -199,19 +213,20 @@ def make_row(
     # One name and a list of one are the same media.
     images = [images] if images and not isinstance(images, list) else images or []
     video = [video] if video and not isinstance(video, list) else video or []
+    marked = SPAR_TYPE.search(str(marks)) if marks else None
     clip: Hashable = name
     if images or video:
-        shown = repr((source, images, video, marks, *arrangement))
+        is_unpainted = spar_marks.is_empty(marks) or (marked and marked[1] in spar_marks.UNMARKED)
+        shown = repr((_located(root, images), _located(root, video), None if is_unpainted else marks, *arrangement))
         clip = hashlib.blake2b(shown.encode(), digest_size=16).digest()
 
-    marked = SPAR_TYPE.search(str(marks)) if marks else None
     task = (
         marked[1] if marked else record.get("question_type") or ("video" if video else "images" if images else "text")
     )
     paths = [path for path in (*images, *video) if isinstance(path, str) and len(path) < LONGEST_PATH]
     room = room_in(" ".join(paths))
     return TrainingRow(
-        name, source, root, _as_json(record), clip, len(images), bool(video), sys.intern(str(task)), room, table
+        name, source, root, _as_json(record), clip, len(images), videos, sys.intern(str(task)), room, table
     )
 
 

@@ -60,6 +60,7 @@ RULES: dict[str, tuple[str, list[str]]] = {
     "obj_count": ("none", []),
     "nav": ("none", []),
 }
+UNMARKED = frozenset(name for name, (style, _) in RULES.items() if style == "none")
 # These two types draw only those of their colours that the row has a box for.
 ONLY_THOSE_PRESENT = ("obj_spatial_relation_oc_mv", "obj_spatial_relation_oo_mv")
 COLOR_KEYS = frozenset(f"{color}_{shape}" for color in COLORS for shape in ("point", "bbox"))
@@ -143,10 +144,15 @@ def _marks(info: dict[str, Any]) -> list[Mark]:
     return marks
 
 
+def is_empty(spar_info: Any) -> bool:
+    """A table that joins SPAR's rows to others fills the column with one of these."""
+    return not spar_info or spar_info in ("{}", "null")
+
+
 def info_of(record: dict[str, Any]) -> Any:
     """What `parse` takes, if the row has marks. SpatialStack's files keep them in `spar_info`, and SPAR-7M's beside
     the row's other keys."""
-    if record.get("spar_info"):
+    if not is_empty(record.get("spar_info")):
         return record["spar_info"]
     info = {key: value for key, value in record.items() if key in (*MARK_KEYS, "type") and value is not None}
     if str(info.get("type")) in RULES or COLOR_KEYS & info.keys():

@@ -25,6 +25,11 @@ from topofuse.model.vlm import Vlm
 # Runs one more token of each row through the decoder: embeddings (B, 1, D) and their positions -> states (B, 1, D).
 Advance = Callable[[Tensor, Tensor], Tensor]
 
+# The usual batches. They do not depend on the memory that is free, so that a reply does not either.
+UNRELATED = 8  # samples, each with its own frames
+BRANCHES = 32  # questions behind one prefix; on Qwen3.5-4B each has a recurrent state of 29 MB
+BRANCH_TOKENS = 2048  # of all those questions, padded; their mask grows with the square of this
+
 NOT_FINITE = "the model's logits are not finite, so it has no answer; its weights may be damaged"
 
 
@@ -118,17 +123,18 @@ def generate_shared(
     model: Vlm,
     samples: Sequence[Sample],
     max_new_tokens: int,
-    batch_size: int = 16,
+    batch_size: int | None = None,
     *,
     on_reply: Callable[[int], object] | None = None,
 ) -> list[str]:
     """The replies to questions about the same frames, for which the encoders and the decoder see the frames only once.
 
-    After each batch, `on_reply` is called with the number of replies in that batch. A progress bar's `update` fits.
+    Without a `batch_size`, a batch takes as many as its memory allows. After each, `on_reply` is called with the number
+    of its replies; a progress bar's `update` fits.
     """
     forgets_prefix = any(model.new_cache().is_sliding)
     if not samples[0].frames or samples[0].stock_text or forgets_prefix:
-        return _generate_in_batches(model, samples, max_new_tokens, batch_size, on_reply)
+        return _generate_in_batches(model, samples, max_new_tokens, batch_size or UNRELATED, on_reply)
 
     # The prefix, which is everything up to the last visual token, goes through the model once.
     first = samples[0]
@@ -169,8 +175,10 @@ def _generate_in_batches(
     return replies
 
 
-def question_batches(samples: Sequence[Sample], batch_size: int) -> list[list[int]]:
+def question_batches(samples: Sequence[Sample], batch_size: int | None = None) -> list[list[int]]:
     """The indices of the samples in each batch. Batches of even size, and of similar lengths, need least padding."""
+    longest = max(len(sample.ids) - sample.cut for sample in samples)
+    batch_size = batch_size or int(np.clip(BRANCH_TOKENS // longest, 1, BRANCHES))
     by_length = np.argsort([len(sample.ids) for sample in samples], kind="stable")
     return [batch.tolist() for batch in np.array_split(by_length, math.ceil(len(samples) / batch_size))]
 

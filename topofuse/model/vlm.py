@@ -6,14 +6,13 @@ Axes: B samples, T tokens, M answer tokens, D the decoder's width, V the vocabul
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 import transformers
 from torch import Tensor, nn
 
@@ -29,6 +28,7 @@ from topofuse.model import same_code
 from topofuse.model.batch import Batch, pad
 from topofuse.model.inputs import Sample
 from topofuse.model.lora import Adapters
+from topofuse.model.recomputing import GpuMemory, Recomputing
 from topofuse.model.spec import ModelSpec
 
 
@@ -78,16 +78,6 @@ def geometry_for(
             tokens = torch.zeros_like(tokens) if is_blind else tokens
             geometry[layer].append(Patches(tokens, patch_grid(sample.layout.grid), encoder.skip))
     return geometry
-
-
-def _recomputed(forward: Callable[..., Tensor], *inputs: Tensor, **options: object) -> Tensor:
-    """Activation checkpointing: a layer keeps only its input, and runs again in the backward pass.
-
-    This wraps `forward`, so hooks stay outside it and run once. Some versions of transformers' own replay them.
-    """
-    if not torch.is_grad_enabled():
-        return forward(*inputs, **options)
-    return torch.utils.checkpoint.checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
 
 
 class Vlm(nn.Module):
@@ -196,18 +186,19 @@ class Vlm(nn.Module):
             )
 
     def start_training(self, activation_checkpointing: bool | None) -> list[nn.Parameter]:
-        """Turn dropout on in the decoder, and return the parameters that train."""
+        """Turn dropout on in the decoder, and return the parameters that train. None checkpoints only where needed."""
         self.check_trainable()
         self.restore_heads(self.stored_heads)
-        if activation_checkpointing is None:
-            activation_checkpointing = self.device.type != "cpu"
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         if activation_checkpointing:
-            for layer in self.decoder.layers:
-                layer.forward = partial(_recomputed, layer.forward)
+            Recomputing().wrap(self.decoder.layers)
+        elif activation_checkpointing is None and self.device.type == "cuda":
+            gradients = sum((parameter.itemsize + 4) * parameter.numel() for parameter in trained)  # and float32 copies
+            Recomputing(GpuMemory(self.device), reserved=gradients).wrap(self.decoder.layers)
         self.decoder.train()
         if self.fusion:
             self.fusion.train(any(parameter.requires_grad for parameter in self.fusion.parameters()))
-        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return trained
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

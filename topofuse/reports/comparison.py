@@ -12,10 +12,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from topofuse import benchmarks
+from topofuse.benchmarks import BENCHMARKS
 from topofuse.common import files
-from topofuse.common.errors import UserError
+from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
+from topofuse.data.vsibench_rooms import room_in
 from topofuse.reports import plots, stats, tables
+from topofuse.reports.item_pages import Answers
 from topofuse.reports.tables import Table
 
 NOTE = (
@@ -106,6 +110,60 @@ def different_views(
     ]
     problem = f"The arms saw different views of {len(differing)} items ({'; '.join(each)})"
     return f"{problem}, so a difference need not be the models'."
+
+
+# --- Reading the runs ---
+
+
+def read_results(arms: dict[str, list[Path]]) -> dict[Path, Json]:
+    results = {}
+    for seeds in arms.values():
+        for folder in seeds:
+            if not (folder / "results.json").is_file():
+                raise UserError(f"{folder} has no results.json; run `evaluate.py run` to the end first, with answers")
+            results[folder] = files.read_stored(folder / "results.json")
+    check_results(arms, results)
+    return results
+
+
+def read_answers(results: dict[Path, Json]) -> dict[Path, dict[str, Json]]:
+    """The rows of each run that were scored, by id."""
+    rows = {}
+    for folder, result in results.items():
+        logged = [row for row in files.read_log(folder / "predictions.jsonl") if row["score"] is not None]
+        rows[folder] = {row["id"]: row for row in logged if row["id"] not in result["skipped"]}
+        if len(rows[folder]) != result["count"]:
+            raise UserError(f"the predictions in {folder} are not those of its results.json; run its command again")
+    check_pictures(results, rows)
+    return rows
+
+
+def places_of(results: dict[Path, Json], rows: dict[Path, dict[str, Json]]) -> dict[str, str]:
+    """Each item's place. Stored rows may lack it: then the benchmark tells, if it is still there, and else nothing."""
+    places = {name: row["place"] for by_id in rows.values() for name, row in by_id.items() if row["place"]}
+    if places:
+        return places
+    folder, result = next(iter(results.items()))
+    benchmark = BENCHMARKS[result["benchmark"]]
+    if benchmark.hub_id:
+        return {name: room_in(row["scene"]) or row["scene"] for name, row in rows[folder].items()}
+    data = folder / files.read_stored(folder / "eval.json")["flags"]["data"]
+    if data.exists():
+        places = {item.id: item.location for item in benchmarks.read(benchmark, data, result["split"])}
+    if places.keys() >= rows[folder].keys():
+        return places
+    warn(f"{folder} does not record its items' places, and its --data has moved, so there are no intervals")
+    return dict.fromkeys(rows[folder], "unknown")
+
+
+def changed_pairs(arms: dict[str, list[Path]], rows: dict[Path, dict[str, Json]]) -> list[tuple[Answers, Answers]]:
+    """Each run of the later arms, behind the first arm's run that it is held against. Seeds are paired in order."""
+    runs = []
+    for arm, seeds in arms.items():
+        names = [f"{arm} ({number + 1})" for number in range(len(seeds))] if len(seeds) > 1 else [arm]
+        runs.append([Answers(name, folder, rows[folder]) for name, folder in zip(names, seeds, strict=True)])
+    first, *later = runs
+    return [(first[number % len(first)], run) for seeds in later for number, run in enumerate(seeds)]
 
 
 # --- The tables and the plot ---

@@ -10,8 +10,7 @@ from functools import lru_cache
 from typing import SupportsFloat
 
 import numpy as np
-from scipy.stats import norm
-from scipy.stats import t as student
+from scipy.special import ndtri, stdtrit
 
 from topofuse.common.json_files import Json
 
@@ -68,7 +67,7 @@ def finite(value: SupportsFloat) -> float | None:
 @lru_cache
 def _widening(places: int) -> float:
     """How much wider a 95% t interval is than the bootstrap's, which is normal and lacks Bessel's correction."""
-    t_over_normal = student.ppf(0.975, places - 1) / norm.ppf(0.975)
+    t_over_normal = stdtrit(places - 1, 0.975) / ndtri(0.975)
     return t_over_normal * math.sqrt(places / (places - 1))
 
 

@@ -229,7 +229,7 @@ class Conversations:
 
     def _warn_of_idle_flags(self, args: argparse.Namespace) -> None:
         most = args.frames or conversations.VIDEO_FRAMES
-        has_video = any(row.has_video for row in self.rows)
+        has_video = any(row.videos for row in self.rows)
         if not has_video:
             cli.no_effect(args, "--min-frames --frame-interval", "here, since no row has a video")
         elif args.min_frames > most:

@@ -198,8 +198,15 @@ class Run:
             checking = tqdm(self.data.rows, "checking rows", delay=5, leave=False)
             reasons = (row_read_otherwise(self.spec.backbone, row, self.data.sampling) for row in checking)
             changes += islice(filter(None, reasons), 1)
+        if migrations.began_before("0.6", self.manifest) and not self._draws_as_logged():
+            changes.append("rows with the same pixels now share a pack, whatever their source")
         if changes:
             raise migrations.read_otherwise(self.args.out, self.manifest, changes[0])
+
+    def _draws_as_logged(self) -> bool:
+        dealer = loader.Dealer(self.data.rows, self.load, self.batching)
+        logged = files.read_log(self.args.out / "metrics.jsonl")
+        return all(step["samples"] == [row.id for row in dealer.drawn(step["step"])] for step in logged)
 
     def _check_media_unchanged(self) -> None:
         """Every step logs a mark of its rows' media, so a new run need not look at any of it beforehand."""
