@@ -621,8 +621,11 @@ def compare(args: argparse.Namespace) -> None:
         "places": places,
     }
     lines = {"overall": first, **first["averages"], **first["tasks"]}
-    floors = {name: line["blind_floor"] for name, line in lines.items() if line.get("blind_floor") is not None}
-    compared |= {"arms": summary, "blind_floor": floors, "different_views": different_views}
+    floors = {
+        floor: {name: line[floor] for name, line in lines.items() if line.get(floor) is not None}
+        for floor in scores.FLOORS
+    }
+    compared |= {"arms": summary, **floors, "different_views": different_views}
     files.write_json(args.out / "comparison.json", manifest | compared)
     name = f"{first['benchmark']} (partial)" if first["partial"] else first["benchmark"]
     title = f"{name}: {first['count']} items in {places} places"

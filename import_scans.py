@@ -20,6 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -118,7 +119,7 @@ def write_clip(
 
         shot = shots.turned(shot, turns)
         mask = masks.mask_of(shot, scan.objects)
-        seen.add(mask, shot.world_to_camera)
+        seen.add(mask, shot.world_to_camera, shot.depth)
         intrinsics.append(shot.intrinsics.tolist())
 
         stem = f"{number:03}"
@@ -278,7 +279,7 @@ def read_kept(out: Path, listed: set[str]) -> Kept:
         if not path.exists():
             return None
         fair = [question for clip in json_files.read_json(path)["candidates"] for question in clip]
-        return [questions.NO_QUESTION, *map(questions.as_asked, fair)]
+        return [questions.NO_QUESTION, *chain.from_iterable(map(questions.every_question, fair))]
 
     def is_own(row: Json) -> bool:
         scan_id = str(row.get("scene_id"))
@@ -332,12 +333,15 @@ def write_split(
     """Rows are written as they come, so that memory does not grow. The scans in `captions` get theirs added."""
     path = args.out / f"{split}.jsonl"
     members = [scan_id for scan_id in places if kept.scans[scan_id].split == split]
-    balance = Balance()
+
+    def candidates_of(scan_id: str) -> list[list[Json]]:
+        return json_files.read_json(folder_of(args.out, scan_id) / "record.json")["candidates"]
+
+    balance = Balance(chain.from_iterable(map(candidates_of, members)), args.seed)
 
     def own_rows() -> Iterator[Json]:
         for scan_id in tqdm(members, f"writing {path.name}", unit="scan", leave=False, delay=2):
-            candidates = json_files.read_json(folder_of(args.out, scan_id) / "record.json")["candidates"]
-            for clip, fair in zip(clip_fields(args.out, scan_id, places[scan_id]), candidates, strict=True):
+            for clip, fair in zip(clip_fields(args.out, scan_id, places[scan_id]), candidates_of(scan_id), strict=True):
                 for row in balance.rows(clip, fair, args.questions):
                     if scan_id in captions and row["trajectory"] == 0 and row["question"]:
                         captions[scan_id].append(f"{row['question']}  -> {row['answer']}")

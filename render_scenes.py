@@ -28,7 +28,7 @@ from topofuse.common import files, json_files, limits, outputs
 from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.common.ranks import end_with_parent
-from topofuse.data import answers
+from topofuse.data import answers, cells
 from topofuse.data.answers import RELATIONS
 from topofuse.data.cameras import eye_of, floor_axes, project
 from topofuse.data.scenes import COLORS, shown_in
@@ -93,6 +93,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--workers", type=cli.COUNT, default=os.cpu_count(), help="processes; the output does not depend on it")
     args = parser.parse_args(argv)
 
+    if cells.KIND in (args.kinds or []) and args.frames == 1:
+        args.depth = True
     anchors = len(ANCHORS.get(args.layout, []))
     if args.objects is None:
         args.objects = [anchors, anchors] if anchors else [3, 8]
@@ -363,7 +365,9 @@ def seen_in(clip: Path, cameras: np.ndarray) -> Seen:
     """What a written clip shows."""
     seen = Seen()
     for path, camera in zip(frame_files(clip / "masks"), cameras, strict=True):
-        seen.add(np.asarray(open_images([path])[0]), camera)
+        depth = clip / "depth" / path.name
+        has_use = len(cameras) == 1 and depth.exists()
+        seen.add(np.asarray(open_images([path])[0]), camera, np.asarray(open_images([depth])[0]) if has_use else None)
     return seen
 
 
@@ -489,13 +493,17 @@ def write_candidates(
 
 def split_rows(args: argparse.Namespace, scenes: list[Path]) -> Iterator[Json]:
     """The rows of one split: the paper's questions, or a balanced pick of the kinds that were asked for."""
-    balance = Balance()
+    if not args.kinds:
+        yield from itertools.chain.from_iterable(map(read_questions, scenes))
+        return
+
+    def candidates_of(folder: Path) -> list[list[Json]]:
+        return json_files.read_json(folder / "candidates.json")["candidates"]
+
+    balance = Balance(itertools.chain.from_iterable(map(candidates_of, scenes)), args.seed)
     for folder in scenes:
-        if not args.kinds:
-            yield from read_questions(folder)
-            continue
         solids, _, _ = read_scene(folder)
-        for trajectory, fair in enumerate(json_files.read_json(folder / "candidates.json")["candidates"]):
+        for trajectory, fair in enumerate(candidates_of(folder)):
             yield from balance.rows(clip_fields(solids, folder.name, trajectory), fair, args.questions)
 
 
@@ -660,7 +668,10 @@ def main(argv: list[str] | None = None) -> None:
     held_out = math.floor(round(args.scenes * args.val_share, 6))
     held_out = min(max(held_out, 1), args.scenes - 1)
     splits = {"train": scenes[:-held_out], "val": scenes[-held_out:]}
-    first_rows = [*split_rows(args, splits["train"][:SHEET_SCENES]), *split_rows(args, splits["val"][:1])]
+    on_sheet = {folder.name for folder in scenes[:SHEET_SCENES]}
+    first_rows = [
+        row for members in splits.values() for row in split_rows(args, members) if row["scene_id"] in on_sheet
+    ]
     contact_sheet(scenes[:SHEET_SCENES], first_rows, args.out / "contact_sheet.png")
 
     for split, members in splits.items():

@@ -6,10 +6,12 @@ on answer cross-entropy. The mergers start at zero, so step 0 is the base model.
 
 To try another operator, copy this file and change `LayeredFusion`. Every script opens the result with --code YOUR_FILE.
 
-Two further terms teach geometry in training alone, so that they can leave a stock model:
+Further terms teach geometry in training alone, so that they can leave a stock model:
 
-    --distill W    W * (1 - the correlation of the visual tokens' cosines with the encoder's); no mergers are added
-    --read-out W   W * the squared error of a linear head that reads an object's place where a question names it
+    --distill W      W * (1 - the correlation of the visual tokens' cosines with the encoder's); no mergers are added
+    --read-out W     W * the squared error of a linear head that reads an object's place, or a cell's depth, where a
+                     question names it
+    --read-depth W   the same for a head that reads the depth at every visual token
 
 Reads conversation files and folders of scenes. Writes metrics.jsonl, curves.png, checkpoints/ and final/. The same
 command again resumes.
@@ -23,8 +25,8 @@ Axes: B samples, T tokens, N visual tokens, M answer tokens, D the decoder's wid
 
 import argparse
 from collections.abc import Callable, Collection
-from functools import partial
-from typing import Any, Literal
+from functools import lru_cache, partial
+from typing import Any, Literal, NamedTuple
 
 from topofuse import cli
 
@@ -58,8 +60,15 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--merger-norm", choices=["rms", "layer"], default="rms", help="the paper's norm, or the released code's")
     add("--distill", type=cli.number(float, 0), metavar="W", help="let the encoder teach, with this weight; try 0.5")
     add("--distill-layer", type=cli.COUNT, help="the decoder layer that learns from it (default: at 70%% of the depth)")
-    add("--read-out", type=cli.number(float, 0), metavar="W", help="weight of reading places at objects' names; try 1")
+    add(
+        "--read-out",
+        type=cli.number(float, 0),
+        metavar="W",
+        help="weight of reading places at names in a question; try 1",
+    )
     add("--read-out-layers", type=cli.layers, help="e.g. 17,19,21 (default: three, at about two thirds of the depth)")
+    add("--read-depth", type=cli.number(float, 0), metavar="W", help="weight of reading depth at visual tokens; try 1")
+    add("--read-depth-layers", type=cli.layers, help="e.g. 7,14 (default: at a quarter and at half of the depth)")
     add("--lora", action="store_true", help=f"train adapters, not the whole decoder; --lr is then {LORA_LR}")
     add("--lora-layers", type=cli.layers, help="with --lora, e.g. 13-21 (default: all)")
     cli.add_lora_flags(add)
@@ -80,6 +89,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         ("--lora-layers --lora-rank --lora-alpha --lora-dropout", "--lora", args.lora),
         ("--distill-layer", "--distill", args.distill is not None),
         ("--read-out-layers", "--read-out", args.read_out is not None),
+        ("--read-depth-layers", "--read-depth", args.read_depth is not None),
     ):
         if cli.typed(args, flags) and not is_on and not cli.resumes(args):
             parser.error(f"{cli.typed(args, flags)[0]} needs {switch}")
@@ -99,9 +109,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from topofuse import UserError
+from topofuse.backbones.base import Backbone, Layout
+from topofuse.data import cells, points
 from topofuse.data.cameras import floor_axes
 from topofuse.data.conversations import TrainingRow, mentions
-from topofuse.data.scenes import Question
+from topofuse.data.scenes import Clip, Question
 from topofuse.fusion import Fusion, Patches
 from topofuse.geometry import VGGT, Encoder, find_encoder, three_depths
 from topofuse.kernels.scatter_add import masked_scatter_add
@@ -156,7 +168,7 @@ class LayeredFusion(Fusion):
         return hidden
 
 
-def make_trainable(args: argparse.Namespace, encoder: Encoder | None, model: Vlm) -> None:
+def make_trainable(args: argparse.Namespace, encoder: Encoder | None, readings: "Readings", model: Vlm) -> None:
     """The decoder, or its adapters, and the mergers train. The vision tower and the geometry encoder do not."""
     if args.lora:
         model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
@@ -168,34 +180,31 @@ def make_trainable(args: argparse.Namespace, encoder: Encoder | None, model: Vlm
         model.add_fusion(encoder, LayeredFusion(encoder.width, model.backbone.width, args.pairs, **settings))
     elif encoder:
         model.add_encoder(encoder, layers=[encoder.depth - 1])
-    if args.read_out is not None:
-        model.read_out = ReadOut(args.read_out_layers, model.backbone.width).to(model.device, model.dtype)
+    for name, reading in readings.items():
+        heads = ReadOut(reading.layers, model.backbone.width, reading.target_weights)
+        model.add_module(name, heads.to(model.device, model.dtype))
 
 
-def load_sample(data: Conversations, scale: np.ndarray | None, row: TrainingRow) -> Sample:
+def load_sample(data: Conversations, readings: "Readings", row: TrainingRow) -> Sample:
     """Runs in a loader worker. Set `sample.per_token[name]` here, (T, k) with NaN where a token has no target."""
     sample = data.load(row)
-    if scale is not None and isinstance(row.content, Question):
-        ends, metres = named_places(row.content, data.shown(row.content.clip))
-        mean, spread = scale
-        targets = torch.full((len(sample.ids), len(READ_OUT_WEIGHTS)), torch.nan)
-        tokens = tokens_at(data.backbone, sample.layout, row.content.text, ends)
-        targets[tokens] = torch.tensor((metres - mean) / spread).float()
-        sample.per_token["places"] = targets
+    for name, reading in readings.items():
+        if isinstance(row.content, Question) and (targets := reading.targets(row.content, sample)) is not None:
+            sample.per_token[name] = targets
     return sample
 
 
-def loss_terms(args: argparse.Namespace, model: Vlm, batch: Batch, step: Step) -> dict[str, Tensor]:
+def loss_terms(
+    args: argparse.Namespace, readings: "Readings", model: Vlm, batch: Batch, step: Step
+) -> dict[str, Tensor]:
     """Training descends "loss", and logs every entry. --dry-run traces this same function.
 
     A term is a sum over the micro-batch divided by a count for the global batch, so that the gradient does not depend
     on how that batch is split.
     """
-    layers = []
+    layers = [layer for reading in readings.values() for layer in reading.layers]
     if args.distill is not None:
         layers.append(args.distill_layer)
-    if args.read_out is not None:
-        layers += args.read_out_layers
     logits, states = model(batch, layers)  # (M, V), and (B, T, D) of each layer; `LayeredFusion` runs on the way
     loss = F.cross_entropy(logits, batch.targets, reduction="sum") / step.answer_tokens
     terms = {"cross_entropy": loss} if layers else {}
@@ -204,10 +213,8 @@ def loss_terms(args: argparse.Namespace, model: Vlm, batch: Batch, step: Step) -
         unlike = distillation_sum(model, batch, states[args.distill_layer], seed=step.number)
         terms["distill"] = unlike / max(step.total(taught_count), 1)
         loss = loss + args.distill * terms["distill"]
-    if args.read_out is not None:
-        error = model.get_submodule("read_out")(states, batch.per_token["places"])
-        terms["read_out"] = error / step.count("places")
-        loss = loss + args.read_out * terms["read_out"]
+    terms |= read_out_terms(readings, model, batch, states, step)
+    loss = loss + sum(reading.weight * terms[name] for name, reading in readings.items())
     return terms | {"loss": loss}
 
 
@@ -250,11 +257,27 @@ def distillation_sum(model: Vlm, batch: Batch, state: Tensor, seed: int) -> Tens
     return total
 
 
-# --- --read-out: where a question names an object, the decoder's state has to say where that object is ---
+# --- --read-out and --read-depth: at some tokens, the decoder's state has to say where a thing is ---
 
-# The targets are in the floor axes of the first camera: the place (right, ahead), the offset from the object that the
-# question names first (right, ahead), and the length of that offset.
-READ_OUT_WEIGHTS = (0.5, 0.5, 1.0, 1.0, 1.0)
+
+class Reading(NamedTuple):
+    """One read-out. Its heads, its targets in `per_token` and its term in the log share a name."""
+
+    weight: float
+    layers: list[int]
+    target_weights: tuple[float, ...]
+    targets: Callable[[Question, Sample], Tensor | None]  # (T, k)
+
+
+Readings = dict[str, Reading]
+
+# Log depths are divided by their usual spread indoors: of one, about its picture's mean, and between two.
+DEPTH_SPREAD = 0.3
+DIFFERENCE_SPREAD = 0.55
+
+# An object's targets are in the floor axes of the first camera: the place (right, ahead), the offset from the
+# object that the question names first (right, ahead), and the length of that offset.
+PLACE_WEIGHTS = (0.5, 0.5, 1.0, 1.0, 1.0)
 
 
 def named_places(question: Question, shown: Collection[int] | None = None) -> tuple[list[int], np.ndarray]:
@@ -266,7 +289,7 @@ def named_places(question: Question, shown: Collection[int] | None = None) -> tu
         (end, index) for end, index in mentions(question.text, question.clip.names) if shown is None or index in shown
     ]
     if not named:
-        return [], np.empty((0, len(READ_OUT_WEIGHTS)))
+        return [], np.empty((0, len(PLACE_WEIGHTS)))
     objects = [index for _, index in named]
     _, pose = question.clip.first_camera()
     places = floor_axes(np.array(question.clip.coords)[objects], pose)
@@ -275,34 +298,94 @@ def named_places(question: Question, shown: Collection[int] | None = None) -> tu
     return [end for end, _ in named], np.column_stack([places, offsets, np.linalg.norm(offsets, axis=1)])
 
 
-def read_out_scale(rows: list[TrainingRow]) -> np.ndarray:
+def place_scale(questions: list[Question]) -> np.ndarray | None:
     """The targets' means and spreads (2, 5). They are standardised, so that one weight serves a desk and a street."""
-    questions = [row.content for row in rows if isinstance(row.content, Question)]
-    some = [named_places(question)[1] for question in questions[:: len(questions) // 2000 + 1]]
+    about_objects = [question for question in questions if question.kind != cells.KIND]
+    some = [named_places(question)[1] for question in about_objects[:: len(about_objects) // 2000 + 1]]
     if not any(len(metres) for metres in some):
-        raise UserError("--read-out needs a folder of scenes whose questions name their objects; --data has none")
+        return None
     values = np.ma.masked_invalid(np.concatenate(some))
     return np.stack([values.mean(0).filled(0), values.std(0).filled(1).clip(min=0.01)])
+
+
+def at_tokens(sample: Sample, tokens: Tensor | list[int], values: Tensor | np.ndarray) -> Tensor:
+    targets = torch.full((len(sample.ids), values.shape[1]), torch.nan)
+    targets[tokens] = torch.as_tensor(values).float()
+    return targets
+
+
+def place_targets(data: Conversations, scale: np.ndarray, question: Question, sample: Sample) -> Tensor:
+    ends, metres = named_places(question, data.shown(question.clip))
+    mean, spread = scale
+    return at_tokens(sample, tokens_at(data.backbone, sample.layout, question.text, ends), (metres - mean) / spread)
+
+
+@lru_cache(maxsize=1)  # the questions of a pack come one after another
+def cell_depths(clip: Clip) -> np.ndarray:
+    return cells.log_depths(clip.depths(1)[0])
+
+
+def cell_targets(data: Conversations, question: Question, sample: Sample) -> Tensor | None:
+    """At a cell's name, its log depth, and from the second name on also the difference from the first."""
+    named = cells.mentions(question.text)
+    if question.kind != cells.KIND or not named or not question.clip.has_depth:
+        return None
+    depths = cell_depths(question.clip)[[cell for _, cell in named]]
+    values = np.column_stack([depths / DEPTH_SPREAD, (depths - depths[0]) / DIFFERENCE_SPREAD])
+    values[0, 1] = np.nan
+    return at_tokens(sample, tokens_at(data.backbone, sample.layout, question.text, [end for end, _ in named]), values)
+
+
+@lru_cache(maxsize=1)
+def token_depths(backbone: Backbone, clip: Clip, frames: int | None, layout: Layout) -> Tensor:
+    """The log depth of each visual token's four quarters, less its frame's mean: (N, 4)."""
+    depths = points.quarter_depths(backbone, clip, frames, layout).log()  # (S, cells, 4)
+    return (depths - depths.nanmean((1, 2), keepdim=True)).flatten(0, 1)
+
+
+def depth_targets(data: Conversations, question: Question, sample: Sample) -> Tensor | None:
+    if not question.clip.has_depth:
+        return None
+    depths = token_depths(data.backbone, question.clip, data.sampling.frames, sample.layout)
+    return at_tokens(sample, sample.visual, depths / DEPTH_SPREAD)
 
 
 class ReadOut(nn.Module):
     """A linear head on each of a few layers. They start at zero, so that the decoder is not pulled to a random map."""
 
-    def __init__(self, layers: list[int], width: int) -> None:
+    def __init__(self, layers: list[int], width: int, target_weights: tuple[float, ...]) -> None:
         super().__init__()
-        self.heads = nn.ModuleDict({str(layer): nn.Linear(width, len(READ_OUT_WEIGHTS)) for layer in layers})
+        self.target_weights = target_weights
+        self.heads = nn.ModuleDict({str(layer): nn.Linear(width, len(target_weights)) for layer in layers})
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, states: dict[int, Tensor], targets: Tensor) -> Tensor:
-        """The weighted sum of squared errors against the targets (B, T, 5), as a mean over the layers."""
-        weights = torch.tensor(READ_OUT_WEIGHTS).to(targets.device, non_blocking=True) * targets.isfinite()
+        """Each token's weighted sum of squared errors against the targets (B, T, k), as a mean over the layers."""
+        weights = torch.tensor(self.target_weights).to(targets.device, non_blocking=True) * targets.isfinite()
         errors = []
         for layer, head in self.heads.items():
             state = states[int(layer)]
             predicted = head(F.layer_norm(state, state.shape[2:])).float()
-            errors.append((weights * (predicted - targets.nan_to_num()).square()).sum())
-        return torch.stack(errors).mean()
+            errors.append((weights * (predicted - targets.nan_to_num()).square()).sum(2))
+        return torch.stack(errors).mean(0)
+
+
+def target_count(name: str, sample: Sample) -> int:
+    known = sample.per_token[name].isfinite().sum(1) if name in sample.per_token else 0
+    return int((known * torch.where(sample.visual, sample.questions, 1)).sum())
+
+
+def read_out_terms(
+    readings: Readings, model: Vlm, batch: Batch, states: dict[int, Tensor], step: Step
+) -> dict[str, Tensor]:
+    """A pack's visual tokens stand for several questions, so they count once for each."""
+    repeats = torch.where(batch.visual, batch.questions[:, None], 1)  # (B, T)
+    terms = {}
+    for name in readings:
+        errors = model.get_submodule(name)(states, batch.per_token[name])
+        terms[name] = (errors * repeats).sum() / max(step.total(partial(target_count, name), key=(name, "packed")), 1)
+    return terms
 
 
 # --- Training ---
@@ -323,6 +406,35 @@ def choose_layers(args: argparse.Namespace, spec: ModelSpec) -> None:
             usual = [round(fraction * depth) - 1 for fraction in (0.6, 0.67, 0.73)]
             args.read_out_layers = np.unique(np.clip(usual, min(trained), max(trained))).tolist()
         spec.backbone.check_layers("--read-out-layers", args.read_out_layers, lowest_trained=min(trained))
+    if args.read_depth is not None:
+        fuses = spec.fusion or (args.geometry != "none" and args.distill is None)
+        pairs = spec.fusion.record["pairs"] if spec.fusion else args.pairs or [(0, 0)]
+        lowest = min(trained + [max(layer, 0) for _, layer in pairs if fuses])  # the mergers learn from it too
+        usual = [round(fraction * depth) - 1 for fraction in (0.27, 0.5)]
+        args.read_depth_layers = args.read_depth_layers or np.unique(np.clip(usual, lowest, max(trained))).tolist()
+        spec.backbone.check_layers("--read-depth-layers", args.read_depth_layers, lowest_trained=lowest)
+
+
+def choose_readings(args: argparse.Namespace, data: Conversations) -> Readings:
+    """Those that the flags ask for and the data has targets for. Heads without any would only cost time."""
+    questions = [row.content for row in data.rows if isinstance(row.content, Question)]
+    readings = {}
+    if args.read_out is not None:
+        if (scale := place_scale(questions)) is not None:
+            targets = partial(place_targets, data, scale)
+            readings["read_out"] = Reading(args.read_out, args.read_out_layers, PLACE_WEIGHTS, targets)
+        if any(question.kind == cells.KIND and question.clip.has_depth for question in questions):
+            readings["read_cells"] = Reading(args.read_out, args.read_out_layers, (1, 1), partial(cell_targets, data))
+        if not readings:
+            needs = "a folder of scenes whose questions name their objects, or cells"
+            raise UserError(f"--read-out needs {needs}; --data has none")
+    if args.read_depth is not None:
+        if not any(question.clip.has_depth for question in questions):
+            raise UserError("--read-depth needs a folder of scenes with depth; --data has none")
+        readings["read_depth"] = Reading(
+            args.read_depth, args.read_depth_layers, (1,) * 4, partial(depth_targets, data)
+        )
+    return readings
 
 
 def choose_encoder(args: argparse.Namespace, spec: ModelSpec) -> Encoder | None:
@@ -369,9 +481,9 @@ def set_up(args: argparse.Namespace) -> tuple[Run, Callable[[Vlm], None], LossTe
     choose_layers(args, spec)
     encoder = choose_encoder(args, spec)
     data = Conversations(args, spec, encoder)
-    scale = None if args.read_out is None else read_out_scale(data.rows)
-    run = Run(args, spec, data, partial(load_sample, data, scale), encoder)
-    return run, partial(make_trainable, args, encoder), partial(loss_terms, args)
+    readings = choose_readings(args, data)
+    run = Run(args, spec, data, partial(load_sample, data, readings), encoder)
+    return run, partial(make_trainable, args, encoder, readings), partial(loss_terms, args, readings)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -55,7 +55,13 @@ def cells(row: Json) -> list[str]:
     if "compiled" in row:
         more.append(f"{row['ratio_to_compiled']:.2f}x compiled")
     peaks = f"{ours['peak_gb']:.1f}/{baseline['peak_gb']:.1f}"
-    return [f"{row['ratio']:.{2 if row['ratio'] < 2 else 1}f}x", seconds(ours), seconds(baseline), peaks, ", ".join(more)]
+    return [
+        f"{row['ratio']:.{2 if row['ratio'] < 2 else 1}f}x",
+        seconds(ours),
+        seconds(baseline),
+        peaks,
+        ", ".join(more),
+    ]
 
 
 def speed_table(rows: Json) -> list[list[str]]:

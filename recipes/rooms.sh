@@ -1,59 +1,82 @@
 #!/usr/bin/env bash
-# Real scans from end to end: import, probe, train with the Dirichlet loss and with fusion, probe again, and evaluate.
-# The defaults suit a few hundred RGB-D photos on two CPU cores. Run again, it resumes. docs/rooms.md has its results.
-#   bash recipes/rooms.sh SCANS [OUT]
-# Variables: PYTHON, LAYOUT, MODEL, GEOMETRY, DTYPE, RESIZE, LAYERS, LOSS_LAYERS, STEPS
+# Does geometry make a model better at real photos? It takes any scans with depth. docs/rooms.md has design and results.
+#   bash recipes/rooms.sh SCANS [OUT]    every arm and seed that has no file in RESULTS yet, and then the table
+# Variables: PYTHON, LAYOUT, MODEL, GEOMETRY, DTYPE, RESIZE, LAYERS, LOSS_LAYERS, STEPS, LR, ARMS, SEEDS, RESULTS, and
+#   CHOOSING=1       score on places held out of training, and leave the test places alone
+#   OTHER_SCANS      in the plain layout, to test on too
+#   OTHER_QUESTIONS  a file for --benchmark custom, to see what the training costs elsewhere; the first seed answers it
 set -euo pipefail
 root=$(dirname "$0")/..
 scans=${1:?give the scans: for the plain layout a JSON Lines file, else a folder}
 out=${2:-out/rooms}
-base=${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
-loss_layers=${LOSS_LAYERS:-15-19}
 source "$root/recipes/common.sh"
 
-# One cache for every script: each frame goes through the vision tower once.
-shared=(--data "$out/data" --cache-dir "$out/cache" --dtype "${DTYPE:-auto}" --resize "$(one_resize "$base")")
+base=${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
+start=${MODEL:-$root/recipes/pointing}
+results=${RESULTS:-$out/results${CHOOSING:+-choosing}}
+steps=${STEPS:-1000}
+lr=${LR:-1e-3}
 
-probe_objects() { # NAME, MODEL. SmolVLM has only 8 x 8 tokens a frame, hence the low threshold.
-    run probe.py layers --model "$2" "${shared[@]}" --split val --rank-sweep --threshold 0.15 --out "$out/$1/objects"
+# One cache for every script: each photo goes through the vision tower once.
+shared=(--cache-dir "$out/cache" --dtype "${DTYPE:-$(fastest_dtype)}" --resize "$(one_resize "$base")" --workers 0)
+# A step takes two photos with ten questions each. Every arm trains the same adapters for as many steps.
+matched=(--model "$start" "${shared[@]}" --data "$out/training" --lora --lora-layers "${LAYERS:-8-23}" --lora-dropout 0
+    --pack --pack-size 10 --batch-size 20 --micro-batch 2 --steps "$steps" --lr "$lr" --warmup 0.02 --weight-decay 0
+    --save-every 100)
+encoder=(--geometry "${GEOMETRY:-facebook/dinov2-small}" --merger-width 1024)
+at_cells=(--read-out 1 ${LOSS_LAYERS:+--read-depth-layers "$LOSS_LAYERS"})
+
+import_cells() { # OUT, then flags
+    unless "$1/val.jsonl" import_scans.py --out "$1" --frames 1 --kinds nearer_cell --val-share 0.3 "${@:2}"
 }
-probe_tokens() { # NAME, MODEL
-    run probe.py layers --model "$2" "${shared[@]}" --split val --rank-sweep --pool tokens --out "$out/$1/tokens"
+
+train() { # Sets `trained`.
+    local script=train_fusion.py flags
+    trained=$out/runs/$arm-$steps-$lr-$seed
+    case $arm in
+    untuned) trained=$base && return ;;
+    plain) flags=(--geometry none) ;;
+    read-outs) flags=(--geometry none "${at_cells[@]}" --read-depth 1) ;;
+    fusion) flags=("${encoder[@]}" "${at_cells[@]}" --read-depth 1) ;;
+    other-photo) flags=("${encoder[@]}" "${at_cells[@]}" --read-depth 1 --geometry-control other) ;;
+    depth) flags=(--geometry depth --merger-width 1024 "${at_cells[@]}" --read-depth 1) ;;
+    fusion-alone) flags=("${encoder[@]}") ;;
+    dirichlet) script=recipes/train_token_ratio.py flags=("${encoder[@]}" "${at_cells[@]}" --read-depth 3) ;;
+    *) echo "ARMS: there is no arm called $arm" >&2 && exit 2 ;;
+    esac
+    unless "$trained/final" "$script" "${matched[@]}" "${flags[@]}" --seed "$seed" --out "$trained"
 }
-score() { # NAME, MODEL, then flags
-    run evaluate.py run --model "$2" "${shared[@]}" --benchmark synspat "${@:3}" --out "$out/$1/answers"
+
+answer() { # NAME, then flags
+    run evaluate.py run --model "$trained" "${shared[@]}" "${@:2}" --out "$measured/$1"
 }
 
-run import_scans.py --layout "${LAYOUT:-plain}" --scans "$scans" --val-share 0.3 --out "$out/data"
-probe_objects base "$base"
-probe_tokens base "$base"
-score base "$base"
+measure() {
+    measured=$out/measured${CHOOSING:+-choosing}/$arm-$steps-$lr-$seed
+    if [ -n "${CHOOSING:-}" ]; then
+        answer test --benchmark synspat --data "$out/training"
+        return
+    fi
+    answer test --benchmark synspat --data "$out/test"
+    if [ -n "${OTHER_SCANS:-}" ] && [ "$arm" != depth ]; then
+        import_cells "$out/other" --layout plain --scans "$OTHER_SCANS" --questions 10
+        answer other_scans --benchmark synspat --data "$out/other" --split all
+    fi
+    if [ -n "${OTHER_QUESTIONS:-}" ] && [ "$seed" = 0 ] && [[ $arm =~ ^(untuned|plain|read-outs|fusion)$ ]]; then
+        answer other_questions --benchmark custom --data "$OTHER_QUESTIONS"
+    fi
+}
 
-# Every arm trains the same adapters for as many steps, so that each differs from plain LoRA in one thing.
-training=(--model "$base" "${shared[@]}" --lora-layers "${LAYERS:-13-21}" --steps "${STEPS:-160}" --batch-size 4)
-training+=(--lr 5e-4 --warmup 10 --schedule constant --weight-decay 0 --micro-batch 4)
-shaping=("${training[@]}" --loss-layers "$loss_layers" --lambda-dir 3 --eval-every 0)
-run train_dirichlet.py "${shaping[@]}" --probe "$out/base/objects" --baseline plain --out "$out/plain/run"
-run train_dirichlet.py "${shaping[@]}" --probe "$out/base/objects" --out "$out/on-objects/run"
-run train_dirichlet.py "${shaping[@]}" --probe "$out/base/tokens" --out "$out/on-tokens/run"
-run train_fusion.py "${training[@]}" --lora --geometry "${GEOMETRY:-facebook/dinov2-small}" --merger-width 1024 \
-    --out "$out/fusion/run"
-
-arms=(plain on-objects on-tokens fusion)
-for arm in "${arms[@]}"; do
-    probe_objects "$arm" "$out/$arm/run"
-    score "$arm" "$out/$arm/run"
+for seed in ${SEEDS:-0 1 2}; do
+    arms="plain read-outs fusion other-photo"
+    [ "$seed" != 0 ] || arms+=" depth fusion-alone dirichlet untuned"
+    for arm in ${ARMS:-$arms}; do
+        [ ! -e "$results/$arm-$seed.json" ] || continue
+        import_cells "$out/data" --layout "${LAYOUT:-plain}" --scans "$scans" --questions 30
+        unless "$out/test/val.jsonl" recipes/rooms_results.py split "$out"
+        train
+        measure
+        run recipes/rooms_results.py record "$measured" "$trained" "$results/$arm-$seed.json"
+    done
 done
-for arm in plain on-tokens; do probe_tokens "$arm" "$out/$arm/run"; done
-score blind "$out/plain/run" --blind
-
-# Differences are from the first arm, plain LoRA.
-objects=() answers=()
-for arm in "${arms[@]}" base; do
-    objects+=("$arm=$out/$arm/objects")
-    answers+=("$arm=$out/$arm/answers")
-done
-tokens=("plain=$out/plain/tokens" "on-tokens=$out/on-tokens/tokens" "base=$out/base/tokens")
-run probe.py compare "${objects[@]}" --layers "$loss_layers" --out "$out/compare/objects"
-run probe.py compare "${tokens[@]}" --layers "$loss_layers" --out "$out/compare/tokens"
-run evaluate.py compare "${answers[@]}" "blind=$out/blind/answers" --out "$out/compare/answers"
+run recipes/rooms_results.py table "$results"

@@ -21,6 +21,7 @@ STAGES = {
     "demo.sh": [""],
     "rooms.sh": ["captures/scans.jsonl"],
     "warm_up.sh": [""],
+    "pointing.sh": [""],
     "study.sh": ["", "tune", "causal"],
     "spatialstack.sh": ["download", "check", "released", "train", "score", "table"],
     "topology.sh": ["download", "render", "probe", "sweep", "train", "score", "table"],

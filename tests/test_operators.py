@@ -22,7 +22,7 @@ GATE = patched(patched(SOURCE, DIFFS[0]), DIFFS[1])
 ROUTER = patched(patched(SOURCE, DIFFS[2]), DIFFS[3])
 FEATURES = "features = self.mergers[index](geometry[geometry_layer])  # (N, D)\n"
 ADDED = "hidden = masked_scatter_add(hidden, features, visual)  # Eq. 9-10\n"
-LAST_IN_MAKE_TRAINABLE = "    if args.read_out is not None:\n        model.read_out"
+LAST_IN_MAKE_TRAINABLE = "    for name, reading in readings.items():\n        heads ="
 FORWARD = "    logits, states = model(batch, layers)"
 
 

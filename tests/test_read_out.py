@@ -30,7 +30,7 @@ def scenes(tmp_path_factory):
 def loaded(smolvlm, scenes):
     words = ["--model", smolvlm, "--data", scenes, "--geometry", "none", "--read-out", 1, "--out", "unused"]
     run, _, _ = train_fusion.set_up(train_fusion.parse_args(list(map(str, words))))
-    mean, spread = train_fusion.read_out_scale(run.data.rows)
+    mean, spread = train_fusion.place_scale([row.question for row in run.data.rows])
     targets = SimpleNamespace(backbone=run.data.backbone, mean=mean, spread=spread)
     return run.data.rows, targets, [run.load(row) for row in run.data.rows]
 
@@ -58,7 +58,7 @@ def test_a_name_counts_whole_and_only_where_it_means_one_object(text, found):
     [(30, None, [17, 19, 21]), (28, [*range(17, 26)], [17, 18, 19]), (36, [*range(14, 23)], [21, 22])],
 )
 def test_the_default_layers_stay_among_those_that_train(depth, trained, read):
-    args = SimpleNamespace(lora_layers=trained, distill=None, read_out=1, read_out_layers=None)
+    args = SimpleNamespace(lora_layers=trained, distill=None, read_out=1, read_out_layers=None, read_depth=None)
     backbone = SimpleNamespace(depth=depth, check_layers=lambda *_, **__: None)
     train_fusion.choose_layers(args, SimpleNamespace(backbone=backbone))
     assert args.read_out_layers == read
@@ -83,7 +83,7 @@ def test_the_targets_are_the_named_objects_places_at_the_ends_of_their_names(loa
         question = row.content
         clip = question.clip
         named = sorted((name for name in clip.names if name in question.text), key=question.text.index)
-        tokens = sample.per_token["places"][:, 0].isfinite().nonzero()[:, 0].tolist()
+        tokens = sample.per_token["read_out"][:, 0].isfinite().nonzero()[:, 0].tolist()
         for name, token in zip(named, tokens, strict=True):
             assert targets.backbone.tokenizer.decode(sample.ids[: token + 1]).endswith(name)
 
@@ -92,20 +92,20 @@ def test_the_targets_are_the_named_objects_places_at_the_ends_of_their_names(loa
         ahead = np.append(pose[2, :2], 0) / np.linalg.norm(pose[2, :2])
         right = np.cross(ahead, [0, 0, 1])
         world = np.array([clip.coords[clip.names.index(name)] for name in named])
-        metres = sample.per_token["places"][tokens].numpy() * targets.spread + targets.mean
+        metres = sample.per_token["read_out"][tokens].numpy() * targets.spread + targets.mean
         np.testing.assert_allclose(metres[:, :2], (world - eye) @ np.stack([right, ahead], 1), atol=1e-4)
         np.testing.assert_allclose(metres[1:, 2:4], metres[1:, :2] - metres[0, :2], atol=1e-4)
         np.testing.assert_allclose(metres[1:, 4], np.linalg.norm((world[1:] - world[0])[:, :2], axis=1), atol=1e-4)
         assert np.isnan(metres[0, 2:]).all()
 
-    every = torch.cat([sample.per_token["places"] for sample in samples]).numpy()
+    every = torch.cat([sample.per_token["read_out"] for sample in samples]).numpy()
     np.testing.assert_allclose([np.nanmean(every, 0), np.nanstd(every, 0)], [[0] * 5, [1] * 5], atol=1e-4)
 
 
 def test_the_term_is_a_weighted_squared_error_in_float64(loaded, smolvlm):
     samples = loaded[2][:3]
     torch.manual_seed(0)
-    heads = train_fusion.ReadOut([1, 3], 8)
+    heads = train_fusion.ReadOut([1, 3], 8, train_fusion.PLACE_WEIGHTS)
     for parameter in heads.parameters():
         torch.nn.init.normal_(parameter)
     states = {layer: torch.randn(3, max(len(sample.ids) for sample in samples), 8) for layer in (1, 3)}
@@ -115,15 +115,17 @@ def test_the_term_is_a_weighted_squared_error_in_float64(loaded, smolvlm):
         for sample, hidden in zip(samples, state.double().numpy(), strict=True):
             hidden = hidden[: len(sample.ids)]
             normal = (hidden - hidden.mean(1, keepdims=True)) / hidden.std(1, keepdims=True)
-            squared = (normal @ weight.T + bias - sample.per_token["places"].numpy()) ** 2
+            squared = (normal @ weight.T + bias - sample.per_token["read_out"].numpy()) ** 2
             expected += np.nansum(squared * [0.5, 0.5, 1, 1, 1]) / 2
-    assert heads(states, load(smolvlm).collate(samples).per_token["places"]).item() == pytest.approx(expected, rel=1e-3)
+    assert heads(states, load(smolvlm).collate(samples).per_token["read_out"]).sum().item() == pytest.approx(
+        expected, rel=1e-3
+    )
 
 
 def test_a_pack_keeps_a_name_that_its_questions_share_once_for_each(loaded):
     sample = loaded[2][0]
     (packed,) = pack([sample, sample], 10**4)
-    assert packed.per_token["places"].isfinite().sum() == 2 * sample.per_token["places"].isfinite().sum() > 0
+    assert packed.per_token["read_out"].isfinite().sum() == 2 * sample.per_token["read_out"].isfinite().sum() > 0
 
 
 @pytest.mark.slow

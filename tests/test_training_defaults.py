@@ -186,7 +186,7 @@ def test_no_question_or_target_is_about_what_the_view_lacks(smolvlm, room, words
             with pytest.raises(LeftOut, match=f"asks about the {lost}"):
                 run.load(row)
         else:
-            assert run.load(row).per_token["places"][:, 0].isfinite().sum() == (1 if row.id == "piano" else 2)
+            assert run.load(row).per_token["read_out"][:, 0].isfinite().sum() == (1 if row.id == "piano" else 2)
 
 
 def test_a_word_of_the_template_is_no_objects_name():

@@ -23,6 +23,7 @@ class Item:
     blind_guess: str | None = None  # what a guesser that sees no image would reply
     also_right: tuple[str, ...] = ()  # further answers to a question without options
     place: str = ""  # the same for all scans of one room; empty where the benchmark does not say
+    flat_guess: str | None = None  # of a single view, what a rule on place and size in the picture would reply
 
     @property
     def location(self) -> str:

@@ -5,15 +5,14 @@ accuracy, and any other answer by its words.
 """
 
 import re
-import statistics
-import zlib
-from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from topofuse.benchmarks import replies
 from topofuse.benchmarks.base import MODELS_OWN, Benchmark, Found
+from topofuse.benchmarks.floors import BlindGuesser, FlatGuesser
 from topofuse.benchmarks.item import Item, Scored
 from topofuse.benchmarks.rows import Row
 from topofuse.benchmarks.scoring import by_number
@@ -24,7 +23,6 @@ from topofuse.media.references import File, Media
 
 SHORT_REPLY = 16  # tokens
 REPLY_WITH_MAP = 512
-FOLDS = 5
 # `meaning` folds these into spaces and digits. It would then join "twenty" to a "One" below it, and find a 2 in "m²".
 ENDS_A_NUMBER = re.compile("[\n²³¼½¾]")
 
@@ -46,64 +44,6 @@ def reply_tokens(items: Sequence[Item], tokenizer: Any, writes_map: bool) -> int
     texts = {text for item in items for text in item.options or [item.answer]}
     longest = max((len(tokenizer.encode(text, add_special_tokens=False)) for text in texts), default=0)
     return max(longest + 2, REPLY_WITH_MAP if writes_map else SHORT_REPLY)
-
-
-# --- The blind floor ---
-
-
-class _Prior:
-    """What some questions of one kind say about their answers."""
-
-    def __init__(self, questions: Sequence[Question]) -> None:
-        self.offered: Counter[str] = Counter()
-        self.right: Counter[str] = Counter()
-        by_text: dict[str | None, list[str]] = defaultdict(list)  # None stands for any wording
-        for question in questions:
-            options = answers.options(question)
-            chosen = answers.first_named(options, question.answer)
-            if chosen is None:
-                by_text[question.text].append(question.answer)
-                by_text[None].append(question.answer)
-            else:
-                self.offered.update(options)
-                self.right[options[chosen]] += 1
-
-        self.typical: dict[str | None, str] = {}
-        for text, given in by_text.items():
-            if all(replies.number(answer) is not None for answer in given):
-                self.typical[text] = f"{statistics.median_low(map(float, given)):f}"
-            else:
-                self.typical[text] = statistics.mode(given)
-
-    def guess(self, question: Question) -> str:
-        options = answers.options(question)
-        if not options:
-            return self.typical.get(question.text) or self.typical.get(None, "")
-        # An option that was never offered is taken to be right as often as chance has it.
-        return max(options, key=lambda option: (self.right[option] + 1 / len(options)) / (self.offered[option] + 1))
-
-
-class BlindGuesser:
-    """Answers from a question's text alone, by what the training questions of its kind suggest: the option that was
-    right most often, or the median answer to the same words. It never uses the answers about a question's own place."""
-
-    def __init__(self, questions: Sequence[Question]) -> None:
-        self.by_kind: dict[str, list[Question]] = defaultdict(list)
-        for question in questions:
-            self.by_kind[question.kind].append(question)
-        self.priors: dict[tuple[str, tuple[str, int]], _Prior] = {}
-
-    @staticmethod
-    def _fold(question: Question) -> tuple[str, int]:
-        return question.clip.split, zlib.crc32(question.clip.place.encode()) % FOLDS
-
-    def guess(self, question: Question) -> str:
-        fold = self._fold(question)
-        if (question.kind, fold) not in self.priors:
-            others = [other for other in self.by_kind[question.kind] if self._fold(other) != fold]
-            training = [other for other in others if other.clip.split == "train"]
-            self.priors[question.kind, fold] = _Prior(training or others)
-        return self.priors[question.kind, fold].guess(question)
 
 
 def blind_scores(items: Sequence[Item]) -> list[float]:
@@ -131,7 +71,7 @@ def as_item(question: Question, guesser: BlindGuesser) -> Item:
 
 
 def _training_questions(root: Path) -> list[Question]:
-    """The training questions serve only the blind floor, so a folder of test scenes may lack them or their frames."""
+    """The training questions serve only the floors, so a folder of test scenes may lack them or their frames."""
     questions: dict[str, Question] = {}
     if (root / "train.jsonl").is_file():
         try:
@@ -143,10 +83,14 @@ def _training_questions(root: Path) -> list[Question]:
 
 def read(root: Path, split: str) -> Found:
     questions = read_questions(root, split)
-    guesser = BlindGuesser(_training_questions(root) + questions if split == "val" else questions)
+    known = _training_questions(root) + questions if split == "val" else questions
+    blind = BlindGuesser(known)
+    flat = FlatGuesser(known)
     for question in questions:
         if question.text:
-            yield Row(str(root), {}), as_item(question, guesser)
+            item = as_item(question, blind)
+            yield Row(str(root), {}), replace(item, flat_guess=flat.guess(question, item.blind_guess or ""))
+    flat.warn_of_unreadable()
 
 
 BENCHMARK = Benchmark(

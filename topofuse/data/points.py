@@ -3,7 +3,7 @@
 The frame's pixels are sampled in one of two ways, and then measured alike:
 
 attach          an even grid over the whole view, for `--geometry depth`
-measure_tokens  an even grid over the pixels that feed each visual token, for `--pool tokens`
+measure_tokens  an even grid over the pixels that feed each visual token, for `--pool tokens` and `--read-depth`
 
 Axes: K samples along one side of a view, k along one side of a token.
 """
@@ -22,7 +22,8 @@ from topofuse.common import files
 from topofuse.common.errors import UserError
 from topofuse.data.cameras import to_camera, unproject
 from topofuse.data.scenes import Camera, Clip
-from topofuse.media.images import POINTS, SOURCE, frame_files
+from topofuse.media import open_frames
+from topofuse.media.images import POINTS, SOURCE, frame_files, spaced
 
 VIEW_SIDE = 256  # K
 TOKEN_SIDE = 24  # k
@@ -133,11 +134,12 @@ def _feeding_pixels(backbone: Backbone, layout: Layout, axis: int, pixels: int) 
 
 
 def measure_tokens(
-    backbone: Backbone, clip: Clip, frames: int | None, sizes: Sequence[tuple[int, int]], layout: Layout
+    backbone: Backbone, clip: Clip, frames: int | None, sizes: Sequence[tuple[int, int]], layout: Layout, parts: int = 1
 ) -> Tensor:
     """Each token's median over its pixels: (slots, rows, columns, 6). A token whose depth is mostly missing is NaN.
 
-    `sizes` has the (width, height) of each of `clip.frames(frames)`.
+    `sizes` has the (width, height) of each of `clip.frames(frames)`. With `parts`, each side of a token is cut into
+    so many, and there are as many times the rows and columns.
     """
     depth_maps = clip.depths(frames)
     cameras = clip.cameras(frames)
@@ -146,9 +148,10 @@ def measure_tokens(
 
     # For each frame, the flat indices of the pixels that feed each token: (rows, columns, k*k).
     numbered_views = backbone.numbered_views(sizes, layout.video)
-    rows = _feeding_pixels(backbone, layout, 0, numbered_views[0].height)[:, None, :, None]
-    columns = _feeding_pixels(backbone, layout, 1, numbered_views[0].width)[None, :, None, :]
-    sources = [np.asarray(numbered)[rows, columns].reshape(*layout.grid, -1) - 1 for numbered in numbered_views]
+    rows = _feeding_pixels(backbone, layout, 0, numbered_views[0].height).reshape(-1, 1, TOKEN_SIDE // parts, 1)
+    columns = _feeding_pixels(backbone, layout, 1, numbered_views[0].width).reshape(1, -1, 1, TOKEN_SIDE // parts)
+    grid = (rows.shape[0], columns.shape[1])
+    sources = [np.asarray(numbered)[rows, columns].reshape(*grid, -1) - 1 for numbered in numbered_views]
 
     # Where several frames share a slot, a token takes its pixels from them all.
     slots = []
@@ -161,3 +164,12 @@ def measure_tokens(
         tokens[missing > 0.5] = torch.nan
         slots.append(tokens)
     return torch.stack(slots).float()
+
+
+def quarter_depths(backbone: Backbone, clip: Clip, frames: int | None, layout: Layout) -> Tensor:
+    """The depth of each visual token's four quarters, row by row, or NaN: (slots, cells, 4)."""
+    stills = open_frames(clip.folder)
+    sizes = [stills.size(index) for index in spaced(len(stills), frames)]
+    depths = measure_tokens(backbone, clip, frames, sizes, layout, parts=2)[..., DEPTH]
+    rows, columns = layout.grid
+    return depths.view(-1, rows, 2, columns, 2).transpose(2, 3).reshape(-1, layout.cells, 4)

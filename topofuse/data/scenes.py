@@ -39,6 +39,21 @@ def shown_in(mask: np.ndarray, objects: int) -> np.ndarray:
     return np.bincount(mask[mask > 0], minlength=objects + 1)[1:] > VISIBLE * mask.size
 
 
+def spots(mask: np.ndarray, objects: int) -> np.ndarray:
+    """Where each object is in the picture, or NaN: (objects, 4), for x, y, its lowest y, and its log area."""
+    rows, columns = np.nonzero(mask)
+    owners = mask[rows, columns].astype(int) - 1
+    x = (columns + 0.5) / mask.shape[1]
+    y = (rows + 0.5) / mask.shape[0]
+
+    pixels = np.bincount(owners, minlength=objects).astype(float)
+    pixels[pixels == 0] = np.nan
+    lowest = np.full(objects, np.nan)
+    np.fmax.at(lowest, owners, y)
+    centres = [np.bincount(owners, values, objects) / pixels for values in (x, y)]
+    return np.column_stack([*centres, lowest, np.log(pixels / mask.size)])
+
+
 def is_structure(name: str) -> bool:
     """Whether this is a part of the building, most of which is metres from its centre.
 

@@ -244,13 +244,14 @@ def comparison(
     """Write the tables and the plot into `out`, and print the table.
 
     `summary` has each arm's figures, and `settings` what else differs between the arms. `preface` goes ahead of all.
-    `floors` has the blind floor of each figure.
+    `floors` has, by the name of a floor, its value for each figure.
     """
     heading = f"{preface}\n\n{title}" if preface else title
     table = _wide_table(summary, settings)
-    if floors:
-        cells = [f"{floors[str(name)]:.1f}" if name in floors else "" for name in table[0][1:]]
-        table = [*table, ["blind floor", *cells]]
+    for floor, values in (floors or {}).items():
+        if values:
+            cells = [f"{values[str(name)]:.1f}" if name in values else "" for name in table[0][1:]]
+            table = [*table, [floor.replace("_", " "), *cells]]
     files.write_text(out / "table.md", f"{heading}\n\n{tables.markdown(table)}\n{NOTE}\n")
     files.write_text(out / "table.tex", tables.latex(table))
     tables.write_csv(out / "table.csv", _long_table(summary, settings))

@@ -10,7 +10,8 @@ from topofuse.common import files
 from topofuse.common.json_files import Json
 from topofuse.reports import stats, tables
 
-COLUMNS = ("score", "lenient", "chance", "blind_floor")
+FLOORS = ("blind_floor", "flat_floor")
+COLUMNS = ("score", "lenient", "chance", *FLOORS)
 
 
 def prediction_row(benchmark: Benchmark, item: Item, reply: str) -> Json:
@@ -79,6 +80,8 @@ def results(name: str, benchmark: Benchmark, everything: Sequence[Item], predict
     }
     if any(item.blind_guess is not None for item in items):
         columns["blind_floor"] = [benchmark.score(item, item.blind_guess or "")[0] for item in items]
+    if any(item.flat_guess is not None for item in items):
+        columns["flat_floor"] = [benchmark.score(item, item.flat_guess or "")[0] for item in items]
 
     # A line for each average and each task.
     table: dict[str, Json] = {}
@@ -86,10 +89,15 @@ def results(name: str, benchmark: Benchmark, everything: Sequence[Item], predict
         for line, value in figures(benchmark, rows, values).items():
             table.setdefault(line, {})[column] = stats.finite(value[0])
 
-    # Only options can be guessed at random, so a line with any other question has no chance.
-    for line, share in figures(benchmark, rows, [not item.options for item in items]).items():
-        if share[0]:
-            table[line]["chance"] = None
+    # Only options can be guessed at random, and only a single view is flat. A line with any other has no such figure.
+    lacking = {
+        "chance": [not item.options for item in items],
+        "flat_floor": [item.flat_guess is None for item in items],
+    }
+    for column in lacking.keys() & columns.keys():
+        for line, share in figures(benchmark, rows, lacking[column]).items():
+            if share[0]:
+                table[line][column] = None
     tasks = {item.task for item in items}
     for line in ("overall", *tasks):
         parsed = [row["parsed"] for row in rows if line in ("overall", row["task"])]
@@ -133,6 +141,8 @@ def remarks(results: Json) -> list[str]:
     lines = [f"The model is {results['model']}."] if results["model"] else []
     if results.get("blind_floor") is not None:
         lines.append(f"A guesser that sees no image scores {results['blind_floor']:.1f}, the blind floor.")
+    if results.get("flat_floor") is not None:
+        lines.append(f"A rule on place and size in the picture scores {results['flat_floor']:.1f}, the flat floor.")
     if results["seen"]:
         lines.append(f"NOT HELD OUT: {results['seen']} items are about places that the model trained on.")
     if results.get("unscored"):

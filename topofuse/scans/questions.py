@@ -1,14 +1,16 @@
-"""Questions whose answers follow from geometry, by VSI-Bench's definitions, and two kinds for single views.
+"""Questions whose answers follow from geometry, by VSI-Bench's definitions, and three kinds for single views.
 
 Each kind is a function that yields the fair questions about one clip, in a random order. A fair question names only
 objects that are unambiguous and shown, and is no near-tie. `candidates` gathers them for a clip, and
-`Balance` picks among those, so that no kind and no answer takes over a split.
+`Balance` picks among those, so that no kind and no answer takes over a split, and so that place and size in the
+picture do not tell what is nearer.
 """
 
 import itertools
 import math
+import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -17,8 +19,9 @@ import numpy as np
 from numpy.random import Generator
 
 from topofuse.common.json_files import Json
+from topofuse.data import cells
 from topofuse.data.cameras import eye_of, to_camera
-from topofuse.data.scenes import shown_in
+from topofuse.data.scenes import shown_in, spots
 from topofuse.scans import boxes, rooms
 from topofuse.scans.boxes import Box
 from topofuse.scans.rooms import Room
@@ -31,6 +34,8 @@ DIRECTION_GAPS = (0.3, 5.0)  # metres between any two objects of a direction que
 DIRECTION_MARGIN = 10  # degrees between a bearing and the edge of its sector
 VIEW_MARGIN = 0.3  # metres sideways, or in distance from the camera
 VIEW_ANGLE = 5  # degrees between two objects in the image
+CELL_MARGIN = 1.2  # the ratio of the depths of two cells
+REWEIGHTINGS = 8
 ANSWER_CHARACTERS = 100  # so that a short reply can hold the answer
 DRAWS = 240  # most combinations of objects that are tried for one kind in one clip
 LEAD = 2  # An option stops being picked as the right one once it leads its kind's rarest by this many questions.
@@ -50,8 +55,12 @@ class Seen:
     cameras: list[np.ndarray] = field(default_factory=list)  # a 4x4 world-to-camera matrix for each frame
     first_shown: dict[int, int] = field(default_factory=dict)  # the first frame in which an object counts as shown
     first_glimpse: dict[int, int] = field(default_factory=dict)  # the first frame in which it has any pixel
+    mask: np.ndarray | None = None  # of the last frame, for questions about a single view
+    depth: np.ndarray | None = None
 
-    def add(self, mask: np.ndarray, world_to_camera: np.ndarray) -> None:
+    def add(self, mask: np.ndarray, world_to_camera: np.ndarray, depth: np.ndarray | None = None) -> None:
+        self.mask = mask
+        self.depth = depth
         frame = len(self.cameras)
         self.cameras.append(world_to_camera)
         pixels = np.bincount(mask[mask > 0])[1:]
@@ -67,6 +76,7 @@ class Candidate:
     answer: str
     about: Collection[str]  # Two questions of one kind that are about the same names ask the same thing.
     options: Sequence[str] = ()
+    cues: Sequence[int] = ()  # 1 for each flat cue that speaks for the answer, and -1 for each against
 
 
 def _draws(rng: Generator, items: Sequence[T], count: int) -> Iterator[list[T]]:
@@ -231,6 +241,7 @@ def nearer_to_camera(room: Room, seen: Seen, rng: Generator) -> Iterator[Candida
         return
     camera = seen.cameras[0]
     eye = Box(eye_of(camera), np.zeros(3), np.eye(3))
+    in_picture = None if seen.mask is None else spots(seen.mask, max(seen.first_glimpse, default=0) + 1)
     for pair in _draws(rng, _nameable(room, seen), 2):
         near, far = sorted(pair, key=lambda index: math.dist(room.centre(index), eye.centre))
         margin = math.dist(room.centre(far), eye.centre) - math.dist(room.centre(near), eye.centre)
@@ -242,10 +253,12 @@ def nearer_to_camera(room: Room, seen: Seen, rng: Generator) -> Iterator[Candida
             continue
         names = [room.name(index) for index in pair]
         text = f"Which is nearer to the camera, the {names[0]} or the {names[1]}?"
-        yield Candidate(text, room.name(near), names, names)
+        # A near thing tends to be lower in the picture, to reach lower, and to be larger.
+        cues = [] if in_picture is None else np.sign(in_picture[near, 1:] - in_picture[far, 1:]).astype(int).tolist()
+        yield Candidate(text, room.name(near), names, names, cues)
 
 
-KINDS: dict[str, Callable[[Room, Seen, Generator], Iterator[Candidate]]] = {
+ABOUT_OBJECTS: dict[str, Callable[[Room, Seen, Generator], Iterator[Candidate]]] = {
     "count": count,
     "size": size,
     "distance": distance,
@@ -257,6 +270,50 @@ KINDS: dict[str, Callable[[Room, Seen, Generator], Iterator[Candidate]]] = {
     "left_right": left_right,
     "nearer_to_camera": nearer_to_camera,
 }
+KINDS = [*ABOUT_OBJECTS, cells.KIND]
+
+
+# --- Which of two cells is nearer. A view has some thousand such questions, so its one candidate lists the depths ---
+
+
+def _nearer_than(candidate: Json) -> np.ndarray:
+    """Whether one cell is clearly nearer than another: bool (64, 64)."""
+    depths = np.array(candidate["log_depths"], float)
+    return depths[:, None] + math.log(CELL_MARGIN) <= depths
+
+
+def _about_cells(near: int, far: int) -> list[Json]:
+    """The pair asked about in both orders."""
+    shared = {"kind": cells.KIND, "about": f"{near} {far}", "options": ["yes", "no"]}
+    return [
+        {"question": cells.question(near, far), "answer": "yes"} | shared,
+        {"question": cells.question(far, near), "answer": "no"} | shared,
+    ]
+
+
+def _pair_weights(views: Sequence[Json]) -> np.ndarray:
+    """How likely each (near, far) pair of cells is to be drawn, so that over these views the reverse is as common.
+
+    A pair that is drawn n times, where its reverse is drawn m times, is weighted by min(1, m / n). Every view gives
+    equally many questions, which shifts those counts again, so this is repeated.
+    """
+    weights = np.ones((cells.SIDE**2,) * 2)
+    for _ in range(REWEIGHTINGS):
+        drawn = np.full_like(weights, 1e-6)  # a pair that is never reversed keeps a trace of weight
+        for view in views:
+            offered = weights * _nearer_than(view)
+            drawn += offered / offered.sum()
+        weights *= np.minimum(1, drawn.T / drawn)
+    return weights
+
+
+def _draw_cells(view: Json, weights: np.ndarray, count: int, rng: Generator) -> list[Json]:
+    offered = (weights * _nearer_than(view)).ravel()
+    pairs = rng.choice(len(offered), min(count, np.count_nonzero(offered)), replace=False, p=offered / offered.sum())
+    drawn = []
+    for pair in pairs.tolist():
+        drawn += _about_cells(*divmod(pair, len(weights)))[:: rng.choice([1, -1])]
+    return drawn
 
 
 # --- Choosing what to ask ---
@@ -265,7 +322,7 @@ KINDS: dict[str, Callable[[Room, Seen, Generator], Iterator[Candidate]]] = {
 def candidates(room: Room, seen: Seen, kinds: Collection[str], most: int, seed: Sequence[int]) -> list[Json]:
     """Fair questions about one clip: of each kind, up to `most` for each option that can be the right one."""
     rows = []
-    for number, (kind, ask) in enumerate(KINDS.items()):
+    for number, (kind, ask) in enumerate(ABOUT_OBJECTS.items()):
         if kind not in kinds:
             continue
         kept: Counter[int | None] = Counter()
@@ -280,41 +337,65 @@ def candidates(room: Room, seen: Seen, kinds: Collection[str], most: int, seed: 
             row: Json = {"question": candidate.text, "answer": candidate.answer, "kind": kind, "about": about}
             if candidate.options:
                 row["options"] = list(candidate.options)
+            if candidate.cues:
+                row["cues"] = list(candidate.cues)
             rows.append(row)
             if kept.total() == most * max(len(candidate.options), 1):
                 break
+
+    if cells.KIND in kinds and len(seen.cameras) == 1 and seen.depth is not None:
+        depths = cells.log_depths(seen.depth).round(4).tolist()
+        view = {"kind": cells.KIND, "log_depths": [None if math.isnan(depth) else depth for depth in depths]}
+        if _nearer_than(view).any():
+            rows.append(view)
     return rows
+
+
+def every_question(candidate: Json) -> list[Json]:
+    """The fields of each row that a candidate can become."""
+    if candidate["kind"] != cells.KIND:
+        return [as_asked(candidate)]
+    pairs = np.argwhere(_nearer_than(candidate)).tolist()
+    return [as_asked(question) for near, far in pairs for question in _about_cells(near, far)]
 
 
 def as_asked(candidate: Json) -> Json:
     """The fields that a candidate gives its row."""
-    return {key: value for key, value in candidate.items() if key != "about"}
+    return {key: value for key, value in candidate.items() if key not in ("about", "cues")}
 
 
 class Balance:
     """Picks the questions of one split, so that its kinds and its right answers are spread evenly.
 
     A clip often cannot offer every answer: few rooms have something behind each object. So the clips are taken in
-    turn, and each makes up for what the earlier ones lacked.
+    turn, and each makes up for what the earlier ones lacked. `split` has the candidates of all its clips.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, split: Iterable[list[Json]] = (), seed: int = 0) -> None:
+        self.seed = seed
+        self.pair_weights = _pair_weights([each for of_clip in split for each in of_clip if each["kind"] == cells.KIND])
+        self.cues: Counter[tuple[int, ...]] = Counter()
         self.kinds: Counter[str] = Counter()
         self.right_options: Counter[tuple[str, int]] = Counter()  # by kind, and by the right option's index
         self.answers: Counter[tuple[str, str]] = Counter()  # by kind, and by the answer's text
 
     def rows(self, clip: Json, candidates: list[Json], most: int) -> list[Json]:
         """The rows of one clip, each with the fields of `clip`. A clip with no question still gets one."""
-        rows = []
-        for number, question in enumerate(self._pick(candidates, most) or [NO_QUESTION]):
-            row_id = f"{clip['scene_id']}_t{clip['trajectory']}_q{number}"
-            rows.append({"id": row_id} | as_asked(question) | clip)
-        return rows
+        name = f"{clip['scene_id']}_t{clip['trajectory']}"
+        rng = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+        fair = []
+        for each in candidates:
+            fair += _draw_cells(each, self.pair_weights, most, rng) if each["kind"] == cells.KIND else [each]
+
+        picked = self._pick(fair, most) or [NO_QUESTION]
+        return [{"id": f"{name}_q{number}"} | as_asked(question) | clip for number, question in enumerate(picked)]
 
     def _pick(self, candidates: list[Json], most: int) -> list[Json]:
         picked: list[Json] = []
         while len(picked) < most:
-            allowed = [question for question in candidates if self._lead(question) < LEAD]
+            allowed = [
+                question for question in candidates if max(self._lead(question), self._cue_lead(question)) < LEAD
+            ]
             if not allowed:
                 break
             kinds_here = Counter(question["kind"] for question in picked)
@@ -324,6 +405,7 @@ class Balance:
             kind = best["kind"]
             self.kinds[kind] += 1
             self.answers[kind, best["answer"]] += 1
+            self.cues[tuple(best.get("cues", ()))] += 1
             if "options" in best:
                 self.right_options[kind, best["options"].index(best["answer"])] += 1
 
@@ -338,6 +420,11 @@ class Balance:
         options = question["options"]
         counts = [self.right_options[question["kind"], index] for index in range(len(options))]
         return counts[options.index(question["answer"])] - min(counts)
+
+    def _cue_lead(self, question: Json) -> int:
+        """How much more often the picture's cues have stood to the answer as they do here, than the other way round."""
+        cues = question.get("cues", ())
+        return self.cues[tuple(cues)] - self.cues[tuple(-cue for cue in cues)]
 
     def _commonness(self, kinds_here: Counter[str], question: Json) -> tuple[int, int, int, int]:
         """Kinds that this clip lacks come first, then those that the split lacks, then the rarest answers."""

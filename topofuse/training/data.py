@@ -12,7 +12,7 @@ from topofuse import cli
 from topofuse.backbones.base import Backbone
 from topofuse.common import fields, ranks
 from topofuse.common.errors import LeftOut, UserError, warn
-from topofuse.data import conversations, points, seen
+from topofuse.data import cells, conversations, points, seen
 from topofuse.data.cameras import floor_axes
 from topofuse.data.conversations import Example, FrameSampling, TrainingRow, names_in
 from topofuse.data.dialogues import PLACEHOLDER
@@ -20,6 +20,7 @@ from topofuse.data.other_scenes import OtherScenes, clip_names
 from topofuse.data.own_rows import Misleading
 from topofuse.data.scenes import Clip, Question, by_clip, data_digests, read_questions
 from topofuse.geometry import Encoder
+from topofuse.media import open_frames
 from topofuse.media.images import frame_files
 from topofuse.media.references import File
 from topofuse.model.inputs import (
@@ -60,9 +61,21 @@ def shown_objects(backbone: Backbone, clip: Clip, frames: int | None) -> frozens
     return frozenset(clip.shown(backbone.view(clip.masks(frames), backbone.clips_as == "video", masks=True)))
 
 
+def _lost_cell(backbone: Backbone, question: Question) -> str | None:
+    """A cell of which a crop leaves less than half."""
+    if not backbone.resize.rule.startswith("crop"):
+        return None
+    grid = cells.as_mask(open_frames(question.clip.folder).size(0))
+    pixels = np.bincount(np.ravel(backbone.view([grid], False, masks=True)[0]), minlength=cells.SIDE**2 + 1)[1:]
+    lost = [cell for _, cell in cells.mentions(question.text) if pixels[cell] < pixels.max() / 2]
+    return f"cell {cells.name(lost[0])}" if lost else None
+
+
 def lost_object(backbone: Backbone, question: Question, frames: int | None) -> str | None:
     """The name of an object that the question is about, and that --frames or a crop has taken out of its clip."""
     clip = question.clip
+    if question.kind == cells.KIND:
+        return _lost_cell(backbone, question)
     sees_all = not backbone.resize.rule.startswith("crop") and (not frames or frames >= len(frame_files(clip.folder)))
     if sees_all:
         return None

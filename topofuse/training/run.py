@@ -283,6 +283,20 @@ class Run:
             model.audits = step.number in (done + 1, self.args.steps) or step.number % self.args.save_every == 0
             yield step
 
+    def train(self, make_trainable: Callable[[Vlm], None], loss_terms: LossTerms) -> None:
+        """The trainers' own loop and their --dry-run, for a recipe that changes neither."""
+        if self.args.dry_run:
+            self.rehearse(make_trainable, loss_terms)
+            return
+        with self:
+            model, optimizer = self.start(make_trainable)
+            for step in self.steps():
+                for batch in step:
+                    terms = loss_terms(model, batch, step)
+                    optimizer.backward(terms["loss"], last=batch.is_last)
+                    self.log.add(**terms)
+                self.end_step(step, optimizer.step(step.lr))
+
     def end_step(self, step: Step, grad_norm: float) -> None:
         """Log a step that the optimiser has taken, and validate and save if those are due."""
         self.log.end_step(step, grad_norm)

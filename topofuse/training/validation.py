@@ -17,6 +17,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from topofuse.benchmarks import synspat
+from topofuse.benchmarks.floors import BlindGuesser
 from topofuse.benchmarks.item import Item
 from topofuse.common import ranks
 from topofuse.common.errors import UserError, explain
@@ -154,7 +155,7 @@ class OnScenes:
         self.bases = bases
         self.tau = args.tau
         self.fitted_on = list(first_clips(data.questions, args.eval_scenes))
-        guesser = synspat.BlindGuesser([*data.questions, *data.held_out])
+        guesser = BlindGuesser([*data.questions, *data.held_out])
         self.held_out: dict[Clip, list[Item]] = {}
         for clip, questions in first_clips(data.held_out, args.eval_scenes).items():
             self.held_out[clip] = [synspat.as_item(question, guesser) for question in questions if question.text]
