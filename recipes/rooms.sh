@@ -13,9 +13,9 @@ source "$root/recipes/common.sh"
 
 base=${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
 start=${MODEL:-$root/recipes/pointing}
-results=${RESULTS:-$out/results${CHOOSING:+-choosing}}
 steps=${STEPS:-1000}
 lr=${LR:-1e-3}
+results=${RESULTS:-$out/results${CHOOSING:+-choosing}-$steps-$lr}
 
 # One cache for every script: each photo goes through the vision tower once.
 shared=(--cache-dir "$out/cache" --dtype "${DTYPE:-$(fastest_dtype)}" --resize "$(one_resize "$base")" --workers 0)
@@ -24,7 +24,7 @@ matched=(--model "$start" "${shared[@]}" --data "$out/training" --lora --lora-la
     --pack --pack-size 10 --batch-size 20 --micro-batch 2 --steps "$steps" --lr "$lr" --warmup 0.02 --weight-decay 0
     --save-every 100)
 encoder=(--geometry "${GEOMETRY:-facebook/dinov2-small}" --merger-width 1024)
-at_cells=(--read-out 1 ${LOSS_LAYERS:+--read-depth-layers "$LOSS_LAYERS"})
+reading=(--read-out 1 --read-depth-layers "${LOSS_LAYERS:-8,14}") # layers that train without an encoder too
 
 import_cells() { # OUT, then flags
     unless "$1/val.jsonl" import_scans.py --out "$1" --frames 1 --kinds nearer_cell --val-share 0.3 "${@:2}"
@@ -36,15 +36,15 @@ train() { # Sets `trained`.
     case $arm in
     untuned) trained=$base && return ;;
     plain) flags=(--geometry none) ;;
-    read-outs) flags=(--geometry none "${at_cells[@]}" --read-depth 1) ;;
-    fusion) flags=("${encoder[@]}" "${at_cells[@]}" --read-depth 1) ;;
-    other-photo) flags=("${encoder[@]}" "${at_cells[@]}" --read-depth 1 --geometry-control other) ;;
-    depth) flags=(--geometry depth --merger-width 1024 "${at_cells[@]}" --read-depth 1) ;;
+    read-outs) flags=(--geometry none "${reading[@]}" --read-depth 1) ;;
+    fusion) flags=("${encoder[@]}" "${reading[@]}" --read-depth 1) ;;
+    other-photo) flags=("${encoder[@]}" "${reading[@]}" --read-depth 1 --geometry-control other) ;;
+    depth) flags=(--geometry depth --merger-width 1024 "${reading[@]}" --read-depth 1) ;;
     fusion-alone) flags=("${encoder[@]}") ;;
-    dirichlet) script=recipes/train_token_ratio.py flags=("${encoder[@]}" "${at_cells[@]}" --read-depth 3) ;;
+    dirichlet) script=recipes/train_token_ratio.py flags=("${encoder[@]}" "${reading[@]}" --read-depth 3) ;;
     *) echo "ARMS: there is no arm called $arm" >&2 && exit 2 ;;
     esac
-    unless "$trained/final" "$script" "${matched[@]}" "${flags[@]}" --seed "$seed" --out "$trained"
+    run "$script" "${matched[@]}" "${flags[@]}" --seed "$seed" --out "$trained"
 }
 
 answer() { # NAME, then flags

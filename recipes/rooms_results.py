@@ -16,6 +16,7 @@ from topofuse import cli
 from topofuse.common import files, json_files
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
+from topofuse.data import cells
 from topofuse.reports import scores, stats, tables
 
 CHOOSING_SHARE = 0.1  # of the training places
@@ -50,9 +51,9 @@ def split(out: Path) -> None:
     """Both folders train on the same places. One holds out the rest of the training places, and one the test places."""
 
     def rows_of(name: str) -> list[Json]:
-        rows = [row for _, row in json_files.read_rows(out / "data" / name) if row["question"]]
+        rows = [row for _, row in json_files.read_rows(out / "data" / name) if row["kind"] == cells.KIND]
         if not rows:
-            raise UserError(f"{out / 'data' / name} has no questions about cells; the scans need depth")
+            raise UserError(f"{out / 'data' / name} has no questions about cells; give scans with depth, and a new OUT")
         return [row | {"image_path": f"../data/{row['image_path']}"} for row in rows]
 
     def first_questions(rows: list[Json]) -> list[Json]:
@@ -83,7 +84,9 @@ def record(measured: Path, run: Path, path: Path) -> None:
         result |= {"dtype": results["protocol"]["dtype"], "versions": results["versions"]}
     if (run / "run.json").exists():
         flags = files.read_stored(run / "run.json")["flags"]
-        result["training"] = {name: flags[name] for name in (*MATCHED, "seed", "read_out", "read_depth", "pairs")}
+        result["training"] = {
+            name: flags[name] for name in (*MATCHED, "seed", "read_out", "read_depth", "read_depth_layers", "pairs")
+        }
     files.write_text(path, json.dumps(result, separators=(",", ":")) + "\n")
 
 

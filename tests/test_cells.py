@@ -180,6 +180,13 @@ def test_a_rule_on_cells_is_found_and_several_views_have_no_flat_floor(photos, d
     assert "flat_floor" not in floors(data)
 
 
+def test_the_floors_need_no_training_frames(photos, tmp_path):
+    copy = shutil.copytree(photos, tmp_path / "copy")
+    for row in rows(copy / "train.jsonl"):
+        (copy / row["image_path"] / "000.png").unlink(missing_ok=True)
+    assert floors(copy)["blind_floor"] == floors(photos)["blind_floor"]
+
+
 def test_a_damaged_mask_costs_the_flat_floor_one_clip_and_is_named(tmp_path, capsys):
     data = script("render_scenes", out=tmp_path, scenes=4, frames=1, trajectories=1, size=48, workers=1)
     first = rows(data / "val.jsonl")[0]
@@ -289,9 +296,9 @@ def test_sparse_distances_give_a_cell_its_depth_where_they_agree():
 @pytest.mark.slow
 def test_the_rooms_recipe_runs_from_scans_to_its_table(smolvlm, dinov2, tmp_path):
     scans = write_photos(tmp_path / "photos", 7)
-    variables = dict(MODEL=smolvlm, GEOMETRY=dinov2, LAYERS="1-4", STEPS=2, SEEDS=0, DTYPE="float32")
+    variables = dict(MODEL=smolvlm, GEOMETRY=dinov2, LAYERS="1-4", LOSS_LAYERS="1,2", STEPS=2, SEEDS=0, DTYPE="float32")
     recipe("rooms.sh", scans, tmp_path / "out", ARMS="plain dirichlet", **variables)
-    table = (tmp_path / "out/results/table.md").read_text()
+    table = (tmp_path / "out/results-2-1e-3/table.md").read_text()
     assert "| plain LoRA | 1 |" in table and "| flat floor |" in table
 
     places = [
@@ -301,7 +308,7 @@ def test_the_rooms_recipe_runs_from_scans_to_its_table(smolvlm, dinov2, tmp_path
     assert all(places) and sum(map(len, places)) == len(set().union(*places)) == 7
     assert all(0 < step["ratio"] < 1 for step in log(tmp_path / "out/runs/dirichlet-2-1e-3-0"))
     answered = rows(tmp_path / "out/measured/plain-2-1e-3-0/test/predictions.jsonl")
-    stored = json.loads((tmp_path / "out/results/plain-0.json").read_text())["sets"]["test"]
+    stored = json.loads((tmp_path / "out/results-2-1e-3/plain-0.json").read_text())["sets"]["test"]
     assert np.sum(stored["tally"], 0).tolist() == [sum(row["score"] for row in answered), 16]
 
 

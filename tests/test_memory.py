@@ -115,7 +115,8 @@ def test_only_the_rows_that_lack_room_are_recomputed_and_the_gradient_stays():
     expected = {tokens: gradient(tokens) for tokens in (50, 500, 1000)}
     counted = CountedMemory()
     counted.limit = 5 * 1000 * 2 * 256 * 4  # five layers' activations of the longest row
-    Recomputing(counted).wrap(layers)
+    recomputing = Recomputing(counted)
+    recomputing.wrap(layers)
     calls = []
     for layer in layers:
         layer[0].register_forward_hook(lambda *_: calls.append(1))
@@ -128,6 +129,11 @@ def test_only_the_rows_that_lack_room_are_recomputed_and_the_gradient_stays():
         recomputed.append(len(calls) - len(layers))
     assert recomputed[:3] == [12, 12, 12] and 0 < recomputed[3] < 12 and recomputed[4] == 0
     assert counted.peak < counted.limit
+
+    recomputing.logits = counted.limit // 16  # a short row with a long answer
+    calls.clear()
+    gradient(50)
+    assert len(calls) == 2 * len(layers)
 
 
 @pytest.mark.slow

@@ -160,7 +160,10 @@ class FlatGuesser:
 
     @staticmethod
     def _is_single_view(clip: Clip) -> bool:
-        return clip.folder.is_dir() and len(frame_files(clip.folder)) == 1
+        try:
+            return len(frame_files(clip.folder)) == 1
+        except (UserError, OSError):  # a training clip may lack its frames, and any other is skipped by id when asked
+            return False
 
     def _spots(self, clip: Clip) -> np.ndarray | None:
         if not (clip.folder.parent / "masks").is_dir():

@@ -129,8 +129,8 @@ def generate_shared(
 ) -> list[str]:
     """The replies to questions about the same frames, for which the encoders and the decoder see the frames only once.
 
-    Without a `batch_size`, a batch takes as many as its memory allows. After each, `on_reply` is called with the number
-    of its replies; a progress bar's `update` fits.
+    Without a `batch_size`, a batch has at most BRANCHES and BRANCH_TOKENS. After each, `on_reply` is called with
+    the number of its replies; a progress bar's `update` fits.
     """
     forgets_prefix = any(model.new_cache().is_sliding)
     if not samples[0].frames or samples[0].stock_text or forgets_prefix:

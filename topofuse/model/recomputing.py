@@ -13,7 +13,8 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-FULLEST = 0.75  # of the memory; the rest is for the logits and for fragmentation
+FULLEST = 0.75  # of the memory; the rest is for fragmentation, and for ZeRO-2's buckets
+BYTES_PER_LOGIT = 16  # in float32: itself, its log-softmax, and the gradients of both
 LAYERS_OF_ROOM = 4  # one to keep, and three for a later layer to run again and to form its gradients
 
 
@@ -47,6 +48,7 @@ class Recomputing:
     def __init__(self, memory: Memory | None = None, reserved: int = 0) -> None:
         self.memory = memory
         self.reserved = reserved
+        self.logits = 0  # how many the present pass will form
         self.longest = 0  # the most tokens in a pass that has been measured
         self.activations = 0  # the most bytes that a layer has needed
 
@@ -59,7 +61,10 @@ class Recomputing:
         if not self.memory or tokens > self.longest:
             return False
         needed = LAYERS_OF_ROOM * self.activations * tokens / self.longest
-        return self.memory.used() + self.reserved + needed <= FULLEST * self.memory.capacity()
+        return (
+            self.memory.used() + self.reserved + BYTES_PER_LOGIT * self.logits + needed
+            <= FULLEST * self.memory.capacity()
+        )
 
     def _forward(self, forward: Callable[..., Tensor], hidden: Tensor, **options: object) -> Tensor:
         tokens = hidden.shape[:-1].numel()

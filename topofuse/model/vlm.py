@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from topofuse.backbones.linear_attention import Packs, hand_packs
 from topofuse.cache.features import Features
 from topofuse.cache.store import TensorCache
-from topofuse.common import code
+from topofuse.common import code, ranks
 from topofuse.common.errors import UserError
 from topofuse.fusion import Fusion, Geometry, Patches, patch_grid
 from topofuse.geometry import Encoder
@@ -103,6 +103,7 @@ class Vlm(nn.Module):
         self.stored_heads: dict[str, Tensor] = {}  # what earlier runs attached
         self.pretrained: dict[str, nn.Parameter] = dict(stock.named_parameters())
         self.decoder_trains = False
+        self.recomputing = Recomputing()
         self.audits = False  # whether to check that nothing takes part in a pass which opening would drop
 
     # --- What trains ---
@@ -191,10 +192,13 @@ class Vlm(nn.Module):
         self.restore_heads(self.stored_heads)
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         if activation_checkpointing:
-            Recomputing().wrap(self.decoder.layers)
+            self.recomputing.wrap(self.decoder.layers)
         elif activation_checkpointing is None and self.device.type == "cuda":
-            gradients = sum((parameter.itemsize + 4) * parameter.numel() for parameter in trained)  # and float32 copies
-            Recomputing(GpuMemory(self.device), reserved=gradients).wrap(self.decoder.layers)
+            # A gradient has a float32 copy. ZeRO-2 keeps only this rank's part, and sends the largest whole.
+            sizes = [(parameter.itemsize + 4) * parameter.numel() for parameter in trained]
+            reserved = sum(sizes) // ranks.WORLD + 2 * max(sizes, default=0)
+            self.recomputing = Recomputing(GpuMemory(self.device), reserved)
+            self.recomputing.wrap(self.decoder.layers)
         self.decoder.train()
         if self.fusion:
             self.fusion.train(any(parameter.requires_grad for parameter in self.fusion.parameters()))
@@ -310,6 +314,7 @@ class Vlm(nn.Module):
 
     def forward(self, batch: Batch, layers: Sequence[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
         """Float32 logits (M, V) for `batch.targets` and nowhere else, and the output (B, T, D) of each of `layers`."""
+        self.recomputing.logits = len(batch.targets) * self.backbone.config.text_config.vocab_size
         hidden, captured = self.states(batch, layers)
         predicting = hidden.flatten(0, 1).index_select(0, batch.predictors)  # (M, D)
         logits = self.stock.lm_head(predicting).float()

@@ -180,6 +180,7 @@ class Run:
         """A run that an earlier release began goes on, unless a correction since then has changed its rows."""
         flags = self.manifest["flags"]
         questions = [row.content for row in self.data.rows if isinstance(row.content, Question)]
+        talks = [row for row in self.data.rows if isinstance(row.content, str)]
         changes = []
         if migrations.began_before("0.3", self.manifest):
             for row in self.data.rows:
@@ -200,6 +201,10 @@ class Run:
             changes += islice(filter(None, reasons), 1)
         if migrations.began_before("0.6", self.manifest) and not self._draws_as_logged():
             changes.append("rows with the same pixels now share a pack, whatever their source")
+        if migrations.began_before("0.6", self.manifest) and self.spec.geometry_control == "other":
+            written = {(row.clip, row.source, str(json.loads(str(row.content)).get("spar_info"))) for row in talks}
+            if len(written) > len({row.clip for row in talks}):
+                changes.append("rows with the same pixels are now one scene, so the control draws others")
         if changes:
             raise migrations.read_otherwise(self.args.out, self.manifest, changes[0])
 
