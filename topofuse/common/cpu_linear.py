@@ -66,4 +66,4 @@ def speed_up(model: nn.Module) -> None:
         if type(layer) is not nn.Linear:
             continue
         if layer.weight.numel() >= SMALLEST and layer.weight.is_cpu and layer.weight.dtype == torch.float32:
-            layer.forward = partial(_forward, layer)
+            vars(layer)["forward"] = partial(_forward, layer)

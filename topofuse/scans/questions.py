@@ -309,7 +309,8 @@ def _pair_weights(views: Sequence[Json]) -> np.ndarray:
 
 def _draw_cells(view: Json, weights: np.ndarray, count: int, rng: Generator) -> list[Json]:
     offered = (weights * _nearer_than(view)).ravel()
-    pairs = rng.choice(len(offered), min(count, np.count_nonzero(offered)), replace=False, p=offered / offered.sum())
+    count = min(count, int(np.count_nonzero(offered)))
+    pairs = rng.choice(len(offered), count, replace=False, p=offered / offered.sum())
     drawn = []
     for pair in pairs.tolist():
         drawn += _about_cells(*divmod(pair, len(weights)))[:: rng.choice([1, -1])]

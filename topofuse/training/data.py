@@ -66,7 +66,8 @@ def _lost_cell(backbone: Backbone, question: Question) -> str | None:
     if not backbone.resize.rule.startswith("crop"):
         return None
     grid = cells.as_mask(open_frames(question.clip.folder).size(0))
-    pixels = np.bincount(np.ravel(backbone.view([grid], False, masks=True)[0]), minlength=cells.SIDE**2 + 1)[1:]
+    (view,) = backbone.view([grid], video=False, masks=True)
+    pixels = np.bincount(np.asarray(view).ravel(), minlength=cells.SIDE**2 + 1)[1:]
     lost = [cell for _, cell in cells.mentions(question.text) if pixels[cell] < pixels.max() / 2]
     return f"cell {cells.name(lost[0])}" if lost else None
 
