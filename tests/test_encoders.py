@@ -16,7 +16,7 @@ from topofuse.common.weights import Weights
 
 @pytest.fixture(scope="module")
 def depth_anything(tmp_path_factory):
-    folder = tiny.save_depth_anything(tmp_path_factory.mktemp("depth_anything"))
+    folder = tiny.save_depth_anything(tmp_path_factory.mktemp("anything"))
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.2] * 3, "image_std": [0.4] * 3}))
     return folder
 

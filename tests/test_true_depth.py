@@ -30,7 +30,7 @@ SAMPLING = FrameSampling(None, 1, 1.0)
 
 @pytest.fixture(scope="module")
 def scenes(tmp_path_factory):
-    out = tmp_path_factory.mktemp("depth") / "data"
+    out = tmp_path_factory.mktemp("true-depth") / "data"
     return script(
         "render_scenes", out=out, scenes=6, frames=2, size=112, trajectories=1, questions=2, depth=True, workers=1
     )

@@ -34,6 +34,7 @@ DIRECTION_GAPS = (0.3, 5.0)  # metres between any two objects of a direction que
 DIRECTION_MARGIN = 10  # degrees between a bearing and the edge of its sector
 VIEW_MARGIN = 0.3  # metres sideways, or in distance from the camera
 VIEW_ANGLE = 5  # degrees between two objects in the image
+STRONG_CUES = (0.2, 0.2, 1.5)  # differences in height and lowest point, as fractions of the picture, and in log area
 CELL_MARGIN = 1.2  # the ratio of the depths of two cells
 REWEIGHTINGS = 8
 ANSWER_CHARACTERS = 100  # so that a short reply can hold the answer
@@ -76,7 +77,7 @@ class Candidate:
     answer: str
     about: Collection[str]  # Two questions of one kind that are about the same names ask the same thing.
     options: Sequence[str] = ()
-    cues: Sequence[int] = ()  # 1 for each flat cue that speaks for the answer, and -1 for each against
+    cues: Sequence[int] = ()  # each flat cue: 1 if it speaks for the answer, 2 if strongly, negative if against
 
 
 def _draws(rng: Generator, items: Sequence[T], count: int) -> Iterator[list[T]]:
@@ -254,7 +255,10 @@ def nearer_to_camera(room: Room, seen: Seen, rng: Generator) -> Iterator[Candida
         names = [room.name(index) for index in pair]
         text = f"Which is nearer to the camera, the {names[0]} or the {names[1]}?"
         # A near thing tends to be lower in the picture, to reach lower, and to be larger.
-        cues = [] if in_picture is None else np.sign(in_picture[near, 1:] - in_picture[far, 1:]).astype(int).tolist()
+        cues = []
+        if in_picture is not None:
+            ahead = in_picture[near, 1:] - in_picture[far, 1:]
+            cues = (np.sign(ahead) * (1 + (np.abs(ahead) > STRONG_CUES))).astype(int).tolist()
         yield Candidate(text, room.name(near), names, names, cues)
 
 
