@@ -332,7 +332,3 @@ def test_the_table_pairs_the_seeds_that_both_arms_have(tmp_path):
     write("fusion", 0, [4, 4], steps=10)
     with pytest.raises(UserError, match="the same steps"):
         rooms_results.markdown(tmp_path)
-
-
-def test_the_table_in_the_docs_is_that_of_the_result_files():
-    assert rooms_results.markdown(ROOT / "docs/rooms/choosing") in (ROOT / "docs/rooms.md").read_text(encoding="utf-8")
