@@ -14,7 +14,8 @@ import tiny
 import topofuse
 from helpers import ROOT, fuse, load, log, noise, rows, save, tensors, write_video
 from topofuse.benchmarks import BENCHMARKS
-from topofuse.common import outputs
+from topofuse.common import code, outputs
+from topofuse.fusion import Fusion
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -90,6 +91,11 @@ def test_a_reader_adds_operators_a_loss_an_encoder_and_a_benchmark(reader, monke
                         runpy.run_path(
                             words[0] if words[0].startswith("my_") else str(ROOT / words[0]), run_name="__main__"
                         )
+
+    # The copies ran as this program, so later tests would find their operators without --code.
+    for cls in Fusion.__subclasses__():
+        if cls.__module__ == "__main__":
+            cls.__module__ = code.MODULE_PREFIX + "reader"
 
     for operator, tensor in (("gate", "gates.0.weight"), ("router", "router.weight")):
         assert f"fusion.safetensors/{tensor}" in tensors(reader / "out" / operator)
