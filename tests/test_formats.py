@@ -315,3 +315,25 @@ def test_a_packed_run_of_release_0_5_is_refused_only_if_its_order_has_changed(sm
             script("train_fusion", out=run)
     else:
         assert (script("train_fusion", out=run) / "final").is_dir()
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_control_of_release_0_5_is_refused_only_if_its_clips_have_joined(
+    smolvlm, dinov2, published, tmp_path, joined
+):
+    records = [conversation("<image>", "a", image=f"spar/{number}.jpg") for number in (0, 1, 1)]
+    if joined:
+        records[2]["spar_info"] = json.dumps({"type": "room_size"})
+    data = f"{write_rows(tmp_path / 'talk.jsonl', records)},root={published}"
+    flags = dict(model=smolvlm, geometry=dinov2, merger_width=8, lora=True, steps=1, batch_size=2, save_every=1)
+    run = script("train_fusion", data=data, out=tmp_path / "run", geometry_control="other", workers=0, **flags)
+    manifest = json.loads((run / "run.json").read_text())
+    manifest["versions"]["topofuse"] = "0.5.0"
+    (run / "run.json").write_text(json.dumps(manifest))
+    shutil.rmtree(run / "final")
+
+    if joined:
+        with pytest.raises(UserError, match="the control draws others"):
+            script("train_fusion", out=run)
+    else:
+        assert (script("train_fusion", out=run) / "final").is_dir()

@@ -178,7 +178,11 @@ def _prefix(root: Path) -> str:
 def _located(root: Path, names: list[object]) -> str:
     """The names as paths, so that sources with different roots agree on a file. One `Path` each would be too slow."""
     listed = "\0".join(["", *map(str, names)]).replace("\\", "/").replace("\0./", "\0")
-    return listed.replace("\0/", "\1/").replace("\0", _prefix(root)).replace("\1", "\0")  # absolute ones stay
+
+    # \0 stands ahead of each name. Ahead of an absolute one it is \1 for a moment, so that the root is not put there.
+    listed = listed.replace("\0/", "\1/")
+    listed = listed.replace("\0", _prefix(root))
+    return listed.replace("\1", "\0")
 
 
 def make_row(

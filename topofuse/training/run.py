@@ -180,7 +180,6 @@ class Run:
         """A run that an earlier release began goes on, unless a correction since then has changed its rows."""
         flags = self.manifest["flags"]
         questions = [row.content for row in self.data.rows if isinstance(row.content, Question)]
-        talks = [row for row in self.data.rows if isinstance(row.content, str)]
         changes = []
         if migrations.began_before("0.3", self.manifest):
             for row in self.data.rows:
@@ -199,14 +198,22 @@ class Run:
             checking = tqdm(self.data.rows, "checking rows", delay=5, leave=False)
             reasons = (row_read_otherwise(self.spec.backbone, row, self.data.sampling) for row in checking)
             changes += islice(filter(None, reasons), 1)
-        if migrations.began_before("0.6", self.manifest) and not self._draws_as_logged():
-            changes.append("rows with the same pixels now share a pack, whatever their source")
-        if migrations.began_before("0.6", self.manifest) and self.spec.geometry_control == "other":
-            written = {(row.clip, row.source, str(json.loads(str(row.content)).get("spar_info"))) for row in talks}
-            if len(written) > len({row.clip for row in talks}):
+        if migrations.began_before("0.6", self.manifest):
+            if self.batching.pack and not self._draws_as_logged():
+                changes.append("rows with the same pixels now share a pack, whatever their source")
+            if self.spec.geometry_control == "other" and self._has_joined_clips():
                 changes.append("rows with the same pixels are now one scene, so the control draws others")
         if changes:
             raise migrations.read_otherwise(self.args.out, self.manifest, changes[0])
+
+    def _has_joined_clips(self) -> bool:
+        """Whether the rows of some clip differ in their source, or in how their marks are written."""
+        written = set()
+        for row in self.data.rows:
+            if isinstance(row.content, str):
+                marks = json.loads(row.content).get("spar_info")
+                written.add((row.clip, row.source, str(marks)))
+        return len(written) > len({clip for clip, _, _ in written})
 
     def _draws_as_logged(self) -> bool:
         dealer = loader.Dealer(self.data.rows, self.load, self.batching)
