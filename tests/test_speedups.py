@@ -35,7 +35,7 @@ from topofuse.backbones.smolvlm import SmolVlm
 from topofuse.cache import frozen_layers
 from topofuse.cache.feeding import Preparer
 from topofuse.cache.store import GIB, TensorCache
-from topofuse.common import cpu_linear
+from topofuse.common import amd
 from topofuse.data.scenes import read_questions
 from topofuse.geometry import Encoder
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
@@ -382,11 +382,11 @@ def test_a_clips_questions_share_one_batch_until_it_is_too_large(count, length, 
     "shape, bias, trains", [((2, 7), True, True), ((1,), False, True), ((3, 5), True, False), ((0,), True, True)]
 )
 def test_onednn_gives_a_linear_layers_float64_output_and_gradients(monkeypatch, shape, bias, trains):
-    monkeypatch.setattr(cpu_linear, "is_faster", lambda: True)
+    monkeypatch.setattr(amd, "is_faster", lambda: True)
     torch.manual_seed(0)
     layer = torch.nn.Linear(256, 300, bias).requires_grad_(trains)
     exact = copy.deepcopy(layer).double()
-    cpu_linear.speed_up(layer)
+    amd.speed_up(layer)
     assert "forward" in vars(layer)
 
     inputs = torch.randn(*shape, 512)[..., ::2].requires_grad_()

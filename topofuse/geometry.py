@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchvision.transforms.v2.functional import normalize, pil_to_tensor
 
 from topofuse import vggt
-from topofuse.common import cpu_linear, files, json_files
+from topofuse.common import amd, files, json_files
 from topofuse.common.code import code_digest, settings_of, subclasses
 from topofuse.common.errors import UserError
 from topofuse.common.weights import VGGT, NoWeights, Weights
@@ -89,7 +89,7 @@ class Encoder(ABC):
         self.device = device
         self.dtype = dtype
         self.model = self.load_model(last_layer).requires_grad_(False).eval()
-        cpu_linear.speed_up(self.model)
+        amd.speed_up(self.model)
 
     @cached_property
     def cache_key(self) -> str:

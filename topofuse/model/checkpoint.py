@@ -23,7 +23,7 @@ from topofuse.backbones import linear_attention, open_backbone, window_attention
 from topofuse.backbones.settings import is_exported
 from topofuse.benchmarks.base import MODELS_OWN, Benchmark
 from topofuse.cache.store import TensorCache
-from topofuse.common import cpu_linear, files, json_files, migrations, ranks
+from topofuse.common import amd, files, json_files, migrations, ranks
 from topofuse.common.code import file_name, subclasses
 from topofuse.common.devices import describe
 from topofuse.common.errors import UserError, warn
@@ -258,8 +258,9 @@ def load_stock(weights: Weights, device: torch.device, dtype: str) -> Any:
     load_model = released.load_stock if released.settings(weights) else stock.load
     model = load_model(weights, device, getattr(torch, dtype))
     window_attention.batch_windows(model)
-    cpu_linear.speed_up(model)
-    attention = ["PyTorch's SDPA", *linear_attention.choose_path(model, device)]
+    amd.speed_up(model)
+    kernel = "PyTorch's SDPA" if amd.attention_for(device, model.dtype) == "sdpa" else "plain products"
+    attention = [kernel, *linear_attention.choose_path(model, device)]
     if ranks.RANK == 0:
         print(f"running on {describe(device)} in {dtype}; attention: {', and '.join(attention)}", file=sys.stderr)
     return model
