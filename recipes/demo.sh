@@ -1,56 +1,47 @@
 #!/usr/bin/env bash
 # Both methods on a real VLM, small enough for two CPU cores. Run again, it resumes. docs/demo.md says what it shows.
 #   bash recipes/demo.sh [OUT]
-# Variables: PYTHON, DTYPE, SCENES, FRAMES, QUESTIONS, STEPS, GEOMETRY, and ROOMS for real scans to answer about too
+# Variables: PYTHON, DTYPE, SEED, SCENES, QUESTIONS, STEPS, GEOMETRY, and ROOMS for real scans to answer about too
 set -euo pipefail
 root=$(dirname "$0")/..
 out=${1:-out/demo}
-questions=${QUESTIONS:-6} # about each scene; a step takes one scene
+questions=${QUESTIONS:-12} # about each scene; a step takes one scene
 source "$root/recipes/common.sh"
 
-# SmolVLM-256M with the study's warm-up adapter, which knows the objects' names and the form of the questions.
-model=$(dirname "$0")/warm-up
-dtype=${DTYPE:-$(fastest_dtype)}
+# SmolVLM-256M with an adapter that finds two cells of a picture and compares them, and that knows nothing of depth.
+model=$(dirname "$0")/pointing
 # One cache for every script: each frame goes through the vision tower once.
-running=(--cache-dir "$out/cache" --dtype "$dtype" --resize native)
+running=(--cache-dir "$out/cache" --dtype "${DTYPE:-$(fastest_dtype)}" --resize native)
 shared=(--data "$out/data" "${running[@]}")
-# SmolVLM has only 8 x 8 tokens a frame, hence the low threshold. Colour and shape span nine directions.
-probing=(--threshold 0.15 --basis prototypes --basis-rank 9 --rank-sweep)
-training=(--model "$model" "${shared[@]}" --lora-layers 13-19 --steps "${STEPS:-54}" --pack --batch-size "$questions" --lr 1e-3
-    --schedule cosine --warmup 5 --weight-decay 0 --workers 0)
+training=(--model "$model" "${shared[@]}" --lora-layers 14-19 --lora-dropout 0 --steps "${STEPS:-40}" --pack
+    --pack-size "$questions" --batch-size "$questions" --lr 1e-3 --schedule cosine --warmup 5 --weight-decay 0 --workers 0)
 shaping=("${training[@]}" --probe "$out/probe-base" --loss-layers 15-19 --eval-every 0)
+# The geometry enters just below the heads that look at a cell, so that every arm starts above the frozen layers.
+fusing=("${training[@]}" --lora --geometry "${GEOMETRY:-depth}" --pairs 11:14 --merger-width 2048)
 
-run render_scenes.py --out "$out/data" --scenes "${SCENES:-90}" --val-share 0.4 --frames "${FRAMES:-1}" \
-    --trajectories 1 --objects 4 5 --questions "$questions" --depth --seed 2
-run probe.py layers --model "$model" "${shared[@]}" "${probing[@]}" --out "$out/probe-base"
+# From a camera among many objects, a cell's place in the picture tells little about which of two is nearer.
+run render_scenes.py --out "$out/data" --scenes "${SCENES:-50}" --val-share 0.5 --frames 1 --trajectories 1 --size 256 \
+    --camera walk --objects 10 12 --kinds nearer_cell --questions "$questions" --seed "${SEED:-2}"
+# SmolVLM has only 8 x 8 tokens a frame, hence the low threshold.
+run probe.py layers --model "$model" "${shared[@]}" --threshold 0.1 --out "$out/probe-base"
 
-answer() { # ARM
+train_and_ask() { # ARM, then its script and flags
+    run "${@:2}" --out "$out/$1"
     run evaluate.py run --model "$out/$1" "${shared[@]}" --benchmark synspat --workers 0 --out "$out/eval-$1"
 }
-train_plain_and_dirichlet() {
-    run train_dirichlet.py "${shaping[@]}" --baseline plain --out "$out/plain"
-    run train_dirichlet.py "${shaping[@]}" --lambda-dir 30 --out "$out/dirichlet"
+without_geometry() {
+    train_and_ask plain train_dirichlet.py "${shaping[@]}" --baseline plain
+    train_and_ask dirichlet train_dirichlet.py "${shaping[@]}" --lambda-dir 30
 }
-train_and_ask_fusion() {
-    run train_fusion.py "${training[@]}" --lora --geometry "${GEOMETRY:-depth}" --merger-width 1024 --out "$out/fusion"
-    answer fusion
+with_geometry() {
+    train_and_ask fusion train_fusion.py "${fusing[@]}"
+    train_and_ask other-scene train_fusion.py "${fusing[@]}" --geometry-control other
 }
-ask_plain_and_blind() {
-    answer plain
-    run evaluate.py run --model "$out/plain" --data "$out/data" --dtype "$dtype" --benchmark synspat --blind \
-        --batch-size 64 --workers 0 --out "$out/eval-blind"
-}
-ask_dirichlet() {
-    answer dirichlet
-}
-side_by_side train_plain_and_dirichlet train_and_ask_fusion
-side_by_side ask_plain_and_blind ask_dirichlet
+side_by_side without_geometry with_geometry
 
 if [ -n "${ROOMS:-}" ]; then
-    import_rooms "$ROOMS" "$out/rooms"
-    arms=(plain dirichlet fusion)
-    [ "${GEOMETRY:-depth}" != depth ] || has_depth "$out/rooms" || arms=(plain dirichlet)
-    for arm in "${arms[@]}"; do
+    run import_scans.py --layout plain --scans "$ROOMS" --frames 1 --kinds nearer_cell --out "$out/rooms"
+    for arm in plain dirichlet fusion other-scene; do
         run evaluate.py run --model "$out/$arm" --data "$out/rooms" "${running[@]}" --benchmark synspat --split all \
             --out "$out/rooms-$arm"
     done

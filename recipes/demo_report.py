@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from torch import Tensor
 
 from recipes.held_out_maps import Maps, Tallies
@@ -19,6 +20,7 @@ from topofuse.cache.store import TensorCache
 from topofuse.common import files
 from topofuse.common.devices import pick_device
 from topofuse.common.json_files import Json
+from topofuse.data import cells
 from topofuse.data.cameras import floor_axes
 from topofuse.data.scenes import Clip, by_clip, read_questions
 from topofuse.model import checkpoint
@@ -29,9 +31,10 @@ from topofuse.topology.basis import remove_basis
 from topofuse.topology.maps import recovered_map
 from topofuse.training.checkpoints import RUN_MANIFEST
 
-ARMS = {"blind": "plain LoRA, no image", "plain": "plain LoRA", "dirichlet": "Dirichlet", "fusion": "fusion"}
+ARMS = {"plain": "plain LoRA", "dirichlet": "Dirichlet", "other-scene": "another scene fused", "fusion": "fusion"}
+COMPARISONS = [("dirichlet", "plain"), ("other-scene", "plain"), ("fusion", "plain"), ("fusion", "other-scene")]
 METRICS = {"accuracy": "accuracy, %", "rooms": "real rooms, %", "ratio": "ratio", "rsa": "RSA"}
-QUESTIONS_SHOWN = 6
+QUESTIONS_SHOWN = 4
 
 
 # --- The figures ---
@@ -58,14 +61,19 @@ def difference(name: str, ours: np.ndarray, theirs: np.ndarray) -> Json:
     return result
 
 
+def key(*arms: str) -> str:
+    """An arm's name in summary.json, or that of two arms' difference."""
+    return "_minus_".join(arms).replace("-", "_")
+
+
 def summarise(tallies: dict[str, Tallies], layers: list[int]) -> Json:
     summary: Json = {"format": files.FORMAT, "scenes": len(tallies["plain"]["accuracy"]), "layers": layers}
     summary["questions"] = int(tallies["plain"]["accuracy"][:, 1].sum())
     for arm, metrics in tallies.items():
-        summary[arm] = {name: level(name, tally) for name, tally in metrics.items()}
-        if arm != "plain":
-            changes = {name: difference(name, tally, tallies["plain"][name]) for name, tally in metrics.items()}
-            summary[f"{arm}_minus_plain"] = changes
+        summary[key(arm)] = {name: level(name, tally) for name, tally in metrics.items()}
+    for ours, theirs in COMPARISONS:
+        changes = {name: difference(name, tally, tallies[theirs][name]) for name, tally in tallies[ours].items()}
+        summary[key(ours, theirs)] = changes
     return summary
 
 
@@ -73,40 +81,36 @@ def table(summary: Json) -> list[list[object]]:
     """Plain LoRA, and each other arm's difference from it."""
     names = [name for name in METRICS if name in summary["plain"]]
 
-    def cells(results: Json, sign: str) -> list[str]:
-        texts = []
-        for name in names:
-            digits = 1 if name in ANSWERS else 3
-            texts.append(stats.show(results[name], digits, sign) if name in results else "")
-        return texts
+    def shown(results: Json, sign: str) -> list[str]:
+        return [stats.show(results[name], 1 if name in ANSWERS else 3, sign) for name in names]
 
     rows: list[list[object]] = [["", *(METRICS[name] for name in names)]]
-    rows.append([ARMS["plain"], *cells(summary["plain"], "")])
+    rows.append([ARMS["plain"], *shown(summary["plain"], "")])
     for arm, title in ARMS.items():
         if arm != "plain":
-            rows.append([f"{title}: change", *cells(summary[f"{arm}_minus_plain"], "+")])
+            rows.append([f"{title}: change", *shown(summary[key(arm, "plain")], "+")])
     return rows
 
 
 def findings(summary: Json) -> list[str]:
     """What each arm changed, in words. A change counts only if its interval excludes zero."""
 
-    def change(arm: str, name: str, lower: str, higher: str) -> str:
-        result = summary[f"{arm}_minus_plain"][name]
+    def change(arms: tuple[str, str], name: str, lower: str, higher: str) -> str:
+        result = summary[key(*arms)][name]
         if result["high"] is not None and result["high"] < 0:
             return lower
         if result["low"] is not None and result["low"] > 0:
             return higher
         return "not measurably different"
 
-    said = [f"Without the image, the answers are {change('blind', 'accuracy', 'worse, so the model sees', 'better')}."]
-    for arm, method in {"dirichlet": "the Dirichlet loss", "fusion": "fusion"}.items():
-        the_map = change(arm, "ratio", "sharper", "more blurred")
-        the_answers = change(arm, "accuracy", "worse", "better")
-        said.append(f"With {method}, the map is {the_map}, and the answers are {the_answers}.")
-        beyond_flat = change(arm, "partial_rsa", "more blurred", "sharper")
-        said.append(f"Apart from what a flat picture explains, that map is {beyond_flat}.")
-    return said
+    shaped, _, fused, controlled = COMPARISONS
+    return [
+        f"With the Dirichlet loss, the map is {change(shaped, 'ratio', 'sharper', 'more blurred')}, "
+        f"and the answers are {change(shaped, 'accuracy', 'worse', 'better')}.",
+        f"Apart from what a flat picture explains, that map is {change(shaped, 'partial_rsa', 'more blurred', 'sharper')}.",
+        f"With fusion, the answers are {change(fused, 'accuracy', 'worse', 'better')}. "
+        f"Beside those with another scene's geometry, they are {change(controlled, 'accuracy', 'worse', 'better')}.",
+    ]
 
 
 def about_rooms(out: Path, plain: Tallies) -> list[str]:
@@ -117,8 +121,8 @@ def about_rooms(out: Path, plain: Tallies) -> list[str]:
     results = files.read_stored(folder / "results.json")
     places = len(plain["rooms"])
     return [
-        f"The real rooms are {results['count']} other questions about {places} places. A guesser that sees no image "
-        f"gets {results['blind_floor']:.1f}% of them, and {folder / 'index.html'} has plain LoRA's answers."
+        f"The real rooms are {results['count']} other questions about {places} places. A rule on place in the "
+        f"picture gets {results['flat_floor']:.1f}% of them, and {folder / 'index.html'} has plain LoRA's answers."
     ]
 
 
@@ -156,16 +160,29 @@ def draw(maps: Maps, index: int, stages: list[Stage], path: Path) -> Path:
     return plots.save(figure, path)
 
 
-def answers(out: Path, clip: Clip) -> list[list[object]]:
-    by_arm = []
-    for arm in ARMS:
-        rows = files.read_log(out / f"eval-{arm}/predictions.jsonl")
-        by_arm.append([row for row in rows if row["scene"] == clip.scene_id][:QUESTIONS_SHOWN])
-    lines: list[list[object]] = [["question", "true answer", *ARMS.values()]]
-    for rows_of_question in zip(*by_arm, strict=True):
-        replies = [f"{row['prediction']} {'✓' if row['score'] else '✗'}" for row in rows_of_question]
-        lines.append([rows_of_question[0]["question"], rows_of_question[0]["answer"], *replies])
-    return lines
+# --- Some questions ---
+
+
+def draw_questions(out: Path, clips: list[Clip], path: Path) -> Path:
+    """The first question about each of the first scenes: its two cells outlined, and below them each arm's reply."""
+    replies = {arm: {row["id"]: row for row in files.read_log(out / f"eval-{arm}/predictions.jsonl")} for arm in ARMS}
+    figure = Figure((12, 4.4))
+    figure.subplots_adjust(left=0.005, bottom=0.25, right=0.995, top=0.93, wspace=0.04)
+    for axes, clip in zip(figure.subplots(1, QUESTIONS_SHOWN), clips, strict=False):
+        asked = next(row for row in replies["plain"].values() if row["scene"] == clip.scene_id)
+        axes.imshow(clip.frames(1)[0], extent=(0, cells.SIDE, cells.SIDE, 0))
+        for _, cell in cells.mentions(asked["question"]):
+            row, column = divmod(cell, cells.SIDE)
+            axes.add_patch(Rectangle((column, row), 1, 1, fill=False, edgecolor="white", linewidth=2))
+            axes.text(column + 0.5, row + 0.5, cells.name(cell), color="white", ha="center", va="center")
+
+        lines = [f"true answer: {asked['answer']}"]
+        for arm, title in ARMS.items():
+            reply = replies[arm][asked["id"]]
+            lines.append(f"{title}: {reply['prediction'][:20]} {'✓' if reply['score'] else '✗'}")
+        axes.set(title=asked["question"], xticks=[], yticks=[])
+        axes.set_xlabel("\n".join(lines), loc="left", parse_math=False)
+    return plots.save(figure, path)
 
 
 def main() -> None:
@@ -175,17 +192,17 @@ def main() -> None:
     clips = list(by_clip(read_questions(out / "data", "val")))
     maps = Maps(checkpoint.find(out / "plain").backbone, clips, probe, layers)
 
-    # Each arm's answers and, if it sees the image, its map.
+    # Each arm's answers and its map.
     tallies: dict[str, Tallies] = {}
     vectors = {}
     for arm in ARMS:
         folders = {"accuracy": out / f"eval-{arm}", "rooms": out / f"rooms-{arm}"}
         tallies[arm] = {name: answer_tallies(folder)["accuracy"] for name, folder in folders.items() if folder.exists()}
-        if arm != "blind":
-            vectors[arm] = maps.vectors(load(out / arm, out / "cache"))
-            for name, tally in maps.tallies(vectors[arm]).items():
-                tallies[arm][name] = stats.by_place(tally, maps.places)
-    summary = summarise(tallies, layers)
+        vectors[arm] = maps.vectors(load(out / arm, out / "cache"))
+        for name, tally in maps.tallies(vectors[arm]).items():
+            tallies[arm][name] = stats.by_place(tally, maps.places)
+    results = files.read_stored(out / "eval-plain/results.json")
+    summary = summarise(tallies, layers) | {floor: results[floor] for floor in scores.FLOORS}
     files.write_json(out / "summary.json", summary)
 
     # One scene's map, before and after the Dirichlet loss.
@@ -207,7 +224,8 @@ def main() -> None:
     # The page, and its first section again for the terminal.
     legend = (
         f"{summary['questions']} questions about {summary['scenes']} held-out scenes, with 95% intervals. "
-        "Chance is 50%, a ratio of 1 (lower is sharper) and an RSA of 0."
+        "Chance is 50%, a ratio of 1 (lower is sharper) and an RSA of 0. "
+        f"The best rule on place in the picture gets {summary['flat_floor']:.1f}%."
     )
     figures = table(summary)
     verdicts = findings(summary)
@@ -217,10 +235,11 @@ def main() -> None:
         "topofuse demo",
         {
             "Results": [figures, legend, " ".join(verdicts), *rooms],
-            "One scene": [picture, caption, answers(out, maps.clips[scene])],
+            "Some questions": [draw_questions(out, clips, out / "questions.png")],
+            "One scene's map": [picture, caption],
         },
     )
-    print(tables.text_table(figures), "", legend, *verdicts, *rooms, sep="\n")
+    print(tables.text_table(figures), "", legend, *rooms, *verdicts, sep="\n")
     print(f"\nOpen {out / 'index.html'}")
 
 

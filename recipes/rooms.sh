@@ -14,14 +14,14 @@ source "$root/recipes/common.sh"
 base=${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
 start=${MODEL:-$root/recipes/pointing}
 steps=${STEPS:-1000}
-lr=${LR:-1e-3}
+lr=${LR:-5e-4}
 results=${RESULTS:-$out/results${CHOOSING:+-choosing}-$steps-$lr}
 
 # One cache for every script: each photo goes through the vision tower once.
 shared=(--cache-dir "$out/cache" --dtype "${DTYPE:-$(fastest_dtype)}" --resize "$(one_resize "$base")" --workers 0)
-# A step takes two photos with ten questions each. Every arm trains the same adapters for as many steps.
+# A step takes one photo with ten questions. Every arm trains the same adapters for as many steps.
 matched=(--model "$start" "${shared[@]}" --data "$out/training" --lora --lora-layers "${LAYERS:-8-23}" --lora-dropout 0
-    --pack --pack-size 10 --batch-size 20 --micro-batch 2 --steps "$steps" --lr "$lr" --warmup 0.02 --weight-decay 0
+    --pack --pack-size 10 --batch-size 10 --steps "$steps" --lr "$lr" --warmup 0.02 --weight-decay 0
     --save-every 100)
 encoder=(--geometry "${GEOMETRY:-facebook/dinov2-small}" --merger-width 1024)
 reading=(--read-out 1 --read-depth-layers "${LOSS_LAYERS:-8,14}") # layers that train without an encoder too
@@ -57,19 +57,20 @@ measure() {
         answer test --benchmark synspat --data "$out/training"
         return
     fi
+    if [ -n "${OTHER_QUESTIONS:-}" ] && [ "$seed" = 0 ] && [[ $arm =~ ^(untuned|plain|read-outs|fusion)$ ]]; then
+        answer other_questions --benchmark custom --data "$OTHER_QUESTIONS"
+    fi
+    [ "$arm" != untuned ] || return 0 # nothing has told it what a cell is
     answer test --benchmark synspat --data "$out/test"
     if [ -n "${OTHER_SCANS:-}" ] && [ "$arm" != depth ]; then
         import_cells "$out/other" --layout plain --scans "$OTHER_SCANS" --questions 10
         answer other_scans --benchmark synspat --data "$out/other" --split all
     fi
-    if [ -n "${OTHER_QUESTIONS:-}" ] && [ "$seed" = 0 ] && [[ $arm =~ ^(untuned|plain|read-outs|fusion)$ ]]; then
-        answer other_questions --benchmark custom --data "$OTHER_QUESTIONS"
-    fi
 }
 
 for seed in ${SEEDS:-0 1 2}; do
     arms="plain read-outs fusion other-photo"
-    [ "$seed" != 0 ] || arms+=" depth fusion-alone dirichlet untuned"
+    [ "$seed" != 0 ] || arms+=" depth fusion-alone dirichlet ${OTHER_QUESTIONS:+untuned}"
     for arm in ${ARMS:-$arms}; do
         [ ! -e "$results/$arm-$seed.json" ] || continue
         import_cells "$out/data" --layout "${LAYOUT:-plain}" --scans "$scans" --questions 30

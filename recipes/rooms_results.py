@@ -20,7 +20,7 @@ from topofuse.data import cells
 from topofuse.reports import scores, stats, tables
 
 CHOOSING_SHARE = 0.1  # of the training places
-ASKED = 8  # of a held-out photo's questions
+ASKED = 4  # of a held-out photo's questions
 
 ARMS = {
     "untuned": "untuned",

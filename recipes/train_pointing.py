@@ -30,8 +30,8 @@ from topofuse.model.vlm import passed_through
 from topofuse.training import Conversations, Run, Step
 
 
-def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = cli.Parser(__doc__, manifest="run.json")
+def parse_args(argv: list[str] | None = None, description: str = __doc__) -> argparse.Namespace:
+    parser = cli.Parser(description, manifest="run.json")
     cli.add_model_flags(parser, default_resize="native", default_frames="all")
     cli.add_conversation_flags(parser)
 
@@ -90,21 +90,22 @@ def log_attention(model: Vlm, batch: Batch, state: Tensor, layer: int, head: int
     return scores.masked_fill(~allowed, -torch.inf).log_softmax(3)[:, 0]
 
 
+def misses(model: Vlm, batch: Batch, states: dict[int, Tensor], head: tuple[int, int], targets: Tensor) -> Tensor:
+    """The sum of -log(a head's attention) from each token to its target, which is a position or NaN: (B, T, 1)."""
+    layer, number = head
+    attention = log_attention(model, batch, states[layer - 1], layer, number)
+    return -attention.gather(2, targets.nan_to_num().long()).where(targets.isfinite(), 0).sum()
+
+
 def loss_terms(args: argparse.Namespace, model: Vlm, batch: Batch, step: Step) -> dict[str, Tensor]:
     entering = [layer - 1 for layer, _ in args.heads]
     with passed_through(model.decoder.layers, range(max(entering) + 1, model.backbone.depth)):  # no answer is needed
         _, states = model.states(batch, entering)
-
-    targets = batch.per_token["pointing"]  # (B, T, 1)
-    by_head = []
-    for layer, head in args.heads:
-        at_target = log_attention(model, batch, states[layer - 1], layer, head).gather(2, targets.nan_to_num().long())
-        by_head.append(-at_target.where(targets.isfinite(), 0).sum())
+    by_head = [misses(model, batch, states, head, batch.per_token["pointing"]) for head in args.heads]
     return {"loss": torch.stack(by_head).mean() / step.count("pointing")}
 
 
-def main(argv: list[str] | None = None) -> None:
-    args = parse_args(argv)
+def set_up(args: argparse.Namespace) -> Run:
     args.clips_as = "images"
     spec = find_model(args, default=Preprocessing(TRAINING), backbone_only=args.dry_run)
     spec.backbone.check_layers(
@@ -113,9 +114,12 @@ def main(argv: list[str] | None = None) -> None:
     data = Conversations(args, spec, None)
     if not all(isinstance(row.content, Question) for row in data.rows):
         raise UserError("--data must be folders of scenes")
+    return Run(args, spec, data, partial(load_sample, data))
 
-    run = Run(args, spec, data, partial(load_sample, data))
-    run.train(partial(make_trainable, args), partial(loss_terms, args))
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    set_up(args).train(partial(make_trainable, args), partial(loss_terms, args))
 
 
 if __name__ == "__main__":
