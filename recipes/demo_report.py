@@ -104,10 +104,11 @@ def findings(summary: Json) -> list[str]:
         return "not measurably different"
 
     shaped, _, fused, controlled = COMPARISONS
+    beyond_flat = change(shaped, "partial_rsa", "more blurred", "sharper")
     return [
         f"With the Dirichlet loss, the map is {change(shaped, 'ratio', 'sharper', 'more blurred')}, "
         f"and the answers are {change(shaped, 'accuracy', 'worse', 'better')}.",
-        f"Apart from what a flat picture explains, that map is {change(shaped, 'partial_rsa', 'more blurred', 'sharper')}.",
+        f"Apart from what a flat picture explains, that map is {beyond_flat}.",
         f"With fusion, the answers are {change(fused, 'accuracy', 'worse', 'better')}. "
         f"Beside those with another scene's geometry, they are {change(controlled, 'accuracy', 'worse', 'better')}.",
     ]

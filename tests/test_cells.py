@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 from collections import Counter
 
 import numpy as np
+import peft
 import pytest
 import torch
 from PIL import Image
@@ -16,7 +18,7 @@ from PIL import Image
 import train_fusion
 from bench.setting import words
 from helpers import ROOT, first_gradient, load, log, rows, script, write_rows
-from recipes import points_as_scans, rooms_results, train_pointing
+from recipes import points_as_scans, rooms_results, train_comparing, train_pointing
 from scan_files import run_import, save, split, write_plain
 from topofuse import benchmarks
 from topofuse.common.errors import LeftOut, UserError
@@ -27,6 +29,7 @@ from topofuse.scans.boxes import Box
 from topofuse.scans.questions import Balance, Seen, candidates
 from topofuse.scans.rooms import Room
 from topofuse.scans.scan import Thing
+from topofuse.training.loader import step_of
 
 LEVEL = np.array(points_as_scans.LEVEL_CAMERA, float)
 INTRINSICS = [[80, 0, 48], [0, 80, 32], [0, 0, 1]]
@@ -286,6 +289,57 @@ def test_pointing_takes_the_attention_that_the_model_itself_forms(smolvlm, photo
         torch.testing.assert_close(found[0, in_pack, target], formed[0][0, 1, token, target], atol=1e-6, rtol=1e-4)
 
 
+def test_comparing_rewards_the_answer_that_the_numbers_in_the_named_tokens_give(smolvlm, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(train_comparing, "GATHERING_HEADS", ((4, 0), (4, 1)))
+    monkeypatch.setattr(train_comparing, "READ_LAYERS", [4])
+    flags = words(model=smolvlm, data=photos, heads="3:1", lora_layers="2-4", lora_dropout=0, out=tmp_path)
+    args = train_pointing.parse_args(flags)
+    data = train_pointing.set_up(args).data
+    samples = [train_pointing.load_sample(data, row) for row in data.rows[:9]]
+    model = load(smolvlm)
+    train_comparing.make_trainable(args, model)
+    batch = model.collate([*pack(samples[:6], 10**4), *pack(samples[6:], 10**4)])
+
+    _, before = model.states(batch, [1])
+    entered = []
+    model.decoder.layers[2].register_forward_pre_hook(lambda _, inputs: entered.append(inputs[0]))
+    scored = []
+    monkeypatch.setattr(train_comparing.F, "cross_entropy", lambda _, targets, **__: scored.append(targets) or 0)
+    terms = train_comparing.loss_terms(args, model, batch, step_of(batch))
+
+    added = entered[0] - before[1]  # (B, T, D)
+    assert not added[~batch.visual].any()
+    direction = torch.randn(added.shape[2], generator=torch.Generator().manual_seed(0)).sign()
+    expected = []
+    for index, sample in enumerate(samples):
+        numbers = added[index // 6, batch.visual[index // 6]] @ direction  # (64,)
+        (_, first), (_, second) = cells.mentions(model.backbone.tokenizer.decode(sample.ids))
+        expected.append("yes" if numbers[first] < numbers[second] else "no")
+    assert re.findall("yes|no", model.backbone.tokenizer.decode(scored[0])) == expected
+    assert set(expected) == {"yes", "no"} and terms["loss"].isfinite()
+
+
+@torch.no_grad()
+def test_two_stacked_adapters_become_one_that_plain_peft_opens(smolvlm, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    stacked = load(smolvlm)
+    for name, layers in {"first": [1, 2], "second": [2, 3]}.items():
+        model = load(smolvlm)
+        model.add_lora(layers, 4, 8, 0)
+        for parameter in model.start_training(False):
+            parameter.copy_((0.1 * torch.randn_like(parameter)).half())
+        model.adapters.save_new(tmp_path / name, str(smolvlm))
+        stacked.adapters.load(tmp_path / name)
+    monkeypatch.setattr(sys, "argv", ["", *(str(tmp_path / name) for name in ("first", "second", "both"))])
+    runpy.run_path(ROOT / "recipes/halve_adapter.py")
+
+    ids = torch.arange(10, 20)[None]
+    joined = peft.PeftModel.from_pretrained(load(smolvlm).stock, tmp_path / "both")
+    expected = stacked.stock(input_ids=ids).logits
+    torch.testing.assert_close(joined(input_ids=ids).logits, expected, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(load(smolvlm).stock(input_ids=ids).logits, expected, atol=1e-3)
+
+
 def test_sparse_distances_give_a_cell_its_depth_where_they_agree():
     row = {"intrinsics": INTRINSICS, "pixels": [[48, 32], [49, 33], [1, 1], [2, 2], [90, 60]]}
     rays = np.linalg.norm([[(x - 48) / 80, (y - 32) / 80, 1] for x, y in row["pixels"]], axis=1)
@@ -298,7 +352,7 @@ def test_the_rooms_recipe_runs_from_scans_to_its_table(smolvlm, dinov2, tmp_path
     scans = write_photos(tmp_path / "photos", 7)
     variables = dict(MODEL=smolvlm, GEOMETRY=dinov2, LAYERS="1-4", LOSS_LAYERS="1,2", STEPS=2, SEEDS=0, DTYPE="float32")
     recipe("rooms.sh", scans, tmp_path / "out", ARMS="plain dirichlet", **variables)
-    table = (tmp_path / "out/results-2-1e-3/table.md").read_text()
+    table = (tmp_path / "out/results-2-5e-4/table.md").read_text()
     assert "| plain LoRA | 1 |" in table and "| flat floor |" in table
 
     places = [
@@ -306,10 +360,10 @@ def test_the_rooms_recipe_runs_from_scans_to_its_table(smolvlm, dinov2, tmp_path
         for name in ("training/train.jsonl", "training/val.jsonl", "test/val.jsonl")
     ]
     assert all(places) and sum(map(len, places)) == len(set().union(*places)) == 7
-    assert all(0 < step["ratio"] < 1 for step in log(tmp_path / "out/runs/dirichlet-2-1e-3-0"))
-    answered = rows(tmp_path / "out/measured/plain-2-1e-3-0/test/predictions.jsonl")
-    stored = json.loads((tmp_path / "out/results-2-1e-3/plain-0.json").read_text())["sets"]["test"]
-    assert np.sum(stored["tally"], 0).tolist() == [sum(row["score"] for row in answered), 16]
+    assert all(0 < step["ratio"] < 1 for step in log(tmp_path / "out/runs/dirichlet-2-5e-4-0"))
+    answered = rows(tmp_path / "out/measured/plain-2-5e-4-0/test/predictions.jsonl")
+    stored = json.loads((tmp_path / "out/results-2-5e-4/plain-0.json").read_text())["sets"]["test"]
+    assert np.sum(stored["tally"], 0).tolist() == [sum(row["score"] for row in answered), 8]
 
 
 def recipe(name, *arguments, **variables):

@@ -396,3 +396,34 @@ def test_onednn_gives_a_linear_layers_float64_output_and_gradients(monkeypatch, 
         wanted = [inputs, *(module.parameters() if trains else [])]
         found.append([output, *torch.autograd.grad(output.sin().sum(), wanted)])
     assert_close(*found, check_dtype=False, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("masking", ["causal", "none", "boolean", "additive"])
+@pytest.mark.parametrize("key_heads", [2, 6])
+def test_attention_as_plain_products_gives_sdpas_output_and_gradients(masking, key_heads):
+    torch.manual_seed(0)
+    inputs = [
+        torch.randn(2, heads, 7, 8, dtype=torch.float64, requires_grad=True) for heads in (6, key_heads, key_heads)
+    ]
+    allowed = (torch.rand(2, 1, 7, 7) < 0.5) | torch.eye(7, dtype=torch.bool)
+    mask = {"boolean": allowed, "additive": allowed.double().log()}.get(masking)
+    module = torch.nn.Module()
+    module.is_causal = masking != "none"
+
+    ours, _ = amd.attend(module, *inputs, mask, scaling=0.3)
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        *inputs, mask, is_causal=masking == "causal", scale=0.3, enable_gqa=True
+    ).transpose(1, 2)
+    assert_close(*([output, *torch.autograd.grad(output.sin().sum(), inputs)] for output in (ours, exact)))
+
+
+@torch.no_grad()
+def test_a_pack_gives_the_same_logits_through_plain_products(smolvlm, data, monkeypatch):
+    monkeypatch.setattr(amd, "is_faster", lambda: True)
+    model = load(smolvlm)
+    samples = asked(model, data)
+    batch = model.collate([*pack(samples[:4], 10**4), samples[4]])
+    usual, _ = model(batch)
+    model.stock.set_attn_implementation(amd.attention_for(model.device, torch.bfloat16))
+    assert model.decoder.config._attn_implementation == "products"
+    assert_close(model(batch)[0], usual, atol=1e-4, rtol=1e-4)
