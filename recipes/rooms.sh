@@ -4,7 +4,7 @@
 # Variables: PYTHON, LAYOUT, MODEL, GEOMETRY, DTYPE, RESIZE, LAYERS, LOSS_LAYERS, STEPS, LR, ARMS, SEEDS, RESULTS, and
 #   CHOOSING=1       score on places held out of training, and leave the test places alone
 #   OTHER_SCANS      in the plain layout, to test on too
-#   OTHER_QUESTIONS  a file for --benchmark custom, to see what the training costs elsewhere; the first seed answers it
+#   OTHER_QUESTIONS  a file for --benchmark custom, to see what the training costs elsewhere; asked before and after fusion
 set -euo pipefail
 root=$(dirname "$0")/..
 scans=${1:?give the scans: for the plain layout a JSON Lines file, else a folder}
@@ -57,7 +57,7 @@ measure() {
         answer test --benchmark synspat --data "$out/training"
         return
     fi
-    if [ -n "${OTHER_QUESTIONS:-}" ] && [ "$seed" = 0 ] && [[ $arm =~ ^(untuned|plain|read-outs|fusion)$ ]]; then
+    if [ -n "${OTHER_QUESTIONS:-}" ] && [ "$seed" = 0 ] && [[ $arm =~ ^(untuned|fusion)$ ]]; then
         answer other_questions --benchmark custom --data "$OTHER_QUESTIONS"
     fi
     [ "$arm" != untuned ] || return 0 # nothing has told it what a cell is
