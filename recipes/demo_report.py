@@ -165,12 +165,13 @@ def draw(maps: Maps, index: int, stages: list[Stage], path: Path) -> Path:
 
 
 def draw_questions(out: Path, clips: list[Clip], path: Path) -> Path:
-    """The first question about each of the first scenes: its two cells outlined, and below them each arm's reply."""
+    """A question about each of the first scenes, with its two cells outlined, and below them each arm's reply."""
     replies = {arm: {row["id"]: row for row in files.read_log(out / f"eval-{arm}/predictions.jsonl")} for arm in ARMS}
     figure = Figure((12, 4.4))
     figure.subplots_adjust(left=0.005, bottom=0.25, right=0.995, top=0.93, wspace=0.04)
     for axes, clip in zip(figure.subplots(1, QUESTIONS_SHOWN), clips, strict=False):
-        asked = next(row for row in replies["plain"].values() if row["scene"] == clip.scene_id)
+        about_it = [row for row in replies["plain"].values() if row["scene"] == clip.scene_id]
+        asked = max(about_it, key=lambda row: len({replies[arm][row["id"]]["score"] for arm in ARMS}))
         axes.imshow(clip.frames(1)[0], extent=(0, cells.SIDE, cells.SIDE, 0))
         for _, cell in cells.mentions(asked["question"]):
             row, column = divmod(cell, cells.SIDE)
@@ -212,13 +213,13 @@ def main() -> None:
     after = Stage("After the Dirichlet loss", vectors["dirichlet"], maps.tallies(vectors["dirichlet"])["ratio"][:, 0])
     change = after.ratios - before.ratios
     counts = maps.truth.valid.sum(1).numpy()
-    fullest = sorted(np.flatnonzero(counts == counts.max()), key=lambda index: change[index])
-    scene = int(fullest[len(fullest) // 2])
+    fuller = sorted(np.flatnonzero(counts >= np.median(counts)), key=lambda index: change[index])
+    scene = int(fuller[len(fuller) // 2])
     picture = draw(maps, scene, [before, after], out / "scene.png")
     layer = layers[len(layers) // 2]
     caption = (
         f"A map is the first two principal components of the objects' vectors at layer {layer}, turned and scaled to "
-        "fit. Grey lines lead to the true places. Of the held-out scenes with the most objects, this is the one whose "
+        "fit. Grey lines lead to the true places. Of the fuller half of the held-out scenes, this is the one whose "
         "ratio changed by the median amount."
     )
 
@@ -236,7 +237,10 @@ def main() -> None:
         "topofuse demo",
         {
             "Results": [figures, legend, " ".join(verdicts), *rooms],
-            "Some questions": [draw_questions(out, clips, out / "questions.png")],
+            "Some questions": [
+                draw_questions(out, clips, out / "questions.png"),
+                "For each of the first held-out scenes, the first question, if any, on which the arms disagree.",
+            ],
             "One scene's map": [picture, caption],
         },
     )
