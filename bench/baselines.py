@@ -28,6 +28,8 @@ NO_TILING = {
 
 def restore_stock_layers(model: Vlm) -> None:
     """topofuse replaces the forward pass of some attention and linear layers. A baseline runs the stock ones."""
+    if model.decoder.config._attn_implementation == "products":
+        model.stock.set_attn_implementation("sdpa")
     for network in (model.stock, *([model.geometry.model] if model.geometry else [])):
         for name, module in network.named_modules():
             if name.endswith((".linear_attn", ".attn")) or isinstance(module, nn.Linear):

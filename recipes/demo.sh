@@ -41,7 +41,7 @@ side_by_side without_geometry with_geometry
 
 if [ -n "${ROOMS:-}" ]; then
     run import_scans.py --layout plain --scans "$ROOMS" --frames 1 --kinds nearer_cell --out "$out/rooms"
-    for arm in plain dirichlet fusion other-scene; do
+    for arm in plain dirichlet fusion; do # the control would need two places
         run evaluate.py run --model "$out/$arm" --data "$out/rooms" "${running[@]}" --benchmark synspat --split all \
             --out "$out/rooms-$arm"
     done

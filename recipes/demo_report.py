@@ -22,7 +22,7 @@ from topofuse.common.devices import pick_device
 from topofuse.common.json_files import Json
 from topofuse.data import cells
 from topofuse.data.cameras import floor_axes
-from topofuse.data.scenes import Clip, by_clip, read_questions
+from topofuse.data.scenes import by_clip, read_questions
 from topofuse.model import checkpoint
 from topofuse.model.vlm import Vlm
 from topofuse.reports import pages, plots, probe_plots, probe_stats, scores, stats, tables
@@ -72,7 +72,8 @@ def summarise(tallies: dict[str, Tallies], layers: list[int]) -> Json:
     for arm, metrics in tallies.items():
         summary[key(arm)] = {name: level(name, tally) for name, tally in metrics.items()}
     for ours, theirs in COMPARISONS:
-        changes = {name: difference(name, tally, tallies[theirs][name]) for name, tally in tallies[ours].items()}
+        shared = [name for name in tallies[ours] if name in tallies[theirs]]
+        changes = {name: difference(name, tallies[ours][name], tallies[theirs][name]) for name in shared}
         summary[key(ours, theirs)] = changes
     return summary
 
@@ -82,7 +83,11 @@ def table(summary: Json) -> list[list[object]]:
     names = [name for name in METRICS if name in summary["plain"]]
 
     def shown(results: Json, sign: str) -> list[str]:
-        return [stats.show(results[name], 1 if name in ANSWERS else 3, sign) for name in names]
+        texts = []
+        for name in names:
+            digits = 1 if name in ANSWERS else 3
+            texts.append(stats.show(results[name], digits, sign) if name in results else "")
+        return texts
 
     rows: list[list[object]] = [["", *(METRICS[name] for name in names)]]
     rows.append([ARMS["plain"], *shown(summary["plain"], "")])
@@ -164,9 +169,10 @@ def draw(maps: Maps, index: int, stages: list[Stage], path: Path) -> Path:
 # --- Some questions ---
 
 
-def draw_questions(out: Path, clips: list[Clip], path: Path) -> Path:
+def draw_questions(out: Path, path: Path) -> Path:
     """A question about each of the first scenes, with its two cells outlined, and below them each arm's reply."""
     replies = {arm: {row["id"]: row for row in files.read_log(out / f"eval-{arm}/predictions.jsonl")} for arm in ARMS}
+    clips = by_clip([question for question in read_questions(out / "data", "val") if question.text])
     figure = Figure((12, 4.4))
     figure.subplots_adjust(left=0.005, bottom=0.25, right=0.995, top=0.93, wspace=0.04)
     for axes, clip in zip(figure.subplots(1, QUESTIONS_SHOWN), clips, strict=False):
@@ -227,7 +233,7 @@ def main() -> None:
     legend = (
         f"{summary['questions']} questions about {summary['scenes']} held-out scenes, with 95% intervals. "
         "Chance is 50%, a ratio of 1 (lower is sharper) and an RSA of 0. "
-        f"The best rule on place in the picture gets {summary['flat_floor']:.1f}%."
+        f"A rule on place in the picture gets {summary['flat_floor']:.1f}%."
     )
     figures = table(summary)
     verdicts = findings(summary)
@@ -238,7 +244,7 @@ def main() -> None:
         {
             "Results": [figures, legend, " ".join(verdicts), *rooms],
             "Some questions": [
-                draw_questions(out, clips, out / "questions.png"),
+                draw_questions(out, out / "questions.png"),
                 "For each of the first held-out scenes, the first question, if any, on which the arms disagree.",
             ],
             "One scene's map": [picture, caption],

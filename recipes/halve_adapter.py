@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save
 from topofuse.common import files, json_files
 
 *stages, folder = map(Path, sys.argv[1:])
-if not all((stage / "adapter_config.json").is_file() for stage in stages):
-    sys.exit(f"error: {stages[0]} is not one LoRA on a stock model, so no adapter of it is the whole model")
+for stage in stages:
+    if not (stage / "adapter_config.json").is_file():
+        sys.exit(f"error: {stage} is not one LoRA on a stock model, so no adapter of it is the whole model")
 config, *later = (json_files.read_json(stage / "adapter_config.json") for stage in stages)
 if any((other["r"], other["lora_alpha"]) != (config["r"], config["lora_alpha"]) for other in later):
     sys.exit("error: the adapters must have one rank and one alpha")

@@ -4,7 +4,7 @@
 # Variables: PYTHON, LAYOUT, MODEL, GEOMETRY, DTYPE, RESIZE, LAYERS, LOSS_LAYERS, STEPS, LR, ARMS, SEEDS, RESULTS, and
 #   CHOOSING=1       score on places held out of training, and leave the test places alone
 #   OTHER_SCANS      in the plain layout, to test on too
-#   OTHER_QUESTIONS  a file for --benchmark custom, to see what the training costs elsewhere; asked before and after fusion
+#   OTHER_QUESTIONS  a file for --benchmark custom, to see what the training costs elsewhere; the stock model and `fusion` answer it
 set -euo pipefail
 root=$(dirname "$0")/..
 scans=${1:?give the scans: for the plain layout a JSON Lines file, else a folder}
@@ -34,7 +34,10 @@ train() { # Sets `trained`.
     local script=train_fusion.py flags
     trained=$out/runs/$arm-$steps-$lr-$seed
     case $arm in
-    untuned) trained=$base && return ;;
+    untuned)
+        [ -n "${OTHER_QUESTIONS:-}" ] || { echo "ARMS: untuned answers only OTHER_QUESTIONS" >&2 && exit 2; }
+        trained=$base && return
+        ;;
     plain) flags=(--geometry none) ;;
     read-outs) flags=(--geometry none "${reading[@]}" --read-depth 1) ;;
     fusion) flags=("${encoder[@]}" "${reading[@]}" --read-depth 1) ;;
@@ -57,7 +60,7 @@ measure() {
         answer test --benchmark synspat --data "$out/training"
         return
     fi
-    if [ -n "${OTHER_QUESTIONS:-}" ] && [ "$seed" = 0 ] && [[ $arm =~ ^(untuned|fusion)$ ]]; then
+    if [ -n "${OTHER_QUESTIONS:-}" ] && [[ $arm-$seed =~ ^(untuned-.*|fusion-0)$ ]]; then
         answer other_questions --benchmark custom --data "$OTHER_QUESTIONS"
     fi
     [ "$arm" != untuned ] || return 0 # nothing has told it what a cell is

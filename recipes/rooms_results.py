@@ -40,7 +40,6 @@ COMPARISONS = [
     ("fusion", "fusion-alone"),
     ("fusion", "dirichlet"),
     ("depth", "fusion"),
-    ("plain", "untuned"),
     ("fusion", "untuned"),
 ]
 SETS = {"test": "held-out places", "other_scans": "other scans", "other_questions": "other questions"}

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The command that made recipes/warm-up/, the adapter from which the demo and the study start. docs/study.md says why.
+# The command that made recipes/warm-up/, the adapter from which the study starts. docs/study.md says why.
 #   bash recipes/warm_up.sh       writes OUT/adapter, of which recipes/warm-up/ is a copy
 # Variables: PYTHON, MODEL, DTYPE, RESIZE, OUT, WARM_UP_SCENES, WARM_UP_STEPS
 set -euo pipefail

@@ -18,6 +18,14 @@ def test_with_few_scenes_an_interval_is_possible_or_withheld():
     assert summary["fusion_minus_plain"]["accuracy"] == {"value": 0, "low": None, "high": None}
 
 
+def test_the_table_has_a_gap_where_the_control_was_not_asked_about_real_rooms():
+    tally = np.array([[400.0, 4], [0, 4], [300, 4]])
+    tallies = {arm: {"accuracy": tally, "rooms": tally} for arm in demo_report.ARMS}
+    del tallies["other-scene"]["rooms"]
+    table = demo_report.table(demo_report.summarise(tallies, [1]))
+    assert [bool(rooms) for _, _, rooms in table[1:]] == [True, True, False, True]
+
+
 def test_the_rooms_are_checked_against_the_scans_on_every_run(tmp_path):
     (tmp_path / "rooms").mkdir()
     (tmp_path / "rooms/val.jsonl").touch()

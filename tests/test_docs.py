@@ -31,7 +31,7 @@ def reader(smolvlm, dinov2, data, probed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     shutil.copytree(smolvlm, "HuggingFaceTB/SmolVLM-256M-Instruct")
-    shutil.copytree(smolvlm, "recipes/warm-up")
+    shutil.copytree(smolvlm, "recipes/pointing")
     shutil.copytree(data, "out/demo/data")
     shutil.copytree(probed, "out/demo/probe-base")
     (tmp_path / "facebook/VGGT-1B").mkdir(parents=True)

@@ -39,7 +39,7 @@ from topofuse.common import amd
 from topofuse.data.scenes import read_questions
 from topofuse.geometry import Encoder
 from topofuse.kernels.dirichlet import pooled_dirichlet_ratio
-from topofuse.model import decoding
+from topofuse.model import checkpoint, decoding
 from topofuse.model.batch import pack
 from topofuse.model.inputs import ask_again
 from topofuse.topology import pooling
@@ -418,12 +418,20 @@ def test_attention_as_plain_products_gives_sdpas_output_and_gradients(masking, k
 
 
 @torch.no_grad()
-def test_a_pack_gives_the_same_logits_through_plain_products(smolvlm, data, monkeypatch):
+def test_in_bfloat16_on_amd_a_smolvlm_attends_by_plain_products(smolvlm, data, monkeypatch):
     monkeypatch.setattr(amd, "is_faster", lambda: True)
     model = load(smolvlm)
     samples = asked(model, data)
     batch = model.collate([*pack(samples[:4], 10**4), samples[4]])
     usual, _ = model(batch)
-    model.stock.set_attn_implementation(amd.attention_for(model.device, torch.bfloat16))
-    assert model.decoder.config._attn_implementation == "products"
+    assert model.decoder.config._attn_implementation == "sdpa"
+
+    halved = checkpoint.load_stock(model.spec.weights, model.device, "bfloat16")
+    assert {part._attn_implementation for part in (halved.config.text_config, halved.config.vision_config)} == {
+        "products"
+    }
+    halved.config.model_type = "qwen2_5_vl"
+    assert not amd.speed_up_attention(halved)
+
+    model.stock.set_attn_implementation("products")
     assert_close(model(batch)[0], usual, atol=1e-4, rtol=1e-4)

@@ -19,6 +19,10 @@ from transformers.masking_utils import sdpa_mask
 SMALLEST = 2**16  # weights; oneDNN prepares a kernel for each new shape, which a smaller layer does not repay
 MOST_SCORES = 2**20  # queries x keys; the backward pass keeps them for each head, which SDPA does not
 
+# `attend` rounds the scores to bfloat16, which a model with large ones cannot bear. Simulated on SmolVLM-256M, that
+# raises the error that attention leaves in the last state from 0.75% to 0.95%. Other families have not been measured.
+SMALL_SCORES = ("idefics3", "smolvlm")
+
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
@@ -100,10 +104,12 @@ def attend(
     return torch.cat(outputs, 2), None
 
 
-def attention_for(device: torch.device, dtype: torch.dtype) -> str:
-    """The `attn_implementation` to load a model with."""
-    if device.type != "cpu" or dtype != torch.bfloat16 or not is_faster():
-        return "sdpa"
+def speed_up_attention(model: Any) -> bool:
+    """Give `attend` to a stock model for which it is faster and accurate enough. Returns whether this is one."""
+    is_bfloat16_on_cpu = model.device.type == "cpu" and model.dtype == torch.bfloat16
+    if not (is_bfloat16_on_cpu and model.config.model_type in SMALL_SCORES and is_faster()):
+        return False
     AttentionInterface.register("products", attend)
     AttentionMaskInterface.register("products", sdpa_mask)
-    return "products"
+    model.set_attn_implementation("products")
+    return True

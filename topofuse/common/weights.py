@@ -14,7 +14,7 @@ import transformers
 from huggingface_hub.errors import GatedRepoError, HFValidationError, OfflineModeIsEnabled
 from safetensors import SafetensorError, safe_open
 
-from topofuse.common import amd, files, json_files
+from topofuse.common import files, json_files
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
 
@@ -303,7 +303,7 @@ class Weights:
         if device.type == "meta":
             return self._without_values(model_class, dtype, options.get("config"))
         self.tensor_files()  # downloads the tensors, or refuses a folder that has none
-        options = {"attn_implementation": amd.attention_for(device, dtype)} | options
+        options = {"attn_implementation": "sdpa"} | options
         folder = None if "state_dict" in options else self.folder  # transformers takes one or the other
         try:
             model, report = model_class.from_pretrained(

@@ -259,7 +259,7 @@ def load_stock(weights: Weights, device: torch.device, dtype: str) -> Any:
     model = load_model(weights, device, getattr(torch, dtype))
     window_attention.batch_windows(model)
     amd.speed_up(model)
-    kernel = "PyTorch's SDPA" if amd.attention_for(device, model.dtype) == "sdpa" else "plain products"
+    kernel = "plain products" if amd.speed_up_attention(model) else "PyTorch's SDPA"
     attention = [kernel, *linear_attention.choose_path(model, device)]
     if ranks.RANK == 0:
         print(f"running on {describe(device)} in {dtype}; attention: {', and '.join(attention)}", file=sys.stderr)
