@@ -75,7 +75,8 @@ def loss_terms(args: argparse.Namespace, model: Vlm, batch: Batch, step: Step) -
     for head, name in zip(GATHERING_HEADS, names.T, strict=True):
         looks.append((head, at_tokens(batch, answering, name % batch.ids.shape[1])))
     misses = sum(train_pointing.misses(model, batch, states, head, targets) for head, targets in looks)
-    errors = model.read_numbers(states, torch.cat([named, at_tokens(batch, answering, second - first)], 2))
+    read = torch.cat([named, at_tokens(batch, answering, second - first)], 2)  # (B, T, 2)
+    errors = model.get_submodule("read_numbers")(states, read)
 
     terms = {
         "cross_entropy": F.cross_entropy(logits, answers, reduction="sum") / step.answer_tokens,

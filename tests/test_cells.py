@@ -386,3 +386,10 @@ def test_the_table_pairs_the_seeds_that_both_arms_have(tmp_path):
     write("fusion", 0, [4, 4], steps=10)
     with pytest.raises(UserError, match="the same steps"):
         rooms_results.markdown(tmp_path)
+
+
+def test_the_docs_show_the_committed_results_on_real_photos():
+    table = rooms_results.markdown(ROOT / "docs/rooms")
+    assert "| read-outs, encoder fused |" in table
+    assert table == (ROOT / "docs/rooms/table.md").read_text(encoding="utf-8")
+    assert table in (ROOT / "docs/rooms.md").read_text(encoding="utf-8")
