@@ -177,7 +177,8 @@ def draw_questions(out: Path, path: Path) -> Path:
     figure.subplots_adjust(left=0.005, bottom=0.25, right=0.995, top=0.93, wspace=0.04)
     for axes, clip in zip(figure.subplots(1, QUESTIONS_SHOWN), clips, strict=False):
         about_it = [row for row in replies["plain"].values() if row["scene"] == clip.scene_id]
-        asked = max(about_it, key=lambda row: len({replies[arm][row["id"]]["score"] for arm in ARMS}))
+        disputed = [row for row in about_it if any(replies[arm][row["id"]]["score"] != row["score"] for arm in ARMS)]
+        asked = (disputed or about_it)[0]
         axes.imshow(clip.frames(1)[0], extent=(0, cells.SIDE, cells.SIDE, 0))
         for _, cell in cells.mentions(asked["question"]):
             row, column = divmod(cell, cells.SIDE)

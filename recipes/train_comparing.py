@@ -61,8 +61,10 @@ def loss_terms(args: argparse.Namespace, model: Vlm, batch: Batch, step: Step) -
     logits, states = model(with_numbers(model, batch, numbers, min(args.lora_layers)), [*READ_LAYERS, *entering])
 
     cells = batch.per_token["pointing"]  # (B, T, 1): at a name, the position of its cell's visual token
-    named = numbers[..., None].gather(1, cells.nan_to_num().long()).where(cells.isfinite(), torch.nan)  # (B, T, 1)
-    names = cells.flatten().isfinite().nonzero().view(-1, 2)  # (Q, 2) indices into B*T
+    is_name = cells.isfinite()
+    pointed_at = numbers[..., None].gather(1, cells.nan_to_num().long())
+    named = pointed_at.where(is_name, torch.nan)  # (B, T, 1): at a name, its cell's number
+    names = is_name.flatten().nonzero().view(-1, 2)  # (Q, 2) indices into B*T
     first, second = named.flatten()[names].T  # each (Q,)
 
     # Every row comes with the answer "no", which only holds the place.
