@@ -32,6 +32,7 @@ from topofuse.common.errors import UserError, warn
 from topofuse.common.json_files import Json
 from topofuse.common.outputs import check_skipped
 from topofuse.common.ranks import end_with_parent
+from topofuse.data import marks
 from topofuse.data.scenes import SPLITS
 from topofuse.data.vsibench_rooms import room_in
 from topofuse.media.images import spaced
@@ -67,7 +68,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         nargs="+",
         choices=list(questions.KINDS),
         metavar="KIND",
-        help=f"of question, from {', '.join(questions.KINDS)} (default: all)",
+        help=f"of question, from {', '.join(questions.KINDS)} (default: all that leave the frames as they are)",
     )
     add("--val-share", type=cli.FRACTION, default=0.1, help="fraction of the places that is validation")
     add("--keep-suspect", action="store_true", help="import the scans that the checks find wrong, too")
@@ -103,7 +104,7 @@ def folder_of(out: Path, scan_id: str) -> Path:
 
 
 def write_clip(
-    scan: Scan, frames: list[Frame], turns: int, folder: Path
+    scan: Scan, frames: list[Frame], turns: int, folder: Path, marking: np.random.Generator | None
 ) -> tuple[Json, questions.Seen, list[checks.Preview]]:
     """Write frames, masks and depth. Returns the clip's cameras, what it shows, and its frames for the checks."""
     has_depth = any(frame.depth is not None for frame in scan.frames)
@@ -122,8 +123,14 @@ def write_clip(
         seen.add(mask, shot.world_to_camera, shot.depth)
         intrinsics.append(shot.intrinsics.tolist())
 
+        if marking and len(frames) == 1 and shot.depth is not None:
+            seen.marks = marks.scatter(shot.depth, marking)
+
         stem = f"{number:03}"
-        shots.save_image(shot, folder / "frames" / stem)
+        if marking and seen.marks is not None:
+            shots.save_marked(shot, seen.marks, marking, folder / "frames" / stem)
+        else:
+            shots.save_image(shot, folder / "frames" / stem)
         shots.save_mask(mask, len(scan.objects), folder / "masks" / stem)
         if has_depth:
             shots.save_depth(shot, folder / "depth" / stem)
@@ -131,6 +138,8 @@ def write_clip(
     cameras = {"intrinsics": intrinsics[0], "world_to_camera": np.stack(seen.cameras).tolist()}
     if any(matrix != intrinsics[0] for matrix in intrinsics):
         cameras["frame_intrinsics"] = intrinsics
+    if seen.marks is not None:
+        cameras["marks"] = seen.marks.tolist()
     return cameras, seen, previews
 
 
@@ -138,13 +147,15 @@ def write_scene(args: argparse.Namespace, scan: Scan, cut: list[list[Frame]], fo
     """Write a scan's clips and its scene.json. Returns its warnings, and the fair questions about each clip."""
     turns = shots.turns_to_upright(scan.frames)
     room = Room(scan.objects, scan.complete)
-    kinds = args.kinds or list(questions.KINDS)
+    kinds = args.kinds or questions.UNMARKED_KINDS
     trajectories: list[Json] = []
     candidates = []
     previews: list[checks.Preview] = []
     for number, frames in enumerate(cut):
         clip_folder = folder / f"t{len(trajectories)}"
-        cameras, seen, clip_previews = write_clip(scan, frames, turns, clip_folder)
+        seed = [args.seed, int(files.digest(scan.id), 16), number]
+        marking = np.random.default_rng(seed) if marks.KIND in kinds else None
+        cameras, seen, clip_previews = write_clip(scan, frames, turns, clip_folder, marking)
         previews = (previews + clip_previews)[: checks.PREVIEWS]
 
         # Walls can hide all that a clip faces. Such a clip goes, unless the scan would be left with none.
@@ -153,7 +164,6 @@ def write_scene(args: argparse.Namespace, scan: Scan, cut: list[list[Frame]], fo
             files.remove(clip_folder)
             continue
         trajectories.append(cameras)
-        seed = [args.seed, int(files.digest(scan.id), 16), number]
         candidates.append(questions.candidates(room, seen, kinds, args.questions, seed))
 
     fault = checks.diagnose(scan, previews)

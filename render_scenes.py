@@ -34,7 +34,7 @@ from topofuse.data.cameras import eye_of, floor_axes, project
 from topofuse.data.scenes import COLORS, shown_in
 from topofuse.media.images import frame_files, open_images
 from topofuse.scans.boxes import Box
-from topofuse.scans.questions import KINDS, Balance, Seen, candidates
+from topofuse.scans.questions import UNMARKED_KINDS, Balance, Seen, candidates
 from topofuse.scans.raycast import Solid, intrinsics, render
 from topofuse.scans.rooms import Room
 from topofuse.scans.scan import Thing
@@ -85,9 +85,10 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add(
         "--kinds",
         nargs="+",
-        choices=list(KINDS),
+        choices=UNMARKED_KINDS,
         metavar="KIND",
-        help=f"of question, from {', '.join(KINDS)} (default: the paper's relative_position and distance_order)",
+        help=f"of question, from {', '.join(UNMARKED_KINDS)} "
+        "(default: the paper's relative_position and distance_order)",
     )
     add("--seed", type=cli.COUNT, default=0, help="the same seed gives the same files")
     add("--workers", type=cli.COUNT, default=os.cpu_count(), help="processes; the output does not depend on it")

@@ -9,8 +9,8 @@ To try another operator, copy this file and change `LayeredFusion`. Every script
 Further terms teach geometry in training alone, so that they can leave a stock model:
 
     --distill W      W * (1 - the correlation of the visual tokens' cosines with the encoder's); no mergers are added
-    --read-out W     W * the squared error of a linear head that reads an object's place, or a cell's depth, where a
-                     question names it
+    --read-out W     W * the squared error of a linear head that reads an object's place, or the depth of a cell or a
+                     mark, where a question names it
     --read-depth W   the same for a head that reads the depth at every visual token
 
 Reads conversation files and folders of scenes. Writes metrics.jsonl, curves.png, checkpoints/ and final/. The same
@@ -110,7 +110,7 @@ from torch import Tensor, nn
 
 from topofuse import UserError
 from topofuse.backbones.base import Backbone, Layout
-from topofuse.data import cells, points
+from topofuse.data import cells, marks, points
 from topofuse.data.cameras import floor_axes
 from topofuse.data.conversations import TrainingRow, mentions
 from topofuse.data.scenes import Clip, Question
@@ -300,7 +300,7 @@ def named_places(question: Question, shown: Collection[int] | None = None) -> tu
 
 def place_scale(questions: list[Question]) -> np.ndarray | None:
     """The targets' means and spreads (2, 5). They are standardised, so that one weight serves a desk and a street."""
-    about_objects = [question for question in questions if question.kind != cells.KIND]
+    about_objects = [question for question in questions if not question.pointers]
     some = [named_places(question)[1] for question in about_objects[:: len(about_objects) // 2000 + 1]]
     if not any(len(metres) for metres in some):
         return None
@@ -321,16 +321,17 @@ def place_targets(data: Conversations, scale: np.ndarray, question: Question, sa
 
 
 @lru_cache(maxsize=1)  # the questions of a pack come one after another
-def cell_depths(clip: Clip) -> np.ndarray:
-    return cells.log_depths(clip.depths(1)[0])
+def pointed_depths(clip: Clip, kind: str) -> np.ndarray:
+    (depth,) = clip.depths(1)
+    return cells.log_depths(depth) if kind == cells.KIND else marks.log_depths(depth, clip.marks())
 
 
 def cell_targets(data: Conversations, question: Question, sample: Sample) -> Tensor | None:
-    """At a cell's name, its log depth, and from the second name on also the difference from the first."""
-    named = cells.mentions(question.text)
-    if question.kind != cells.KIND or not named or not question.clip.has_depth:
+    """At the name of a cell or a mark, its log depth, and from the second name on the difference from the first."""
+    named = question.pointers
+    if not named or not question.clip.has_depth:
         return None
-    depths = cell_depths(question.clip)[[cell for _, cell in named]]
+    depths = pointed_depths(question.clip, question.kind)[[index for _, index in named]]
     values = np.column_stack([depths / DEPTH_SPREAD, (depths - depths[0]) / DIFFERENCE_SPREAD])
     values[0, 1] = np.nan
     return at_tokens(sample, tokens_at(data.backbone, sample.layout, question.text, [end for end, _ in named]), values)
@@ -423,10 +424,10 @@ def choose_readings(args: argparse.Namespace, data: Conversations) -> Readings:
         if (scale := place_scale(questions)) is not None:
             targets = partial(place_targets, data, scale)
             readings["read_out"] = Reading(args.read_out, args.read_out_layers, PLACE_WEIGHTS, targets)
-        if any(question.kind == cells.KIND and question.clip.has_depth for question in questions):
+        if any(question.pointers and question.clip.has_depth for question in questions):
             readings["read_cells"] = Reading(args.read_out, args.read_out_layers, (1, 1), partial(cell_targets, data))
         if not readings:
-            needs = "a folder of scenes whose questions name their objects, or cells"
+            needs = "a folder of scenes whose questions name their objects, or cells or marks"
             raise UserError(f"--read-out needs {needs}; --data has none")
     if args.read_depth is not None:
         if not any(question.clip.has_depth for question in questions):

@@ -16,7 +16,6 @@ from topofuse import cli
 from topofuse.common import files, json_files
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
-from topofuse.data import cells
 from topofuse.reports import scores, stats, tables
 
 CHOOSING_SHARE = 0.1  # of the training places
@@ -50,9 +49,9 @@ def split(out: Path) -> None:
     """Both folders train on the same places. One holds out the rest of the training places, and one the test places."""
 
     def rows_of(name: str) -> list[Json]:
-        rows = [row for _, row in json_files.read_rows(out / "data" / name) if row["kind"] == cells.KIND]
+        rows = [row for _, row in json_files.read_rows(out / "data" / name) if row["question"]]
         if not rows:
-            raise UserError(f"{out / 'data' / name} has no questions about cells; give scans with depth, and a new OUT")
+            raise UserError(f"{out / 'data' / name} has no questions; give scans with depth, and a new OUT")
         return [row | {"image_path": f"../data/{row['image_path']}"} for row in rows]
 
     def first_questions(rows: list[Json]) -> list[Json]:
@@ -70,9 +69,7 @@ def split(out: Path) -> None:
 
 def record(measured: Path, run: Path, path: Path) -> None:
     result: Json = {"format": files.FORMAT, "sets": {}, "training": {}}
-    for name in SETS:
-        if not (measured / name).exists():
-            continue
+    for name in sorted(folder.name for folder in measured.glob("[!.]*/")):
         results = files.read_stored(measured / name / "results.json")
         if results["partial"]:
             raise UserError(f"{measured / name} answers only some of the questions")
@@ -104,11 +101,11 @@ def markdown(folder: Path) -> str:
         for result in results:
             for name, answered in result["sets"].items():
                 if examples.setdefault(name, answered)["items"] != answered["items"]:
-                    raise UserError(f"{folder} must hold results on one set of {SETS[name]}")
+                    raise UserError(f"{folder} must hold results on one set of {SETS.get(name, name)}")
                 tally = np.array(answered["tally"])
                 by_seed = draws.setdefault(name, {}).setdefault(arm, {})
                 by_seed[result["training"].get("seed", 0)] = 100 * stats.quotients(tally, stats.resamples(len(tally)))
-    names = [name for name in SETS if name in draws]
+    names = {name: SETS.get(name, name) for name in (*SETS, *sorted(draws)) if name in draws}
 
     def cell(name: str, ours: str, theirs: str) -> str:
         mine, other = (draws[name].get(arm, {}) for arm in (ours, theirs))
@@ -119,14 +116,14 @@ def markdown(folder: Path) -> str:
         level, change = stats.compare(next(pair), next(pair), len(examples[name]["tally"]), (0, 100))
         return stats.show_with_seeds(level, 1) if ours == theirs else stats.show_with_seeds(change, 1, "+")
 
-    titles = [f"{SETS[name]} ({int(np.sum(examples[name]['tally'], 0)[1])})" for name in names]
+    titles = [f"{names[name]} ({int(np.sum(examples[name]['tally'], 0)[1])})" for name in names]
     levels: list[list[object]] = [["arm", "seeds", *titles]]
     for floor in scores.FLOORS:
         values = [examples[name][floor] for name in names]
         levels.append([floor.replace("_", " "), "", *("" if value is None else f"{value:.1f}" for value in values)])
     levels += [[ARMS[arm], len(results), *(cell(name, arm, arm) for name in names)] for arm, results in by_arm.items()]
 
-    differences: list[list[object]] = [["arm", "less", *(SETS[name] for name in names)]]
+    differences: list[list[object]] = [["arm", "less", *names.values()]]
     for ours, theirs in COMPARISONS:
         if ours in by_arm and theirs in by_arm:
             differences.append([ARMS[ours], ARMS[theirs], *(cell(name, ours, theirs) for name in names)])

@@ -1,4 +1,4 @@
-"""Teach a SmolVLM that finds cells to compare two of them: the second half of recipes/pointing.sh.
+"""Teach a SmolVLM that finds cells, or marks, to compare two of them: the second half of recipes/pointing.sh.
 
 From answers alone, a small model takes hundreds of steps to form that comparison. Here each visual token gets a random
 number, which is added to its state along one fixed direction, and "nearer" means the lower number:
@@ -67,10 +67,12 @@ def loss_terms(args: argparse.Namespace, model: Vlm, batch: Batch, step: Step) -
     names = is_name.flatten().nonzero().view(-1, 2)  # (Q, 2) indices into B*T
     first, second = named.flatten()[names].T  # each (Q,)
 
-    # Every row comes with the answer "no", which only holds the place.
-    yes, no = model.backbone.tokenizer.encode(" yes no", add_special_tokens=False)
-    is_answer = batch.targets == no  # (M,)
-    answers = batch.targets.masked_scatter(is_answer, torch.where(first < second, yes, no))
+    # Every row comes with its kind's second option as the answer, which only holds the place.
+    yes, no, a, b = model.backbone.tokenizer.encode(" yes no A B", add_special_tokens=False)
+    is_answer = (batch.targets == no) | (batch.targets == b)  # (M,)
+    second_options = batch.targets[is_answer]  # (Q,)
+    first_options = torch.where(second_options == no, yes, a)
+    answers = batch.targets.masked_scatter(is_answer, torch.where(first < second, first_options, second_options))
     answering = batch.predictors[is_answer]  # (Q,) indices into B*T
 
     looks = [(head, cells) for head in args.heads]
@@ -90,7 +92,7 @@ def loss_terms(args: argparse.Namespace, model: Vlm, batch: Batch, step: Step) -
 
 def main(argv: list[str] | None = None) -> None:
     args = train_pointing.parse_args(argv, __doc__)
-    train_pointing.set_up(args).train(partial(make_trainable, args), partial(loss_terms, args))
+    train_pointing.set_up(args, whole=True).train(partial(make_trainable, args), partial(loss_terms, args))
 
 
 if __name__ == "__main__":

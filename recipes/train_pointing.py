@@ -1,11 +1,12 @@
-"""Teach SmolVLM where a cell is: a copy of train_fusion.py with no encoder, and one term in place of the answers.
+"""Teach SmolVLM where a cell or a mark is: a copy of train_fusion.py with no encoder, and one term in place of the answers.
 
 A small model does not learn from answers alone what "C4" refers to. So at the last token of a cell's name, a few
 attention heads are trained to attend to that cell's visual token:
 
     loss = mean over names and --heads of -log(the head's attention to that token)
 
-It needs no depth and no answers. --data is any folder of single views, and each of its rows names two random cells.
+It needs no depth and no answers. --data is any folder of single views. Each of its rows names two random cells, or,
+if its kind is nearer_mark, two random marks.
 
 Axes: B samples, T tokens, D the decoder's width, K a head's.
 """
@@ -22,9 +23,10 @@ from torch import Tensor
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from topofuse import UserError, cli
-from topofuse.data import cells
+from topofuse.data import cells, marks
 from topofuse.data.conversations import TrainingRow
 from topofuse.data.scenes import Question
+from topofuse.media import open_frames
 from topofuse.model import TRAINING, Batch, Preprocessing, Sample, Vlm, find_model, tokens_at
 from topofuse.model.vlm import passed_through
 from topofuse.training import Conversations, Run, Step
@@ -56,19 +58,38 @@ def make_trainable(args: argparse.Namespace, model: Vlm) -> None:
     model.add_lora(args.lora_layers, args.lora_rank, args.lora_alpha, args.lora_dropout)
 
 
-def load_sample(data: Conversations, row: TrainingRow) -> Sample:
-    """The target at a name is the position of its cell's visual token."""
-    pair = np.random.default_rng(zlib.crc32(row.id.encode())).choice(cells.SIDE**2, 2, replace=False)
-    text = cells.question(*pair)
-    sample = data.load(replace(row, content=replace(row.question, text=text, answer="no", kind=cells.KIND)))
+def about_cells(row: TrainingRow, rng: np.random.Generator) -> tuple[Question, np.ndarray]:
+    """A question about two random cells, and the numbers of their visual tokens."""
+    pair = rng.choice(cells.SIDE**2, 2, replace=False)
+    return replace(row.question, text=cells.question(*pair), answer="no", kind=cells.KIND, options=("yes", "no")), pair
+
+
+def about_marks(row: TrainingRow, rng: np.random.Generator) -> tuple[Question, np.ndarray]:
+    """The same for two of the picture's marks. Only the token under a mark's label shows which letter it has."""
+    clip = row.question.clip
+    points = marks.labels(open_frames(clip.folder).size(0), clip.marks())
+    pair = rng.choice(len(points), 2, replace=False)
+    columns, rows = (points[pair] * cells.SIDE).astype(int).T
+    return replace(row.question, text=marks.question(*pair), answer=marks.OPTIONS[1]), rows * cells.SIDE + columns
+
+
+def load_sample(data: Conversations, whole: bool, row: TrainingRow) -> Sample:
+    """The target at a name is the position of its visual token. Unless `whole`, the text ends at the second name."""
+    is_marked = row.question.kind == marks.KIND
+    rng = np.random.default_rng(zlib.crc32(row.id.encode()))
+    question, pair = (about_marks if is_marked else about_cells)(row, rng)
+    ends = [end for end, _ in question.pointers]
+    text = question.text if whole else question.text[: ends[-1] + 1]
+    sample = data.load(replace(row, content=replace(question, text=text)))
     if sample.layout.grids != ((cells.SIDE, cells.SIDE),):
         raise UserError(f"pointing needs one frame of {cells.SIDE} x {cells.SIDE} visual tokens")
 
-    # Rendered scenes have the sky at the top. Turned at random, a token's content does not tell where it is.
-    turn = Transpose(zlib.crc32(row.question.clip.id.encode()) % len(Transpose))
-    sample.frames = [sample.frames[0].transpose(turn)]
+    if not is_marked:
+        # Rendered scenes have the sky at the top. Turned at random, a token's content does not tell where it is.
+        turn = Transpose(zlib.crc32(question.clip.id.encode()) % len(Transpose))
+        sample.frames = [sample.frames[0].transpose(turn)]
 
-    names = tokens_at(data.backbone, sample.layout, text, [end for end, _ in cells.mentions(text)])
+    names = tokens_at(data.backbone, sample.layout, text, ends)
     sample.per_token["pointing"] = torch.full((len(sample.ids), 1), torch.nan)
     sample.per_token["pointing"][names] = sample.visual.nonzero()[pair].float()
     return sample
@@ -105,7 +126,7 @@ def loss_terms(args: argparse.Namespace, model: Vlm, batch: Batch, step: Step) -
     return {"loss": torch.stack(by_head).mean() / step.count("pointing")}
 
 
-def set_up(args: argparse.Namespace) -> Run:
+def set_up(args: argparse.Namespace, whole: bool) -> Run:
     args.clips_as = "images"
     spec = find_model(args, default=Preprocessing(TRAINING), backbone_only=args.dry_run)
     spec.backbone.check_layers(
@@ -114,12 +135,12 @@ def set_up(args: argparse.Namespace) -> Run:
     data = Conversations(args, spec, None)
     if not all(isinstance(row.content, Question) for row in data.rows):
         raise UserError("--data must be folders of scenes")
-    return Run(args, spec, data, partial(load_sample, data))
+    return Run(args, spec, data, partial(load_sample, data, whole))
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    set_up(args).train(partial(make_trainable, args), partial(loss_terms, args))
+    set_up(args, whole=False).train(partial(make_trainable, args), partial(loss_terms, args))
 
 
 if __name__ == "__main__":

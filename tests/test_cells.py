@@ -271,7 +271,7 @@ def test_read_depth_is_refused_without_depth(smolvlm, published, tmp_path):
 
 def test_pointing_takes_the_attention_that_the_model_itself_forms(smolvlm, photos, tmp_path):
     run, _, _ = set_up(tmp_path, model=smolvlm, data=photos)
-    samples = [train_pointing.load_sample(run.data, row) for row in run.data.rows[:2]]
+    samples = [train_pointing.load_sample(run.data, False, row) for row in run.data.rows[:2]]
     model = load(smolvlm)
     batch = model.collate(pack(samples, 10**4))
     _, states = model.states(batch, [2])
@@ -294,8 +294,8 @@ def test_comparing_rewards_the_answer_that_the_numbers_in_the_named_tokens_give(
     monkeypatch.setattr(train_comparing, "READ_LAYERS", [4])
     flags = words(model=smolvlm, data=photos, heads="3:1", lora_layers="2-4", lora_dropout=0, out=tmp_path)
     args = train_pointing.parse_args(flags)
-    data = train_pointing.set_up(args).data
-    samples = [train_pointing.load_sample(data, row) for row in data.rows[:9]]
+    data = train_pointing.set_up(args, whole=True).data
+    samples = [train_pointing.load_sample(data, True, row) for row in data.rows[:9]]
     model = load(smolvlm)
     train_comparing.make_trainable(args, model)
     batch = model.collate([*pack(samples[:6], 10**4), *pack(samples[6:], 10**4)])

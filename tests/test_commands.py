@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STAGES = {
     "demo.sh": [""],
     "rooms.sh": ["captures/scans.jsonl"],
+    "marks.sh": ["captures/scans.jsonl out/marks blink/relative_depth.jsonl"],
     "warm_up.sh": [""],
     "pointing.sh": [""],
     "study.sh": ["", "tune", "causal"],

@@ -4,6 +4,7 @@ The blind one reads only the question. The flat one knows where in the picture t
 large. Both learn from the training questions of the same kind, and never from those about a question's own place.
 """
 
+import re
 import statistics
 import zlib
 from collections import Counter, defaultdict
@@ -15,7 +16,7 @@ import numpy as np
 
 from topofuse.benchmarks import replies
 from topofuse.common.errors import UserError, warn
-from topofuse.data import answers, cells
+from topofuse.data import answers, cells, marks
 from topofuse.data.conversations import mentions
 from topofuse.data.scenes import Clip, Question, spots
 from topofuse.media.images import frame_files, spaced
@@ -92,9 +93,10 @@ class BlindGuesser:
 
 
 def _named(question: Question) -> tuple[str, list[int]]:
-    """Its wording without the names, which tells "left of" from "right of", and the cells or objects that it names."""
-    if question.kind == cells.KIND:
-        return cells.NAME.sub("", question.text), [cell for _, cell in cells.mentions(question.text)]
+    """Its wording without the names, which tells "left of" from "right of", and the things that it names."""
+    if question.pointers:
+        wording = re.sub(r"\b[A-H]\d?\b", "", question.text)
+        return wording, [index for _, index in question.pointers]
     names = question.clip.names
     named = mentions(question.text, names)
     wording = question.text
@@ -165,10 +167,13 @@ class FlatGuesser:
         except (UserError, OSError):  # a training clip may lack its frames, and any other is skipped by id when asked
             return False
 
-    def _spots(self, clip: Clip) -> np.ndarray | None:
-        if not (clip.folder.parent / "masks").is_dir():
-            return None
+    def _spots(self, clip: Clip, of_marks: bool) -> np.ndarray | None:
         try:
+            if of_marks:
+                x, y = clip.marks().T
+                return np.column_stack([x, y, y, np.zeros_like(y)])
+            if not (clip.folder.parent / "masks").is_dir():
+                return None
             return spots(np.asarray(clip.masks(1)[0]), len(clip.names))
         except (UserError, OSError) as error:
             self.unreadable[clip.id] = str(error)
@@ -178,7 +183,8 @@ class FlatGuesser:
         _, named = _named(question)
         if not named:
             return None
-        found = self.cell_spots if question.kind == cells.KIND else self.spots(question.clip)
+        kind = question.kind
+        found = self.cell_spots if kind == cells.KIND else self.spots(question.clip, kind == marks.KIND)
         return None if found is None or np.isnan(found[named]).any() else _cues(found[named])
 
     def _rule(self, form: tuple, fold: Fold) -> _LinearRule | None:

@@ -12,6 +12,7 @@ from PIL import Image
 from topofuse.common import files, json_files, limits
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json, as_id
+from topofuse.data import cells, marks
 from topofuse.media import load_frames
 from topofuse.media.images import IMAGE_SUFFIXES, frame_files, open_images, spaced
 
@@ -189,6 +190,18 @@ class Clip:
             return None
         return [cameras[index] for index in spaced(len(cameras), count)]
 
+    def marks(self) -> np.ndarray:
+        """The point of each mark that is drawn on its one frame: (letters, 2)."""
+        problem = f"{self.scene_file} has no marks for trajectory {self.trajectory}, as x and y from 0 to 1"
+        try:
+            listed = json_files.read_json(self.scene_file)["trajectories"][self.trajectory]["marks"]
+            points = np.array(listed, float).reshape(len(marks.LETTERS), 2)
+        except (LookupError, TypeError, ValueError) as error:
+            raise UserError(problem) from error
+        if not ((points >= 0) & (points < 1)).all():
+            raise UserError(problem)
+        return points
+
     def labels(self) -> list[dict[str, str]]:
         """What each object is, such as {"category": "chair"}. A rendered object's labels are its colour and shape."""
         described = json_files.read_json(self.scene_file).get("objects")
@@ -226,6 +239,13 @@ class Question:
     def length(self) -> int:
         """A guess at the tokens of its text. The clips of one folder are about equally long."""
         return len(self.text + self.answer) // 4
+
+    @property
+    def pointers(self) -> list[tuple[int, int]]:
+        """For each cell or mark that it points at, the last character of its name, and its index."""
+        if self.kind == marks.KIND:
+            return marks.mentions(self.text)
+        return cells.mentions(self.text) if self.kind == cells.KIND else []
 
 
 def is_rendered(clips: Iterable[Clip]) -> bool:

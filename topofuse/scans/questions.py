@@ -1,4 +1,4 @@
-"""Questions whose answers follow from geometry, by VSI-Bench's definitions, and three kinds for single views.
+"""Questions whose answers follow from geometry, by VSI-Bench's definitions, and four kinds for single views.
 
 Each kind is a function that yields the fair questions about one clip, in a random order. A fair question names only
 objects that are unambiguous and shown, and is no near-tie. `candidates` gathers them for a clip, and
@@ -19,7 +19,7 @@ import numpy as np
 from numpy.random import Generator
 
 from topofuse.common.json_files import Json
-from topofuse.data import cells
+from topofuse.data import cells, marks
 from topofuse.data.cameras import eye_of, to_camera
 from topofuse.data.scenes import shown_in, spots
 from topofuse.scans import boxes, rooms
@@ -35,7 +35,7 @@ DIRECTION_MARGIN = 10  # degrees between a bearing and the edge of its sector
 VIEW_MARGIN = 0.3  # metres sideways, or in distance from the camera
 VIEW_ANGLE = 5  # degrees between two objects in the image
 STRONG_CUES = (0.2, 0.2, 1.5)  # differences in height and lowest point, as fractions of the picture, and in log area
-CELL_MARGIN = 1.2  # the ratio of the depths of two cells
+DEPTH_MARGIN = 1.2  # the ratio of the depths of two cells, or marks
 REWEIGHTINGS = 8
 ANSWER_CHARACTERS = 100  # so that a short reply can hold the answer
 DRAWS = 240  # most combinations of objects that are tried for one kind in one clip
@@ -58,6 +58,7 @@ class Seen:
     first_glimpse: dict[int, int] = field(default_factory=dict)  # the first frame in which it has any pixel
     mask: np.ndarray | None = None  # of the last frame, for questions about a single view
     depth: np.ndarray | None = None
+    marks: np.ndarray | None = None  # their points, if any were drawn
 
     def add(self, mask: np.ndarray, world_to_camera: np.ndarray, depth: np.ndarray | None = None) -> None:
         self.mask = mask
@@ -262,7 +263,20 @@ def nearer_to_camera(room: Room, seen: Seen, rng: Generator) -> Iterator[Candida
         yield Candidate(text, room.name(near), names, names, cues)
 
 
-ABOUT_OBJECTS: dict[str, Callable[[Room, Seen, Generator], Iterator[Candidate]]] = {
+def nearer_mark(room: Room, seen: Seen, rng: Generator) -> Iterator[Candidate]:
+    if seen.marks is None or seen.depth is None:
+        return
+    depths = marks.log_depths(seen.depth, seen.marks)
+    for pair in _draws(rng, range(len(depths)), 2):
+        near, far = sorted(pair, key=depths.__getitem__)
+        if depths[far] - depths[near] >= math.log(DEPTH_MARGIN):
+            lower = seen.marks[near, 1] - seen.marks[far, 1]
+            cue = int(np.sign(lower)) * (1 + int(abs(lower) > STRONG_CUES[0]))
+            letters = [marks.LETTERS[mark] for mark in pair]
+            yield Candidate(marks.question(*pair), marks.OPTIONS[pair.index(near)], letters, marks.OPTIONS, [cue])
+
+
+ASKERS: dict[str, Callable[[Room, Seen, Generator], Iterator[Candidate]]] = {
     "count": count,
     "size": size,
     "distance": distance,
@@ -273,8 +287,10 @@ ABOUT_OBJECTS: dict[str, Callable[[Room, Seen, Generator], Iterator[Candidate]]]
     "appearance_order": appearance_order,
     "left_right": left_right,
     "nearer_to_camera": nearer_to_camera,
+    marks.KIND: nearer_mark,
 }
-KINDS = [*ABOUT_OBJECTS, cells.KIND]
+KINDS = [*ASKERS, cells.KIND]
+UNMARKED_KINDS = [kind for kind in KINDS if kind != marks.KIND]
 
 
 # --- Which of two cells is nearer. A view has some thousand such questions, so its one candidate lists the depths ---
@@ -283,7 +299,7 @@ KINDS = [*ABOUT_OBJECTS, cells.KIND]
 def _nearer_than(candidate: Json) -> np.ndarray:
     """Whether one cell is clearly nearer than another: bool (64, 64)."""
     depths = np.array(candidate["log_depths"], float)
-    return depths[:, None] + math.log(CELL_MARGIN) <= depths
+    return depths[:, None] + math.log(DEPTH_MARGIN) <= depths
 
 
 def _about_cells(near: int, far: int) -> list[Json]:
@@ -327,7 +343,7 @@ def _draw_cells(view: Json, weights: np.ndarray, count: int, rng: Generator) -> 
 def candidates(room: Room, seen: Seen, kinds: Collection[str], most: int, seed: Sequence[int]) -> list[Json]:
     """Fair questions about one clip: of each kind, up to `most` for each option that can be the right one."""
     rows = []
-    for number, (kind, ask) in enumerate(ABOUT_OBJECTS.items()):
+    for number, (kind, ask) in enumerate(ASKERS.items()):
         if kind not in kinds:
             continue
         kept: Counter[int | None] = Counter()

@@ -12,6 +12,7 @@ from PIL import ExifTags, Image
 
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Readable
+from topofuse.data import marks
 from topofuse.media.images import Blob, open_images, readable, to_rgb
 from topofuse.scans import planes
 from topofuse.scans.scan import Frame, Scan, content, rescaled
@@ -160,6 +161,13 @@ def save_image(shot: Shot, stem: Path) -> None:
         shutil.copyfile(shot.file, stem.with_suffix(suffix))
     else:
         stem.with_suffix(suffix).write_bytes(shot.file.data)
+
+
+def save_marked(shot: Shot, points: np.ndarray, rng: np.random.Generator, stem: Path) -> None:
+    upright = shot.picture.rotate(-90 * shot.turns, expand=True)
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    # A JPEG blurs thin red lines, and the marked pictures that a model will meet are JPEGs.
+    marks.drawn(upright, points, rng).save(stem.with_suffix(".jpg"), quality=90)
 
 
 def save_mask(mask: np.ndarray, objects: int, stem: Path) -> None:

@@ -12,7 +12,7 @@ from topofuse import cli
 from topofuse.backbones.base import Backbone
 from topofuse.common import fields, ranks
 from topofuse.common.errors import LeftOut, UserError, warn
-from topofuse.data import cells, conversations, points, seen
+from topofuse.data import cells, conversations, marks, points, seen
 from topofuse.data.cameras import floor_axes
 from topofuse.data.conversations import Example, FrameSampling, TrainingRow, names_in
 from topofuse.data.dialogues import PLACEHOLDER
@@ -61,22 +61,26 @@ def shown_objects(backbone: Backbone, clip: Clip, frames: int | None) -> frozens
     return frozenset(clip.shown(backbone.view(clip.masks(frames), backbone.clips_as == "video", masks=True)))
 
 
-def _lost_cell(backbone: Backbone, question: Question) -> str | None:
-    """A cell of which a crop leaves less than half."""
+def _cropped_away(backbone: Backbone, question: Question) -> str | None:
+    """A cell or a mark that the question points at, and of which a crop leaves less than half."""
     if not backbone.resize.rule.startswith("crop"):
         return None
-    grid = cells.as_mask(open_frames(question.clip.folder).size(0))
-    (view,) = backbone.view([grid], video=False, masks=True)
+    size = open_frames(question.clip.folder).size(0)
+    is_cell = question.kind == cells.KIND
+    mask = cells.as_mask(size) if is_cell else marks.as_mask(size, question.clip.marks())
+    (view,) = backbone.view([mask], video=False, masks=True)
     pixels = np.bincount(np.asarray(view).ravel(), minlength=cells.SIDE**2 + 1)[1:]
-    lost = [cell for _, cell in cells.mentions(question.text) if pixels[cell] < pixels.max() / 2]
-    return f"cell {cells.name(lost[0])}" if lost else None
+    for _, index in question.pointers:
+        if pixels[index] < max(pixels.max() / 2, 1):
+            return f"cell {cells.name(index)}" if is_cell else f"mark {marks.LETTERS[index]}"
+    return None
 
 
 def lost_object(backbone: Backbone, question: Question, frames: int | None) -> str | None:
     """The name of an object that the question is about, and that --frames or a crop has taken out of its clip."""
     clip = question.clip
-    if question.kind == cells.KIND:
-        return _lost_cell(backbone, question)
+    if question.pointers:
+        return _cropped_away(backbone, question)
     sees_all = not backbone.resize.rule.startswith("crop") and (not frames or frames >= len(frame_files(clip.folder)))
     if sees_all:
         return None
