@@ -129,6 +129,7 @@ def write_clip(
         stem = f"{number:03}"
         if marking and seen.marks is not None:
             shots.save_marked(shot, seen.marks, marking, folder / "frames" / stem)
+            shots.save_image(shot, folder / "unmarked" / stem)
         else:
             shots.save_image(shot, folder / "frames" / stem)
         shots.save_mask(mask, len(scan.objects), folder / "masks" / stem)
@@ -172,6 +173,8 @@ def write_scene(args: argparse.Namespace, scan: Scan, cut: list[list[Frame]], fo
     warnings = [fault] if fault else []
     if checks.has_empty_depth(previews) and fault != checks.EMPTY_DEPTH:
         warnings.append(checks.EMPTY_DEPTH)
+    if marks.KIND in kinds and not any("marks" in cameras for cameras in trajectories):
+        warnings.append("no marks were drawn: they need --frames 1, and depth without holes under each")
     warnings += scan.warnings
 
     objects = [thing.as_json() for thing in scan.objects]

@@ -314,7 +314,9 @@ def at_tokens(sample: Sample, tokens: Tensor | list[int], values: Tensor | np.nd
     return targets
 
 
-def place_targets(data: Conversations, scale: np.ndarray, question: Question, sample: Sample) -> Tensor:
+def place_targets(data: Conversations, scale: np.ndarray, question: Question, sample: Sample) -> Tensor | None:
+    if question.pointers:
+        return None
     ends, metres = named_places(question, data.shown(question.clip))
     mean, spread = scale
     return at_tokens(sample, tokens_at(data.backbone, sample.layout, question.text, ends), (metres - mean) / spread)
@@ -326,7 +328,7 @@ def pointed_depths(clip: Clip, kind: str) -> np.ndarray:
     return cells.log_depths(depth) if kind == cells.KIND else marks.log_depths(depth, clip.marks())
 
 
-def cell_targets(data: Conversations, question: Question, sample: Sample) -> Tensor | None:
+def pointer_targets(data: Conversations, question: Question, sample: Sample) -> Tensor | None:
     """At the name of a cell or a mark, its log depth, and from the second name on the difference from the first."""
     named = question.pointers
     if not named or not question.clip.has_depth:
@@ -425,7 +427,9 @@ def choose_readings(args: argparse.Namespace, data: Conversations) -> Readings:
             targets = partial(place_targets, data, scale)
             readings["read_out"] = Reading(args.read_out, args.read_out_layers, PLACE_WEIGHTS, targets)
         if any(question.pointers and question.clip.has_depth for question in questions):
-            readings["read_cells"] = Reading(args.read_out, args.read_out_layers, (1, 1), partial(cell_targets, data))
+            readings["read_cells"] = Reading(
+                args.read_out, args.read_out_layers, (1, 1), partial(pointer_targets, data)
+            )
         if not readings:
             needs = "a folder of scenes whose questions name their objects, or cells or marks"
             raise UserError(f"--read-out needs {needs}; --data has none")

@@ -1,13 +1,16 @@
 #!/usr/bin/env bash
 # Which of two drawn marks is nearer? It trains on any scans with depth, and answers others' questions.
 # docs/marks.md has design and results.
-#   bash recipes/marks.sh SCANS OUT [FILE...]   each FILE is for --benchmark custom, and is known by its folder's name
+#   bash recipes/marks.sh SCANS OUT [FILE...]   each FILE is a test, for --benchmark custom
 # Variables: PYTHON, LAYOUT, GEOMETRY, DTYPE, STEPS, ARMS, RESULTS
 set -euo pipefail
 root=$(dirname "$0")/..
 scans=${1:?give the scans: for the plain layout a JSON Lines file, else a folder}
 out=${2:?give a folder to write}
 source "$root/recipes/common.sh"
+for file in "${@:3}"; do
+    [ -f "$file" ] || { echo "$file is not a file" >&2 && exit 2; }
+done
 
 base=HuggingFaceTB/SmolVLM-256M-Instruct
 steps=${STEPS:-300}
@@ -49,7 +52,8 @@ for arm in ${ARMS:-untuned plain fusion}; do
     answering=(evaluate.py run --model "$trained" "${shared[@]}")
     run "${answering[@]}" --benchmark synspat --data "$out/training" --out "$measured/choosing"
     for file in "${@:3}"; do
-        run "${answering[@]}" --benchmark custom --data "$file" --out "$measured/$(basename "$(dirname "$file")")"
+        name=$(basename "$(cd "$(dirname "$file")" && pwd)")-$(basename "${file%.*}")
+        run "${answering[@]}" --benchmark custom --data "$file" --out "$measured/$name"
     done
     run recipes/rooms_results.py record "$measured" "$trained" "$results/$arm-0.json"
 done

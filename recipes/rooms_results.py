@@ -1,4 +1,4 @@
-"""The splits, the result files and the table of recipes/rooms.sh.
+"""The splits, the result files and the table of recipes/rooms.sh and recipes/marks.sh.
 
 rooms_results.py split OUT                 from OUT/data, the folders OUT/training and OUT/test
 rooms_results.py record MEASURED RUN FILE  one arm and seed: its right answers and its questions, for each place
@@ -16,6 +16,7 @@ from topofuse import cli
 from topofuse.common import files, json_files
 from topofuse.common.errors import UserError
 from topofuse.common.json_files import Json
+from topofuse.data import cells, marks
 from topofuse.reports import scores, stats, tables
 
 CHOOSING_SHARE = 0.1  # of the training places
@@ -49,9 +50,9 @@ def split(out: Path) -> None:
     """Both folders train on the same places. One holds out the rest of the training places, and one the test places."""
 
     def rows_of(name: str) -> list[Json]:
-        rows = [row for _, row in json_files.read_rows(out / "data" / name) if row["question"]]
+        rows = [row for _, row in json_files.read_rows(out / "data" / name) if row["kind"] in (cells.KIND, marks.KIND)]
         if not rows:
-            raise UserError(f"{out / 'data' / name} has no questions; give scans with depth, and a new OUT")
+            raise UserError(f"{out / 'data' / name} has no cells or marks; give scans with depth, and a new OUT")
         return [row | {"image_path": f"../data/{row['image_path']}"} for row in rows]
 
     def first_questions(rows: list[Json]) -> list[Json]:

@@ -5,8 +5,8 @@ number, which is added to its state along one fixed direction, and "nearer" mean
 
     loss = cross-entropy + read-out + POINTING * pointing
 
-    read-out   a linear head reads a cell's number at its name, and the two numbers' difference where the answer begins
-    pointing   --heads go on attending from a name to its cell, and two more attend from that place to the two names
+    read-out   a linear head reads a token's number at its name, and the two numbers' difference where the answer begins
+    pointing   --heads go on attending from a name to its token, and two more attend from that place to the two names
 
 So the result knows nothing of depth, and has met no encoder. Whatever trains it next must supply the numbers.
 
@@ -68,7 +68,8 @@ def loss_terms(args: argparse.Namespace, model: Vlm, batch: Batch, step: Step) -
     first, second = named.flatten()[names].T  # each (Q,)
 
     # Every row comes with its kind's second option as the answer, which only holds the place.
-    yes, no, a, b = model.backbone.tokenizer.encode(" yes no A B", add_special_tokens=False)
+    words = model.backbone.tokenizer([" yes", " no", " A", " B"], add_special_tokens=False)
+    yes, no, a, b = (ids[-1] for ids in words.input_ids)
     is_answer = (batch.targets == no) | (batch.targets == b)  # (M,)
     second_options = batch.targets[is_answer]  # (Q,)
     first_options = torch.where(second_options == no, yes, a)

@@ -1,4 +1,4 @@
-"""Teach SmolVLM where a cell or a mark is: a copy of train_fusion.py with no encoder, and one term in place of the answers.
+"""Teach SmolVLM where a cell or a mark is: a copy of train_fusion.py with no encoder, and one term for a loss.
 
 A small model does not learn from answers alone what "C4" refers to. So at the last token of a cell's name, a few
 attention heads are trained to attend to that cell's visual token:
@@ -67,7 +67,7 @@ def about_cells(row: TrainingRow, rng: np.random.Generator) -> tuple[Question, n
 def about_marks(row: TrainingRow, rng: np.random.Generator) -> tuple[Question, np.ndarray]:
     """The same for two of the picture's marks. Only the token under a mark's label shows which letter it has."""
     clip = row.question.clip
-    points = marks.labels(open_frames(clip.folder).size(0), clip.marks())
+    points = marks.labels(open_frames(clip.folder).size(0), clip.marks()).clip(min=0)
     pair = rng.choice(len(points), 2, replace=False)
     columns, rows = (points[pair] * cells.SIDE).astype(int).T
     return replace(row.question, text=marks.question(*pair), answer=marks.OPTIONS[1]), rows * cells.SIDE + columns
@@ -135,6 +135,8 @@ def set_up(args: argparse.Namespace, whole: bool) -> Run:
     data = Conversations(args, spec, None)
     if not all(isinstance(row.content, Question) for row in data.rows):
         raise UserError("--data must be folders of scenes")
+    if len({row.question.kind == marks.KIND for row in data.rows}) > 1:
+        raise UserError(f"--data mixes {marks.KIND} with other kinds; teach cells and marks one after the other")
     return Run(args, spec, data, partial(load_sample, data, whole))
 
 

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import peft
@@ -289,13 +290,19 @@ def test_pointing_takes_the_attention_that_the_model_itself_forms(smolvlm, photo
         torch.testing.assert_close(found[0, in_pack, target], formed[0][0, 1, token, target], atol=1e-6, rtol=1e-4)
 
 
-def test_comparing_rewards_the_answer_that_the_numbers_in_the_named_tokens_give(smolvlm, photos, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("kind", "options"), [("nearer_cell", ("yes", "no")), ("nearer_mark", ("A", "B"))])
+def test_comparing_rewards_what_the_numbers_in_the_named_tokens_say(
+    smolvlm, kind, options, photos, tmp_path, monkeypatch
+):
+    photos = run_import("plain", photos.parent / "scans.jsonl", tmp_path / "data", "--kinds", kind)
     monkeypatch.setattr(train_comparing, "GATHERING_HEADS", ((4, 0), (4, 1)))
     monkeypatch.setattr(train_comparing, "READ_LAYERS", [4])
-    flags = words(model=smolvlm, data=photos, heads="3:1", lora_layers="2-4", lora_dropout=0, out=tmp_path)
+    flags = words(model=smolvlm, data=photos, heads="3:1", lora_layers="2-4", lora_dropout=0, out=tmp_path / "run")
     args = train_pointing.parse_args(flags)
     data = train_pointing.set_up(args, whole=True).data
-    samples = [train_pointing.load_sample(data, True, row) for row in data.rows[:9]]
+    one, other = data.rows[0], data.rows[-1]  # a row's id picks the two that it names
+    asked = [replace(one if number < 6 else other, id=str(number)) for number in range(9)]
+    samples = [train_pointing.load_sample(data, True, row) for row in asked]
     model = load(smolvlm)
     train_comparing.make_trainable(args, model)
     batch = model.collate([*pack(samples[:6], 10**4), *pack(samples[6:], 10**4)])
@@ -313,10 +320,11 @@ def test_comparing_rewards_the_answer_that_the_numbers_in_the_named_tokens_give(
     expected = []
     for index, sample in enumerate(samples):
         numbers = added[index // 6, batch.visual[index // 6]] @ direction  # (64,)
-        (_, first), (_, second) = cells.mentions(model.backbone.tokenizer.decode(sample.ids))
-        expected.append("yes" if numbers[first] < numbers[second] else "no")
-    assert re.findall("yes|no", model.backbone.tokenizer.decode(scored[0])) == expected
-    assert set(expected) == {"yes", "no"} and terms["loss"].isfinite()
+        pointed = sample.per_token["pointing"][:, 0]
+        first, second = (int(sample.visual[: int(token)].sum()) for token in pointed[pointed.isfinite()])
+        expected.append(options[0] if numbers[first] < numbers[second] else options[1])
+    assert re.findall("|".join(options), model.backbone.tokenizer.decode(scored[0])) == expected
+    assert set(expected) == set(options) and terms["loss"].isfinite()
 
 
 @torch.no_grad()

@@ -118,7 +118,7 @@ def test_score_reads_the_sample_log_of_lmms_eval(tmp_path):
     write_rows(tmp_path / "log.jsonl", logged)
     scored = rows(script("evaluate score", out=tmp_path / "out", **flags) / "predictions.jsonl")
     assert [(row["id"], row["score"]) for row in scored] == [("q3", 0), ("q5", 1), ("q8", 1)]
-    assert json.loads((tmp_path / "out/results.json").read_text())["scorer"] == "custom/3"
+    assert json.loads((tmp_path / "out/results.json").read_text())["scorer"] == "custom/4"
 
     write_rows(tmp_path / "log.jsonl", [logged[0] | {"doc_id": 1}])
     with pytest.raises(UserError, match="another task, split or order"):

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,8 +15,9 @@ from scan_files import run_import, save, split, write_plain
 from test_cells import LEVEL, floors, set_up
 from topofuse import benchmarks
 from topofuse.common.errors import LeftOut, UserError
-from topofuse.data import marks
-from topofuse.data.scenes import read_questions
+from topofuse.data import marks, seen
+from topofuse.data.scenes import by_clip, read_questions
+from topofuse.media.references import File
 from topofuse.scans.questions import Balance, Seen, candidates
 from topofuse.scans.rooms import Room
 
@@ -93,6 +95,60 @@ def test_marks_avoid_edges_and_missing_depth():
     assert marks.scatter(np.zeros((HEIGHT, WIDTH)), np.random.default_rng(0)) is None
 
 
+@pytest.mark.parametrize("size", [(1242, 375), (2000, 200), (200, 2000), (8, 8)])
+def test_every_circle_and_letter_lies_inside_a_picture_of_any_shape(size):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        points = marks.scatter(np.ones(size[::-1]), rng)
+        centres = np.concatenate([points, marks.labels(size, points)]) * size
+        reach = 6 * max(size) / 500
+        assert (centres >= reach).all() and (centres <= np.array(size) - reach).all()
+        assert marks.drawn(Image.new("RGB", size), points, rng).size == size
+
+
+def test_an_import_says_why_it_drew_no_marks(tmp_path, no_sheet, capsys):
+    scans = write_photos(tmp_path, 2)
+    sparse = (1000 * metres(0)).astype(np.uint16)
+    sparse[::4] = 0
+    save(sparse, tmp_path / "depth/0.png")
+    run_import("plain", scans, tmp_path / "data", "--kinds", "nearer_mark")
+    assert "0: no marks were drawn" in capsys.readouterr().err
+
+
+def test_a_photo_that_was_trained_on_is_known_with_other_marks_or_none(marked, tmp_path, no_sheet):
+    trained = seen.Seen(seen.record_of(by_clip(read_questions(marked, "train"))))
+    again = run_import("plain", marked.parent / "scans.jsonl", tmp_path, "--kinds", "nearer_mark", "--seed", "1")
+    for name, expected in (("train", True), ("val", False)):
+        for row in split(marked, name):
+            assert trained.shows(File(again / row["image_path"])) == expected
+            assert trained.shows(File(marked.parent / f"{row['scene_id']}.png")) == expected
+
+
+@pytest.mark.parametrize(
+    ("pair", "reply", "letter"),
+    [
+        ((0, 1), "A is closer than B", "A"),
+        ((2, 4), "E is closer.", "B"),
+        ((1, 0), "A is closer", "B"),
+        ((1, 0), "A", "A"),
+        ((1, 0), "B. A is closer", "B"),
+    ],
+)
+def test_a_reply_may_give_an_options_letter_or_its_words(marked, pair, reply, letter):
+    benchmark = benchmarks.BENCHMARKS["synspat"]
+    item = replace(benchmarks.read(benchmark, marked, "all")[0], prompt=marks.question(*pair), answer=letter)
+    assert benchmark.score(item, reply) == (1, True)
+
+
+def test_a_row_of_this_kind_in_other_words_is_guessed_blindly(marked, tmp_path):
+    copy = shutil.copytree(marked, tmp_path / "copy")
+    own = {"question": "Is the mark on the vase closer?", "answer": "yes", "options": ["yes", "no"]}
+    own |= {"kind": "nearer_mark", "object_names": [*"abcdefg", "vase"], "object_coords": [[0, 0, 0]] * 8}
+    for name in ("train", "val"):
+        write_rows(copy / f"{name}.jsonl", [row | own for row in split(copy, name)])
+    assert floors(copy)["flat_floor"] == 100
+
+
 def test_an_import_draws_nothing_unless_it_is_asked_to(tmp_path, no_sheet):
     data = run_import("plain", write_photos(tmp_path, 2), tmp_path / "data")
     assert {row["kind"] for row in split(data, "train")} == {"nearer_cell"}
@@ -103,12 +159,12 @@ def test_the_lower_mark_is_the_nearer_one_in_half_of_the_questions():
     balance = Balance()
     agrees = []
     for number in range(100):
-        seen = Seen([LEVEL], depth=metres(number), marks=marks.scatter(metres(number), np.random.default_rng(number)))
-        fair = candidates(Room([]), seen, ["nearer_mark"], 15, [number])
+        view = Seen([LEVEL], depth=metres(number), marks=marks.scatter(metres(number), np.random.default_rng(number)))
+        fair = candidates(Room([]), view, ["nearer_mark"], 15, [number])
         for row in balance.rows({"scene_id": number, "trajectory": 0}, fair, 15):
             if not row["question"]:
                 continue
-            first, second = (seen.marks[mark, 1] for _, mark in marks.mentions(row["question"]))
+            first, second = (view.marks[mark, 1] for _, mark in marks.mentions(row["question"]))
             agrees.append((first > second) == (row["answer"] == "A"))
     assert len(agrees) > 100 and np.mean(agrees) == pytest.approx(0.5, abs=0.03)
 
@@ -158,13 +214,13 @@ def test_the_targets_at_the_letters_are_the_marks_depths_and_their_labels_tokens
             assert divmod(number, 8) == (int(8 * (y - 23.5 * WIDTH / 500 / HEIGHT)), int(8 * x))
 
 
-def test_a_question_about_a_mark_that_the_crop_removes_is_left_out(models, marked, tmp_path):
+def test_a_question_about_a_mark_whose_letter_the_crop_removes_is_left_out(models, marked, tmp_path):
     copy = shutil.copytree(marked, tmp_path / "copy")
     first = next(row for row in rows(copy / "train.jsonl") if row["question"])
     Image.new("RGB", (HEIGHT, 2 * HEIGHT)).save(copy / first["image_path"] / "000.jpg")  # its outer quarters go
     scene_file = copy / "scenes" / first["scene_id"] / "scene.json"
     scene = json.loads(scene_file.read_text())
-    scene["trajectories"][0]["marks"] = [[0.1 + 0.15 * number, 0.9 if number == 2 else 0.5] for number in range(6)]
+    scene["trajectories"][0]["marks"] = [[0.1 + 0.15 * number, 0.26 if number == 2 else 0.5] for number in range(6)]
     scene_file.write_text(json.dumps(scene))
     write_rows(
         copy / "train.jsonl", [first | {"id": str(mark), "question": marks.question(0, mark)} for mark in (1, 2)]

@@ -178,7 +178,7 @@ BENCHMARK = Benchmark(
     score=score_leniently,
     prompt=f"{{question}}\n then either Options:\n{{options}}\n{CHOOSE} or {ONE_WORD}",
     system=MODELS_OWN,
-    version=3,
+    version=4,
     clips_as=None,
     resize=None,
 )

@@ -4,7 +4,6 @@ The blind one reads only the question. The flat one knows where in the picture t
 large. Both learn from the training questions of the same kind, and never from those about a question's own place.
 """
 
-import re
 import statistics
 import zlib
 from collections import Counter, defaultdict
@@ -94,8 +93,8 @@ class BlindGuesser:
 
 def _named(question: Question) -> tuple[str, list[int]]:
     """Its wording without the names, which tells "left of" from "right of", and the things that it names."""
-    if question.pointers:
-        wording = re.sub(r"\b[A-H]\d?\b", "", question.text)
+    if question.kind in (cells.KIND, marks.KIND):
+        wording = "" if question.kind == marks.KIND else cells.NAME.sub("", question.text)
         return wording, [index for _, index in question.pointers]
     names = question.clip.names
     named = mentions(question.text, names)
@@ -171,7 +170,7 @@ class FlatGuesser:
         try:
             if of_marks:
                 x, y = clip.marks().T
-                return np.column_stack([x, y, y, np.zeros_like(y)])
+                return np.column_stack([x, y, y, np.zeros_like(y)])  # as `spots`, of things that have no size
             if not (clip.folder.parent / "masks").is_dir():
                 return None
             return spots(np.asarray(clip.masks(1)[0]), len(clip.names))

@@ -153,11 +153,11 @@ def lenient_letter(reply: str, options: Sequence[str]) -> str | None:
     if stated:
         return stated[-1]
 
-    # A letter stands as a word, and is not the English word "A" or "I".
+    # A letter stands as a word, and is neither the English word "A" or "I" nor the loser of a comparison.
     article = (
         r"(?:^|(?<=[.!?] ))A (?!(?:is|was|because|seems|looks|appears|since|as)\b)[a-z\N{OBJECT REPLACEMENT CHARACTER}]"
     )
-    standing = re.search(rf"\b(?!{article}|I [a-z])([{letters}])\b", rest)
+    standing = re.search(rf"\b(?<!\bthan )(?!{article}|I [a-z])([{letters}])\b", rest)
     if standing:
         return standing[1]
 

@@ -15,9 +15,9 @@ from topofuse.benchmarks.base import MODELS_OWN, Benchmark, Found
 from topofuse.benchmarks.floors import BlindGuesser, FlatGuesser
 from topofuse.benchmarks.item import Item, Scored
 from topofuse.benchmarks.rows import Row
-from topofuse.benchmarks.scoring import by_number
+from topofuse.benchmarks.scoring import by_letter, by_number
 from topofuse.common.errors import UserError, warn
-from topofuse.data import answers, meaning
+from topofuse.data import answers, marks, meaning
 from topofuse.data.scenes import Question, read_file, read_questions
 from topofuse.media.references import File, Media
 
@@ -28,6 +28,10 @@ ENDS_A_NUMBER = re.compile("[\n²³¼½¾]")
 
 
 def score(item: Item, reply: str) -> Scored:
+    if item.task == marks.KIND and (
+        choices := marks.choices(item.prompt)
+    ):  # "A" may be an option, a mark or an article
+        return by_letter(item, replies.lenient_letter(answers.without_map(reply), choices))
     if item.options:
         named = answers.first_named(item.options, reply)
         return float(named == answers.first_named(item.options, item.answer)), named is not None

@@ -15,19 +15,22 @@ KIND = "nearer_mark"
 LETTERS = "ABCDEF"
 NAMES = re.compile(rf"labeled by ([{LETTERS}]) and ([{LETTERS}])\b")
 OPTIONS = ("A", "B")  # of every question: the mark that it names first, and the other
-UNIT = 1 / 500  # of the picture's longer side; a circle's radius is about 6
+UNIT = 1 / 500  # of the picture's longer side
+RADIUS = 6.25  # units, on average
 LIFT = 23.5  # units from a circle up to its label, on average
 GAP = 48  # units between two marks, so that no label hides another's circle
 MOST_SPREAD = 1.1  # between the depths under a circle; beyond it the mark lies on an edge
 TRIES = 200
 
 
+def _choices(first: int, second: int) -> list[str]:
+    return [f"{LETTERS[mark]} is closer" for mark in (first, second)]
+
+
 def question(first: int, second: int) -> str:
     """BLINK's words, with the options as --benchmark custom lists them."""
-    a, b = LETTERS[first], LETTERS[second]
-    text = f"Two points are circled on the image, labeled by {a} and {b} beside each circle."
-    options = lettered([f"{a} is closer", f"{b} is closer"])
-    return f"{text} Which point is closer to the camera?\nOptions:\n{options}{CHOOSE}"
+    text = f"Two points are circled on the image, labeled by {LETTERS[first]} and {LETTERS[second]} beside each circle."
+    return f"{text} Which point is closer to the camera?\nOptions:\n{lettered(_choices(first, second))}{CHOOSE}"
 
 
 def mentions(text: str) -> list[tuple[int, int]]:
@@ -36,17 +39,23 @@ def mentions(text: str) -> list[tuple[int, int]]:
     return [(match.start(group), LETTERS.index(match[group])) for group in (1, 2)] if match else []
 
 
+def choices(text: str) -> list[str]:
+    """What OPTIONS stand for in this question. A question in other words has none."""
+    named = [mark for _, mark in mentions(text)]
+    return _choices(*named) if named and text == question(*named) else []
+
+
 def labels(size: tuple[int, int], points: np.ndarray) -> np.ndarray:
     """Where the marks' letters are, in a picture of this (width, height)."""
-    return (points - (0, LIFT * UNIT * max(size) / size[1])).clip(min=0)
+    return points - (0, LIFT * UNIT * max(size) / size[1])
 
 
 def as_mask(size: tuple[int, int], points: np.ndarray) -> Image.Image:
-    """For a picture of this (width, height), a mark's index + 1 over its circle and its label."""
+    """For a picture of this (width, height), a point's index + 1 in a square as large as a circle."""
     mask = Image.new("L", size)
-    unit = UNIT * max(size)
+    reach = RADIUS * UNIT * max(size)
     for number, (x, y) in enumerate(points * size, 1):
-        ImageDraw.Draw(mask).rectangle((x - 7 * unit, y - 32 * unit, x + 7 * unit, y + 7 * unit), fill=number)
+        ImageDraw.Draw(mask).rectangle((x - reach, y - reach, x + reach, y + reach), fill=number)
     return mask
 
 
@@ -60,10 +69,11 @@ def scatter(depth: np.ndarray, rng: Generator) -> np.ndarray | None:
     """For each letter, a random point that has one depth: (letters, 2). None where the map has too few of those."""
     units = np.array(depth.shape[::-1]) / (UNIT * max(depth.shape))  # the picture's width and height
     points: list[np.ndarray] = []
-    for point in rng.uniform((0.02, 0.08), 0.98, (TRIES, 2)).round(4):  # a label needs room above
+    for point in rng.uniform((0.02, 0.08), 0.98, (TRIES, 2)).round(4):
+        is_whole = all(point * units >= (RADIUS, LIFT + RADIUS)) and all((1 - point) * units >= RADIUS)
         under = _under(depth, point)
         is_free = all(np.linalg.norm((point - other) * units) >= GAP for other in points)
-        if is_free and under.min() > 0 and under.max() <= MOST_SPREAD * under.min():
+        if is_whole and is_free and under.min() > 0 and under.max() <= MOST_SPREAD * under.min():
             points.append(point)
         if len(points) == len(LETTERS):
             return rng.permutation(np.stack(points))
@@ -78,13 +88,13 @@ def log_depths(depth: np.ndarray, points: np.ndarray) -> np.ndarray:
 def drawn(picture: Image.Image, points: np.ndarray, rng: Generator) -> Image.Image:
     """A red circle at each point, under a white letter on black. Their size varies from picture to picture."""
     unit = UNIT * max(picture.size)
-    radius = rng.uniform(5.5, 7) * unit
+    radius = (RADIUS + rng.uniform(-0.75, 0.75)) * unit
     line = max(round(rng.uniform(1.6, 3.2) * unit), 1)
     lift = (LIFT + rng.uniform(-2.5, 2.5)) * unit
     size = rng.uniform(12, 18) * unit  # of the letters
     half_height = rng.uniform(0.55, 0.7) * size
     weight = rng.uniform(0, 0.3) * unit
-    font = ImageFont.load_default(size)
+    font = ImageFont.load_default(max(size, 1))
 
     marked = picture.copy()
     pen = ImageDraw.Draw(marked)

@@ -5,6 +5,7 @@ A record has, for each folder of scenes, the marks of a few frames of every trai
 
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 
 from topofuse.common import files
 from topofuse.data.scenes import Clip
@@ -20,12 +21,18 @@ def _mark(file: File) -> str:
     return f"{file.stamp()}-{file.checksum():08x}"
 
 
+def _unmarked(frames: Path) -> list[File]:
+    """A frame that has lettered circles drawn on it is also known by the picture beneath."""
+    return [File(path) for path in (frames.parent / "unmarked").glob("[!.]*")]
+
+
 def record_of(clips: Iterable[Clip]) -> Record:
     """For the training clips of one folder."""
     marks = set()
     for clip in clips:
         frames = frame_files(clip.folder) if File(clip.folder).exists() else []
         marks |= {_mark(File(frames[index])) for index in spaced(len(frames), FRAMES)}
+        marks.update(map(_mark, _unmarked(clip.folder)))
     return {files.digest(sorted(marks))[:16]: sorted(marks)}
 
 
@@ -38,5 +45,5 @@ class Seen:
     def _shows(self, media: File) -> bool:
         """Whether an image, or a frame of a folder, was trained on. Only a file of a known size is read."""
         is_folder = not media.member and media.path.is_dir() and media.exists()
-        frames = [File(path) for path in frame_files(media.path)] if is_folder else [media]
+        frames = [File(path) for path in frame_files(media.path)] + _unmarked(media.path) if is_folder else [media]
         return any(str(frame.stamp()) in self.sizes and _mark(frame) in self.marks for frame in frames)

@@ -62,17 +62,21 @@ def shown_objects(backbone: Backbone, clip: Clip, frames: int | None) -> frozens
 
 
 def _cropped_away(backbone: Backbone, question: Question) -> str | None:
-    """A cell or a mark that the question points at, and of which a crop leaves less than half."""
+    """A cell, or a mark's circle or letter, that the question points at and of which a crop leaves less than half."""
     if not backbone.resize.rule.startswith("crop"):
         return None
     size = open_frames(question.clip.folder).size(0)
-    is_cell = question.kind == cells.KIND
-    mask = cells.as_mask(size) if is_cell else marks.as_mask(size, question.clip.marks())
-    (view,) = backbone.view([mask], video=False, masks=True)
-    pixels = np.bincount(np.asarray(view).ravel(), minlength=cells.SIDE**2 + 1)[1:]
-    for _, index in question.pointers:
-        if pixels[index] < max(pixels.max() / 2, 1):
-            return f"cell {cells.name(index)}" if is_cell else f"mark {marks.LETTERS[index]}"
+    if question.kind == cells.KIND:
+        masks = [cells.as_mask(size)]
+    else:
+        circles = question.clip.marks()
+        masks = [marks.as_mask(size, circles), marks.as_mask(size, marks.labels(size, circles))]
+
+    for view in backbone.view(masks, video=False, masks=True):
+        pixels = np.bincount(np.asarray(view).ravel(), minlength=cells.SIDE**2 + 1)[1:]
+        for _, index in question.pointers:
+            if pixels[index] < max(pixels.max() / 2, 1):
+                return f"cell {cells.name(index)}" if question.kind == cells.KIND else f"mark {marks.LETTERS[index]}"
     return None
 
 
