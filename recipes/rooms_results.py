@@ -42,7 +42,12 @@ COMPARISONS = [
     ("depth", "fusion"),
     ("fusion", "untuned"),
 ]
-SETS = {"test": "held-out places", "other_scans": "other scans", "other_questions": "other questions"}
+SETS = {  # any other set of questions goes by its folder's name
+    "choosing": "choosing places",
+    "test": "held-out places",
+    "other_scans": "other scans",
+    "other_questions": "other questions",
+}
 MATCHED = ("steps", "batch_size", "lr", "lora_layers")
 
 

@@ -396,8 +396,9 @@ def test_the_table_pairs_the_seeds_that_both_arms_have(tmp_path):
         rooms_results.markdown(tmp_path)
 
 
-def test_the_docs_show_the_committed_results_on_real_photos():
-    table = rooms_results.markdown(ROOT / "docs/rooms")
+@pytest.mark.parametrize("study", ["rooms", "marks"])
+def test_the_docs_show_the_committed_results_on_real_photos(study):
+    table = rooms_results.markdown(ROOT / "docs" / study)
     assert "| read-outs, encoder fused |" in table
-    assert table == (ROOT / "docs/rooms/table.md").read_text(encoding="utf-8")
-    assert table in (ROOT / "docs/rooms.md").read_text(encoding="utf-8")
+    assert table == (ROOT / "docs" / study / "table.md").read_text(encoding="utf-8")
+    assert table in (ROOT / f"docs/{study}.md").read_text(encoding="utf-8")
