@@ -97,6 +97,8 @@ def test_the_commands_that_a_recipe_runs(recipe, stage, tmp_path):
     for program in ("python", "torchrun", "tail"):  # each only writes down how it was called, in a file of its own
         (tmp_path / program).write_text(f'#!/bin/sh\n(printf "%s\\t" {program} "$@"; echo) >> {tmp_path}/calls-$$\n')
         (tmp_path / program).chmod(0o755)
+    (tmp_path / "blink").mkdir()
+    (tmp_path / "blink/relative_depth.jsonl").touch()
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "LAMBDA": "3", "RESULTS": str(tmp_path)}
     subprocess.run(["bash", ROOT / "recipes" / recipe, *stage.split()], cwd=tmp_path, env=variables, check=True)
     lines = [line for path in tmp_path.glob("calls-*") for line in path.read_text().splitlines()]
