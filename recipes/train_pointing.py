@@ -65,12 +65,13 @@ def about_cells(row: TrainingRow, rng: np.random.Generator) -> tuple[Question, n
 
 
 def about_marks(row: TrainingRow, rng: np.random.Generator) -> tuple[Question, np.ndarray]:
-    """The same for two of the picture's marks. Only the token under a mark's label shows which letter it has."""
+    """The same for two of the picture's marks. A mark's token is the one under its label, which shows its letter."""
     clip = row.question.clip
     points = marks.labels(open_frames(clip.folder).size(0), clip.marks()).clip(min=0)
     pair = rng.choice(len(points), 2, replace=False)
     columns, rows = (points[pair] * cells.SIDE).astype(int).T
-    return replace(row.question, text=marks.question(*pair), answer=marks.OPTIONS[1]), rows * cells.SIDE + columns
+    question = replace(row.question, text=marks.question(*pair), answer=marks.OPTIONS[1])
+    return question, rows * cells.SIDE + columns
 
 
 def load_sample(data: Conversations, whole: bool, row: TrainingRow) -> Sample:

@@ -47,14 +47,21 @@ def depth_at(number, name):
     return metres(number)[int(name[1]) - 1, "ABCDEFGH".index(name[0])]
 
 
-def write_photos(folder, count):
+def write_views(folder, views, intrinsics, pose=LEVEL):
+    """One scan for each picture and its depth in metres."""
     scans = []
-    for number in range(count):
-        save(np.random.default_rng(number).integers(0, 256, (64, 96, 3), np.uint8), folder / f"{number}.png")
-        save(np.kron(1000 * metres(number), np.ones((4, 6))).round().astype(np.uint16), folder / f"depth/{number}.png")
-        frame = {"image": f"{number}.png", "depth": f"depth/{number}.png", "intrinsics": INTRINSICS}
-        scans.append({"id": str(number), "frames": [frame | {"world_to_camera": LEVEL.tolist()}]})
+    for number, (picture, depth) in enumerate(views):
+        save(picture, folder / f"{number}.png")
+        save((1000 * depth).round().astype(np.uint16), folder / f"depth/{number}.png")
+        frame = {"image": f"{number}.png", "depth": f"depth/{number}.png", "intrinsics": intrinsics}
+        scans.append({"id": str(number), "frames": [frame | {"world_to_camera": pose.tolist()}]})
     return write_plain(folder, *scans)
+
+
+def write_photos(folder, count):
+    pictures = [np.random.default_rng(number).integers(0, 256, (64, 96, 3), np.uint8) for number in range(count)]
+    depths = [np.kron(metres(number), np.ones((4, 6))) for number in range(count)]
+    return write_views(folder, zip(pictures, depths, strict=True), INTRINSICS)
 
 
 @pytest.fixture(scope="module")
@@ -290,6 +297,14 @@ def test_pointing_takes_the_attention_that_the_model_itself_forms(smolvlm, photo
         torch.testing.assert_close(found[0, in_pack, target], formed[0][0, 1, token, target], atol=1e-6, rtol=1e-4)
 
 
+def named_tokens(text, clip):
+    """The numbers of the visual tokens under the two cells, or the two marks' labels, that the text names."""
+    if letters := re.search("labeled by (.) and (.)", text):
+        points = clip.marks()[["ABCDEF".index(letter) for letter in letters.groups()]]
+        return [8 * int(8 * (y - 23.5 * 96 / 500 / 64)) + int(8 * x) for x, y in points]
+    return [cell for _, cell in cells.mentions(text)]
+
+
 @pytest.mark.parametrize(("kind", "options"), [("nearer_cell", ("yes", "no")), ("nearer_mark", ("A", "B"))])
 def test_comparing_rewards_what_the_numbers_in_the_named_tokens_say(
     smolvlm, kind, options, photos, tmp_path, monkeypatch
@@ -320,8 +335,7 @@ def test_comparing_rewards_what_the_numbers_in_the_named_tokens_say(
     expected = []
     for index, sample in enumerate(samples):
         numbers = added[index // 6, batch.visual[index // 6]] @ direction  # (64,)
-        pointed = sample.per_token["pointing"][:, 0]
-        first, second = (int(sample.visual[: int(token)].sum()) for token in pointed[pointed.isfinite()])
+        first, second = named_tokens(model.backbone.tokenizer.decode(sample.ids), asked[index].question.clip)
         expected.append(options[0] if numbers[first] < numbers[second] else options[1])
     assert re.findall("|".join(options), model.backbone.tokenizer.decode(scored[0])) == expected
     assert set(expected) == set(options) and terms["loss"].isfinite()

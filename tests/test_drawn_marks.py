@@ -11,8 +11,8 @@ from PIL import Image
 
 from helpers import rows, write_rows
 from recipes import train_pointing
-from scan_files import run_import, save, split, write_plain
-from test_cells import LEVEL, floors, set_up
+from scan_files import run_import, save, split
+from test_cells import LEVEL, floors, set_up, write_views
 from topofuse import benchmarks
 from topofuse.common.errors import LeftOut, UserError
 from topofuse.data import marks, seen
@@ -32,13 +32,8 @@ def metres(number):
 
 
 def write_photos(folder, count, pose=LEVEL):
-    scans = []
-    for number in range(count):
-        save(np.full((HEIGHT, WIDTH, 3), 120 + number, np.uint8), folder / f"{number}.png")
-        save((1000 * metres(number)).round().astype(np.uint16), folder / f"depth/{number}.png")
-        frame = {"image": f"{number}.png", "depth": f"depth/{number}.png", "intrinsics": INTRINSICS}
-        scans.append({"id": str(number), "frames": [frame | {"world_to_camera": pose.tolist()}]})
-    return write_plain(folder, *scans)
+    views = [(np.full((HEIGHT, WIDTH, 3), 120 + number, np.uint8), metres(number)) for number in range(count)]
+    return write_views(folder, views, INTRINSICS, pose)
 
 
 @pytest.fixture(scope="module")

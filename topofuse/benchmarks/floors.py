@@ -170,7 +170,8 @@ class FlatGuesser:
         try:
             if of_marks:
                 x, y = clip.marks().T
-                return np.column_stack([x, y, y, np.zeros_like(y)])  # as `spots`, of things that have no size
+                # The columns of `spots`. A point's lowest y is its own, and all marks have one area.
+                return np.column_stack([x, y, y, np.zeros_like(y)])
             if not (clip.folder.parent / "masks").is_dir():
                 return None
             return spots(np.asarray(clip.masks(1)[0]), len(clip.names))

@@ -28,9 +28,8 @@ ENDS_A_NUMBER = re.compile("[\n²³¼½¾]")
 
 
 def score(item: Item, reply: str) -> Scored:
-    if item.task == marks.KIND and (
-        choices := marks.choices(item.prompt)
-    ):  # "A" may be an option, a mark or an article
+    # Only with the options' words can one tell the option "A" from the mark A, and from the article.
+    if item.task == marks.KIND and (choices := marks.choices(item.prompt)):
         return by_letter(item, replies.lenient_letter(answers.without_map(reply), choices))
     if item.options:
         named = answers.first_named(item.options, reply)

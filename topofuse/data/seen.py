@@ -45,5 +45,5 @@ class Seen:
     def _shows(self, media: File) -> bool:
         """Whether an image, or a frame of a folder, was trained on. Only a file of a known size is read."""
         is_folder = not media.member and media.path.is_dir() and media.exists()
-        frames = [File(path) for path in frame_files(media.path)] + _unmarked(media.path) if is_folder else [media]
+        frames = [*map(File, frame_files(media.path)), *_unmarked(media.path)] if is_folder else [media]
         return any(str(frame.stamp()) in self.sizes and _mark(frame) in self.marks for frame in frames)

@@ -238,6 +238,12 @@ def left_right(room: Room, seen: Seen, rng: Generator) -> Iterator[Candidate]:
         yield Candidate(text, "right" if side > 0 else "left", names, ["left", "right"])
 
 
+def _graded(ahead: np.ndarray) -> list[int]:
+    """A candidate's cues, from how far the nearer thing is ahead in the first few of STRONG_CUES' measures."""
+    is_strong = np.abs(ahead) > STRONG_CUES[: len(ahead)]
+    return (np.sign(ahead) * (1 + is_strong)).astype(int).tolist()
+
+
 def nearer_to_camera(room: Room, seen: Seen, rng: Generator) -> Iterator[Candidate]:
     if len(seen.cameras) != 1:
         return
@@ -256,10 +262,7 @@ def nearer_to_camera(room: Room, seen: Seen, rng: Generator) -> Iterator[Candida
         names = [room.name(index) for index in pair]
         text = f"Which is nearer to the camera, the {names[0]} or the {names[1]}?"
         # A near thing tends to be lower in the picture, to reach lower, and to be larger.
-        cues = []
-        if in_picture is not None:
-            ahead = in_picture[near, 1:] - in_picture[far, 1:]
-            cues = (np.sign(ahead) * (1 + (np.abs(ahead) > STRONG_CUES))).astype(int).tolist()
+        cues = [] if in_picture is None else _graded(in_picture[near, 1:] - in_picture[far, 1:])
         yield Candidate(text, room.name(near), names, names, cues)
 
 
@@ -270,10 +273,10 @@ def nearer_mark(room: Room, seen: Seen, rng: Generator) -> Iterator[Candidate]:
     for pair in _draws(rng, range(len(depths)), 2):
         near, far = sorted(pair, key=depths.__getitem__)
         if depths[far] - depths[near] >= math.log(DEPTH_MARGIN):
-            lower = seen.marks[near, 1] - seen.marks[far, 1]
-            cue = int(np.sign(lower)) * (1 + int(abs(lower) > STRONG_CUES[0]))
             letters = [marks.LETTERS[mark] for mark in pair]
-            yield Candidate(marks.question(*pair), marks.OPTIONS[pair.index(near)], letters, marks.OPTIONS, [cue])
+            answer = marks.OPTIONS[pair.index(near)]
+            cues = _graded(seen.marks[near, 1:] - seen.marks[far, 1:])  # of a mark, only its height
+            yield Candidate(marks.question(*pair), answer, letters, marks.OPTIONS, cues)
 
 
 ASKERS: dict[str, Callable[[Room, Seen, Generator], Iterator[Candidate]]] = {

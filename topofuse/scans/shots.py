@@ -43,6 +43,11 @@ class Shot:
         width, height = self.picture.size
         return (height, width) if self.turns % 2 else (width, height)
 
+    @property
+    def pixels(self) -> np.ndarray:
+        """The picture, turned into line with the other fields."""
+        return np.rot90(np.asarray(self.picture), -self.turns)
+
 
 # --- Loading ---
 
@@ -156,7 +161,7 @@ def save_image(shot: Shot, stem: Path) -> None:
     stem.parent.mkdir(parents=True, exist_ok=True)
     suffix = COPIED_AS.get(Path(str(shot.file)).suffix.lower())
     if not suffix or shot.turns:
-        _save_png(np.rot90(np.asarray(shot.picture), -shot.turns), stem)
+        _save_png(shot.pixels, stem)
     elif isinstance(shot.file, Path):  # A copy is fast, and has the original's pixels, so cached features serve both.
         shutil.copyfile(shot.file, stem.with_suffix(suffix))
     else:
@@ -164,10 +169,9 @@ def save_image(shot: Shot, stem: Path) -> None:
 
 
 def save_marked(shot: Shot, points: np.ndarray, rng: np.random.Generator, stem: Path) -> None:
-    upright = shot.picture.rotate(-90 * shot.turns, expand=True)
     stem.parent.mkdir(parents=True, exist_ok=True)
     # A JPEG blurs thin red lines, and the marked pictures that a model will meet are JPEGs.
-    marks.drawn(upright, points, rng).save(stem.with_suffix(".jpg"), quality=90)
+    marks.drawn(Image.fromarray(shot.pixels), points, rng).save(stem.with_suffix(".jpg"), quality=90)
 
 
 def save_mask(mask: np.ndarray, objects: int, stem: Path) -> None:
