@@ -58,7 +58,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     )
     add("--merger-width", type=cli.number(int, 1, 65536), default=4096, help="of each merger's hidden layer")
     add("--merger-norm", choices=["rms", "layer"], default="rms", help="the paper's norm, or the released code's")
-    add("--distill", type=cli.number(float, 0), metavar="W", help="let the encoder teach, with this weight; try 0.5")
+    add("--distill", type=cli.number(float, 0), metavar="W", help="let the encoder teach; 0.5 lost points in our study")
     add("--distill-layer", type=cli.COUNT, help="the decoder layer that learns from it (default: at 70%% of the depth)")
     add(
         "--read-out",

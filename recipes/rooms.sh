@@ -19,7 +19,7 @@ results=${RESULTS:-$out/results${CHOOSING:+-choosing}-$steps-$lr}
 
 # One cache for every script: each photo goes through the vision tower once.
 shared=(--cache-dir "$out/cache" --dtype "${DTYPE:-$(fastest_dtype)}" --resize "$(one_resize "$base")" --workers 0)
-# A step takes one photo with ten questions. Every arm trains the same adapters for as many steps.
+# A step takes ten questions, about one or two photos. Every arm trains the same adapters for as many steps.
 matched=(--model "$start" "${shared[@]}" --data "$out/training" --lora --lora-layers "${LAYERS:-8-23}" --lora-dropout 0
     --pack --pack-size 10 --batch-size 10 --steps "$steps" --lr "$lr" --warmup 0.02 --weight-decay 0
     --save-every 100)

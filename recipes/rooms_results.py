@@ -113,26 +113,32 @@ def markdown(folder: Path) -> str:
                 by_seed[result["training"].get("seed", 0)] = 100 * stats.quotients(tally, stats.resamples(len(tally)))
     names = {name: SETS.get(name, name) for name in (*SETS, *sorted(draws)) if name in draws}
 
-    def cell(name: str, ours: str, theirs: str) -> str:
-        mine, other = (draws[name].get(arm, {}) for arm in (ours, theirs))
-        seeds = sorted(mine.keys() & other.keys())
-        if not seeds:
-            return ""
-        pair = (np.array([of_arm[seed] for seed in seeds]) for of_arm in (mine, other))
-        level, change = stats.compare(next(pair), next(pair), len(examples[name]["tally"]), (0, 100))
-        return stats.show_with_seeds(level, 1) if ours == theirs else stats.show_with_seeds(change, 1, "+")
+    def figures(ours: str, theirs: str) -> list[object]:
+        """How many seeds both arms have, and then each set's difference, or an arm's own score against itself."""
+        shared = {name: sorted(draws[name].get(ours, {}).keys() & draws[name].get(theirs, {}).keys()) for name in names}
+        most = max(map(len, shared.values()))
+        row: list[object] = [most]
+        for name, seeds in shared.items():
+            if not seeds:
+                row.append("")
+                continue
+            mine, other = (np.array([draws[name][arm][seed] for seed in seeds]) for arm in (ours, theirs))
+            level, change = stats.compare(mine, other, len(examples[name]["tally"]), (0, 100))
+            text = stats.show_with_seeds(level, 1) if ours == theirs else stats.show_with_seeds(change, 1, "+")
+            row.append(text if len(seeds) == most else f"{text}, {len(seeds)} of the seeds")
+        return row
 
     titles = [f"{names[name]} ({int(np.sum(examples[name]['tally'], 0)[1])})" for name in names]
     levels: list[list[object]] = [["arm", "seeds", *titles]]
     for floor in scores.FLOORS:
         values = [examples[name][floor] for name in names]
         levels.append([floor.replace("_", " "), "", *("" if value is None else f"{value:.1f}" for value in values)])
-    levels += [[ARMS[arm], len(results), *(cell(name, arm, arm) for name in names)] for arm, results in by_arm.items()]
+    levels += [[ARMS[arm], *figures(arm, arm)] for arm in by_arm]
 
-    differences: list[list[object]] = [["arm", "less", *names.values()]]
+    differences: list[list[object]] = [["arm", "less", "seeds", *names.values()]]
     for ours, theirs in COMPARISONS:
         if ours in by_arm and theirs in by_arm:
-            differences.append([ARMS[ours], ARMS[theirs], *(cell(name, ours, theirs) for name in names)])
+            differences.append([ARMS[ours], ARMS[theirs], *figures(ours, theirs)])
     return "\n".join(tables.markdown(table) for table in (levels, differences) if len(table) > 1)
 
 

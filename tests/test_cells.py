@@ -394,17 +394,18 @@ def recipe(name, *arguments, **variables):
 
 
 def test_the_table_pairs_the_seeds_that_both_arms_have(tmp_path):
-    def write(arm, seed, right, steps=9):
+    def write(arm, seed, right, steps=9, sets=("test",)):
         answered = {"items": "x", "blind_floor": 50, "flat_floor": 52, "tally": [[each, 4] for each in right]}
         training = dict(steps=steps, batch_size=2, lr=1, lora_layers=[1], seed=seed)
-        result = {"format": 2, "sets": {"test": answered}, "training": training}
+        result = {"format": 2, "sets": dict.fromkeys(sets, answered), "training": training}
         (tmp_path / f"{arm}-{seed}.json").write_text(json.dumps(result))
 
-    write("plain", 0, [1, 2])
+    write("plain", 0, [1, 2], sets=("test", "other_questions"))
     write("plain", 1, [0, 1])
     write("read-outs", 0, [3, 4])
     table = rooms_results.markdown(tmp_path)
-    assert "| plain LoRA | 2 | 25.0 " in table and "| read-outs | plain LoRA | +50.0 [+50.0, +50.0] |" in table
+    assert "| plain LoRA | 2 | 25.0 " in table and "| read-outs | plain LoRA | 1 | +50.0 [+50.0, +50.0] |" in table
+    assert re.search(r"\| 37.5 \[.*\], 1 of the seeds \|", table)
     write("fusion", 0, [4, 4], steps=10)
     with pytest.raises(UserError, match="the same steps"):
         rooms_results.markdown(tmp_path)
